@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="dml_dist",
+    version="0.1.0",
+    description="Exact distributed losses, miners and queues for pytorch-metric-learning",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_packages(include=["dml_dist", "dml_dist.*"]),
+    package_data={"dml_dist": ["py.typed"]},
+    install_requires=["torch>=2.11", "pytorch-metric-learning>=2.9,<2.10", "faiss-cpu>=1.8"],
+    extras_require={
+        "dev": [
+            "accelerate",
+            "hypothesis",
+            "lightning",
+            "matplotlib",
+            "mypy",
+            "pytest",
+            "ruff",
+            "triton>=3.6,<3.8; sys_platform == 'linux'",
+        ]
+    },
+)
