@@ -1,0 +1,89 @@
+"""Giving gathered rows their gradient.
+
+One convention holds throughout: the mean over the ranks of what reaches a shared weight is the
+single-process gradient, because that is the mean DDP takes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .agreement import agree
+from .channel import Channel
+from .payload import Shard, gather_rows, own_span, sum_to_owners
+
+Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class _LinearMap(torch.autograd.Function):
+    """A linear map across ranks. Its backward is the adjoint map, so it differentiates to any order."""
+
+    @staticmethod
+    def forward(ctx: Any, known: Sequence[Tensor] | None, apply: Map, adjoint: Map, *inputs: Tensor) -> Any:
+        ctx.maps = adjoint, apply
+        return tuple(output.detach() for output in (apply(inputs) if known is None else known))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, None, None, *_LinearMap.apply(None, *ctx.maps, *gradients)
+
+
+def for_replicated_use(channel: Channel, shard: Shard, gathered: Tensor) -> Tensor:
+    """`gathered`, for a result that every rank computes whole. Collectives in backward: none.
+
+    Each rank then holds the entire gradient, and keeps W times its own rows of it.
+    """
+    stage, counts = _stage(channel), shard.counts
+
+    def gather(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        agree(channel, f"second {stage}")
+        return gather_rows(channel, [Shard(inputs[0], counts)])
+
+    def keep_own(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [gradients[0][own_span(counts, channel.rank)] * channel.size]
+
+    return _LinearMap.apply([gathered], gather, keep_own, shard.rows)[0]
+
+
+def for_split_use(
+    channel: Channel, shards: Sequence[Shard], gathered: Sequence[Tensor], parameters: Sequence[Tensor] = ()
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """`gathered` and `parameters`, for a result of which each rank computes a different part.
+
+    The rows' gradients are summed at their owners, and the parameters' are averaged. Collectives in
+    backward: one header, one all-to-all for each shard, and one all-reduce if there are parameters.
+    """
+    stage, counts, n = _stage(channel), [shard.counts for shard in shards], len(shards)
+
+    def gather(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        agree(channel, f"second {stage}")
+        rows = gather_rows(channel, list(map(Shard, inputs, counts)))
+        return [*rows, *_averaged(channel, inputs[n:])]
+
+    def scatter(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        agree(channel, stage)
+        rows = [sum_to_owners(channel, *pair) for pair in zip(gradients[:n], counts, strict=True)]
+        return [*rows, *_averaged(channel, gradients[n:])]
+
+    inputs = [*(shard.rows for shard in shards), *parameters]
+    outputs = _LinearMap.apply([*gathered, *parameters], gather, scatter, *inputs)
+    return outputs[:n], outputs[n:]
+
+
+def requiring_grad(tensor: Tensor) -> Tensor:
+    """A rank whose rows need no gradient (it may have none) must still take part in backward."""
+    return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def _stage(channel: Channel) -> str:
+    return f"backward (of collective {channel.link.collectives})"
+
+
+def _averaged(channel: Channel, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if not tensors:
+        return []
+    mean = channel.all_reduce(torch.cat([tensor.flatten() for tensor in tensors])).div_(channel.size)
+    parts = mean.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
