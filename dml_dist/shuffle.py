@@ -1,0 +1,65 @@
+"""MoCo's batch shuffle, which keeps BatchNorm's statistics from giving a query's key away."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .comm.agreement import agreement
+from .comm.channel import Channel
+from .comm.payload import own_span, send_rows
+from .errors import InputError
+from .inputs import require_tensor, tensor_facts
+
+
+@torch.compiler.disable
+def shuffle_batch(
+    tensor: Tensor, *, group: ProcessGroup | None = None, timeout: float | None = None
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Deal the global batch out again at random. Returns this rank's new rows, and `unshuffle`.
+
+    (rows, ...) -> (rows, ...): each rank keeps its row count. `unshuffle` takes one output for each new
+    row, of any trailing shape, and returns the outputs of this rank's original rows in their order.
+    Neither carries a gradient. The draw comes from rank 0's generator.
+
+    Collectives: one header and one all-to-all, and the same again in `unshuffle`.
+    """
+    channel = Channel("shuffle_batch", group, timeout, tensor)
+    with agreement(channel) as header:
+        header.facts |= _check("tensor", tensor)
+        header.numbers = len(tensor), int(torch.randint(2**48, (), device="cpu"))
+    counts = [int(count) for count, _ in header.by_rank]
+    generator = torch.Generator().manual_seed(int(header.by_rank[0][1]))
+    sources = torch.randperm(sum(counts), generator=generator, device="cpu")
+
+    @torch.compiler.disable
+    def unshuffle(outputs: Tensor) -> Tensor:
+        back = Channel("unshuffle", group, timeout, outputs)
+        with agreement(back) as answer:
+            answer.facts |= _check("outputs", outputs) | {"shuffle": generator.initial_seed()}
+            if len(outputs) != counts[back.rank]:
+                raise InputError(f"outputs has {len(outputs)} rows, but {counts[back.rank]} were shuffled")
+        return _permute(back, outputs, counts, sources.argsort())
+
+    return _permute(channel, tensor, counts, sources), unshuffle
+
+
+def _check(name: str, tensor: Tensor) -> dict[str, object]:
+    require_tensor(name, tensor)
+    if tensor.ndim == 0:
+        raise InputError(f"{name} must have rows, but has 0 axes")
+    return tensor_facts(name, tensor)
+
+
+def _permute(channel: Channel, rows: Tensor, counts: Sequence[int], sources: Tensor) -> Tensor:
+    """This rank's share of `global batch[sources]`. Each row travels once, to the rank that needs it."""
+    if channel.size == 1:
+        return rows.detach()[sources]
+    own = own_span(counts, channel.rank)
+    owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
+    leaving = owners[sources] == channel.rank
+    senders = owners[sources[own]]
+    send, receive = (ranks.bincount(minlength=channel.size).tolist() for ranks in (owners[leaving], senders))
+    received = send_rows(channel, rows.detach()[sources[leaving] - own.start], send, receive)
+    return received[senders.argsort(stable=True).argsort()]
