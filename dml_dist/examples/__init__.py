@@ -1,0 +1,1 @@
+"""Short training jobs on scikit-learn's digits. Run one with `torchrun --nproc-per-node 2 -m <its name>`."""
