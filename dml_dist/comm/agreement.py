@@ -33,7 +33,8 @@ def agreement(channel: Channel, stage: str = "") -> Iterator[Header]:
     The body must issue no collective. Collectives: one frame; one more gather for numbers that do not
     fit; two more to explain a disagreement.
     """
-    header = Header({"call": f"{channel.call} {stage}".strip()})
+    channel.stage = f"{channel.call} {stage}".strip()
+    header = Header({"call": channel.stage})
     failure = None
     try:
         yield header

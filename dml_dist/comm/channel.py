@@ -37,6 +37,7 @@ class Channel:
 
     def __init__(self, call: str, group: Group, timeout: float | None, like: object = None) -> None:
         self.call = call
+        self.stage = call  # the call, and the part of it that the last header was for
         self.timeout = checked_timeout(timeout)
         self.device = like.device if isinstance(like, Tensor) else CPU
         members = find_group(group)
@@ -107,7 +108,7 @@ class Channel:
 
     def _begin_wait(self) -> tuple[Wait, Attendance]:
         attendance = Attendance(self.link.store, self.link.collectives, self.rank, self.ranks)
-        return Wait(self.call, self.timeout, attendance.absent), attendance
+        return Wait(self.stage, self.timeout, attendance.absent), attendance
 
     @property
     def _patience(self) -> float:

@@ -1,6 +1,5 @@
 """Classification losses, which need this rank's rows only."""
 
-import torch
 from pytorch_metric_learning import losses
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 from torch import Tensor
@@ -17,11 +16,8 @@ def miner_weights(loss: Loss, indices: Indices, rows: int, like: Tensor) -> Tens
 
 
 def tally_by_row(loss: Loss, split: Split, rows: Tensor, labels: Tensor, weights: Tensor | None) -> Share:
-    shown, shown_labels = rows, labels
-    if len(rows) == 1:  # ProxyNCA returns zero for a single row; the terms of a padding row are dropped
-        shown, shown_labels = torch.cat([rows, rows.detach()]), labels.repeat(2)
-    loss_dict = loss.compute_loss(shown, shown_labels, None, shown, shown_labels)
+    loss_dict = loss.compute_loss(rows, labels, None, rows, labels)
     if weights is not None:
         entry = loss_dict["loss"]
-        entry["losses"] = entry["losses"] * weights[entry["indices"].clamp(max=len(rows) - 1)]
-    return Share(tally_terms(loss, split, loss_dict, rows, labels), positives=len(rows))
+        entry["losses"] = entry["losses"] * weights[entry["indices"]]
+    return Share(tally_terms(loss, split, loss_dict, rows, labels))

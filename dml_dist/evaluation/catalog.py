@@ -65,7 +65,7 @@ SPLITS: dict[type, Split] = {
     losses.LargeMarginSoftmaxLoss: Split(Unit.ROW),
     losses.NormalizedSoftmaxLoss: Split(Unit.ROW),
     losses.SoftTripleLoss: Split(Unit.ROW),
-    losses.ProxyNCALoss: Split(Unit.ROW, Gate.FEW_PAIRS),  # zero for a single row: rows count as positives
+    losses.ProxyNCALoss: Split(Unit.ROW),
 }
 
 WHOLE_BECAUSE: dict[type, str] = {

@@ -1,0 +1,6 @@
+import os
+
+# Triton decides between its compiler and its interpreter when the kernels are first imported.
+if not os.environ.get("DML_DIST_TEST_DEVICE", "").startswith("cuda"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")

@@ -1,0 +1,182 @@
+"""The blockwise path on hard inputs, and the memory of every path."""
+
+import itertools
+
+import torch
+from pytorch_metric_learning import distances, losses, miners, reducers
+from torch.utils.flop_counter import FlopCounterMode
+
+from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss
+
+from .allocations import Allocations
+from .oracle import (
+    assert_close,
+    assert_same_step,
+    assert_wraps,
+    labelled,
+    leaves,
+    randint,
+    randn,
+    tiny_blocks,
+    with_references,
+)
+from .ranks import DEVICE, RankTestCase, on_ranks
+from .test_memory import queues
+from .zoo import FUSED, make_loss
+
+MIB = 2**20
+DOT = distances.DotProductSimilarity(normalize_embeddings=False)
+
+
+def clustered(rows, classes, spread, seed=0, width=6):
+    batch = labelled(rows, classes, seed, width)
+    return batch | {
+        "embeddings": randn(classes, width, seed=99)[batch["labels"]] + spread * batch["embeddings"]
+    }
+
+
+class TestExactness(RankTestCase):
+    def assert_fused(self, loss, batch):
+        assert_wraps(self, loss, batch, modes=[True], backend="blockwise")
+
+    @on_ranks(2)
+    def test_every_metric_reducer_and_kind_of_reference(self):
+        metrics = [distances.CosineSimilarity(), DOT, distances.LpDistance()]
+        metrics += [distances.LpDistance(normalize_embeddings=False), distances.LpDistance(power=2)]
+        with tiny_blocks():
+            for name, distance in itertools.product(FUSED, metrics):
+                if name == "CircleLoss" and distance is not metrics[0]:
+                    continue
+                for reducer in (None, reducers.MeanReducer(), reducers.SumReducer()):
+                    self.assert_fused(make_loss(name, distance=distance, reducer=reducer), labelled(19))
+                loss = make_loss(name, distance=distance)
+                self.assert_fused(loss, with_references(labelled(19)))
+                ours, theirs = queues(loss, backend="blockwise")
+                for step in range(2):
+                    assert_same_step(self, ours, theirs, labelled(13, seed=step))
+
+    def test_sizes_that_are_no_multiple_of_a_real_block(self):
+        for name in FUSED:
+            small = name in ("NTXentLoss", "TripletMarginLoss")  # pml's own cost is cubic
+            batch = with_references(labelled(3 if small else 259, 130), 2051, 1000)
+            self.assert_fused(make_loss(name), batch)
+
+    def test_low_temperatures_and_large_norms(self):
+        for name, spread, rows in itertools.product(("NTXentLoss", "SupConLoss"), (0.05, 0.3, 1), (24, 48)):
+            batch = clustered(rows, 12, spread)
+            self.assert_fused(make_loss(name, temperature=0.01), batch)
+            large = batch | {"embeddings": 10 * batch["embeddings"]}
+            self.assert_fused(make_loss(name, temperature=1.0, distance=DOT), large)
+        for name in ("ContrastiveLoss", "MultiSimilarityLoss", "TripletMarginLoss"):
+            self.assert_fused(
+                make_loss(name, distance=distances.LpDistance(normalize_embeddings=False)), large
+            )
+
+    def test_supcon_counts_the_terms_that_pml_counts_in_float64(self):
+        # Where a term is about 1e-16, pml's count depends on the order in which it adds up a row, and so
+        # on the order of the batch. Ours must be the value of one of those orders.
+        loss = losses.SupConLoss(0.01)
+        orders = [torch.arange(24), *(torch.randperm(24) for _ in range(60))]
+        for seed in range(40):
+            rows, labels = clustered(24, 12, 0.15, seed).values()
+            actual = DistributedLossWrapper(loss)(rows, labels)
+            values = (loss(rows[order], labels[order]) for order in orders)
+            self.assertTrue(any(abs(actual - value) <= 1e-9 for value in values), seed)
+
+    def test_float32_follows_float64_pml(self):
+        hard = [losses.NTXentLoss(0.01), losses.SupConLoss(0.01), losses.CircleLoss(gamma=256)]
+        for loss, batch in itertools.product(
+            [*hard, *map(make_loss, FUSED)], (labelled(40, 4), clustered(24, 12, 0.2))
+        ):
+            single = leaves(batch | {"embeddings": batch["embeddings"].float()})
+            double = leaves(single | {"embeddings": single["embeddings"].double()})
+            actual, expected = DistributedLossWrapper(loss)(**single), loss(**double)
+            (actual + expected).backward()
+            self.assertEqual(actual.dtype, torch.float32)
+            assert_close(actual, expected, loss, 1e-5)
+            found, wanted = single["embeddings"].grad, double["embeddings"].grad
+            self.assertLessEqual((found - wanted).norm(), 1e-4 * wanted.norm(), loss)
+
+    def test_duplicate_and_zero_rows(self):
+        batch = labelled(24)  # up to 25 rows, pml's cdist is exact
+        batch["embeddings"][12:20] = batch["embeddings"][:8]
+        batch["embeddings"][20] = batch["embeddings"][8] + 1e-5
+        for name in FUSED:
+            self.assert_fused(make_loss(name), batch)
+        batch["embeddings"][21] = 0
+        self.assert_fused(losses.SupConLoss(), batch)
+
+    def test_duplicates_are_at_distance_zero_in_a_large_batch_too(self):
+        class ExactDistance(distances.LpDistance):
+            def compute_mat(self, anchors, refs):
+                return torch.cdist(anchors, refs, compute_mode="donot_use_mm_for_euclid_dist")
+
+        batch = {name: tensor.repeat_interleave(2, 0) for name, tensor in labelled(50, 25).items()}
+        expected = losses.ContrastiveLoss(distance=ExactDistance())(**batch)
+        ours = DistributedLossWrapper(losses.ContrastiveLoss())
+        assert_close(ours(**batch), expected)
+        assert_close(ours(batch["embeddings"].float(), batch["labels"]), expected, tolerance=1e-5)
+
+    def test_float_labels(self):
+        batch = with_references(labelled())
+        self.assert_fused(losses.SupConLoss(), batch | {"labels": batch["labels"] / 2})
+
+
+class TestMemory(RankTestCase):
+    def step(self, queue, rows, classes):
+        size, width = queue.embedding_memory.shape
+        queue.enqueue(randn(size, width, dtype=torch.float32), randint(classes, size))
+        anchors = randn(rows, width, seed=1, dtype=torch.float32).requires_grad_()
+        with Allocations() as allocations:
+            queue(anchors, randint(classes, rows, 1)).backward()
+        self.assertGreater(anchors.grad.abs().sum(), 0)
+        return allocations
+
+    def test_a_fused_queue_step_holds_neither_the_matrix_nor_a_copy_of_the_queue(self):
+        recipes = [(make_loss(name), None) for name in FUSED]
+        recipes += [
+            (losses.MultiSimilarityLoss(), miner)
+            for miner in (miners.MultiSimilarityMiner(), miners.PairMarginMiner())
+        ]
+        recipes += [(losses.TripletMarginLoss(), miners.BatchHardMiner())]
+        for (loss, miner), classes in itertools.product(recipes, (2, 16384)):
+            with self.case(loss, miner, classes):
+                used = self.step(CrossBatchMemory(loss, 64, 65536, miner), 64, classes)
+                if DEVICE.type == "cpu":  # the matrix and the queue are 16 MiB each
+                    self.assertLess(used.largest, 8 * MIB)
+                    self.assertLess(used.peak, (48 if classes == 2 else 12) * MIB)
+
+    def test_the_general_path_does_not_grow_with_the_anchors(self):
+        for name in (
+            "MultiSimilarityLoss",
+            "TupletMarginLoss",
+            "MarginLoss",
+            "SignalToNoiseRatioContrastiveLoss",
+        ):
+            with tiny_blocks(2**14):
+                few, many = (
+                    self.step(CrossBatchMemory(make_loss(name), 4, 1024, backend="pml"), rows, 256).peak
+                    for rows in (32, 256)
+                )
+            self.assertLess(many, 1.5 * few, name)
+
+    def test_chunks_keep_no_graphs(self):
+        batch = leaves(labelled(256, 64))
+        with tiny_blocks(2**11), Allocations() as used:
+            value = DistributedLossWrapper(losses.GeneralizedLiftedStructureLoss())(**batch)
+            self.assertLess(used.peak, 256 * 256 * 8)
+            value.backward()
+
+    def test_a_moco_step_is_two_matrix_products(self):
+        queue = MoCoLoss(16, 5000)
+        queue.enqueue(randn(5000, 16))
+        with (
+            Allocations(),
+            FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: addmm_flops}) as counter,
+        ):
+            queue(randn(8, 16).requires_grad_(), randn(8, 16, seed=1)).backward()
+        self.assertEqual(counter.get_total_flops(), 2 * (2 * 8 * 5000 * 16))
+
+
+def addmm_flops(_, left, right, **__):
+    return 2 * left[0] * left[1] * right[1]

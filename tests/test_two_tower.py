@@ -1,0 +1,80 @@
+"""TwoTowerLoss against CLIP's loss and against pml in both directions."""
+
+import copy
+import itertools
+
+import torch
+from pytorch_metric_learning import losses
+from torch import nn
+from torch.nn.functional import cross_entropy, normalize
+
+from dml_dist import TwoTowerLoss, errors
+
+from .oracle import WIDTH, assert_close, assert_same_step, labelled, layouts, randn, sharded, tiny_blocks
+from .ranks import DEVICE, RankTestCase, on_ranks
+from .zoo import BY_ANCHOR, make_loss
+
+
+def clip_loss(a, b, temperature):
+    logits, partners = normalize(a) @ normalize(b).T / temperature, torch.arange(len(a), device=a.device)
+    return (cross_entropy(logits, partners) + cross_entropy(logits.T, partners)) / 2
+
+
+def towers(rows=11):
+    return {"embeddings": randn(rows, WIDTH), "ref_emb": randn(rows, WIDTH, seed=1)}
+
+
+class TestTwoTowers(RankTestCase):
+    @on_ranks(1, 3)
+    def test_clip_with_a_learned_temperature(self):
+        for efficient, backend, counts in itertools.product(
+            (False, True), ("auto", "pml"), layouts(11, self.size)
+        ):
+            theirs = losses.NTXentLoss(nn.Parameter(torch.tensor(0.1))).to(DEVICE, torch.float64)
+            ours = TwoTowerLoss(copy.deepcopy(theirs), efficient, backend=backend)
+            with tiny_blocks():
+                assert_same_step(
+                    self,
+                    ours,
+                    theirs,
+                    towers(),
+                    counts,
+                    call_ours=lambda embeddings, ref_emb, loss=ours: loss(embeddings, ref_emb),
+                    call_theirs=lambda embeddings, ref_emb, loss=theirs: clip_loss(
+                        embeddings, ref_emb, loss.temperature
+                    ),
+                )
+
+    @on_ranks(1, 3)
+    def test_a_temperature_for_each_call(self):
+        for efficient, backend in itertools.product((False, True), ("auto", "pml")):
+            ours = TwoTowerLoss(losses.NTXentLoss(0.5), efficient, backend=backend)
+            scales = [
+                torch.tensor(2.0, dtype=torch.float64, device=DEVICE, requires_grad=True) for _ in range(2)
+            ]
+            own = sharded(self, towers()).values()
+            ours(*own, temperature=(-scales[0]).exp()).backward()
+            clip_loss(*towers().values(), (-scales[1]).exp()).backward()
+            assert_close(scales[0].grad, scales[1].grad)
+            assert_close(ours(*own, temperature=0.3), clip_loss(*towers().values(), 0.3))
+            assert_close(ours(*own), clip_loss(*towers().values(), 0.5))
+        with self.assertRaisesRegex(errors.InputError, "ContrastiveLoss has none"):
+            TwoTowerLoss(losses.ContrastiveLoss())(*own, temperature=0.1)
+
+    @on_ranks(3)
+    def test_any_pair_or_triplet_loss(self):
+        for name, labels in itertools.product(
+            (*BY_ANCHOR, "NCALoss"), ({}, {"labels": labelled(11)["labels"]})
+        ):
+            ours, loss = TwoTowerLoss(make_loss(name)), make_loss(name)
+
+            def both_ways(embeddings, ref_emb, labels=None, loss=loss):
+                ids = torch.arange(11, device=DEVICE) if labels is None else labels
+                return (
+                    loss(embeddings, ids, None, ref_emb, ids + 0)
+                    + loss(ref_emb, ids, None, embeddings, ids + 0)
+                ) / 2
+
+            with self.case(name, labels):
+                call = lambda embeddings, ref_emb, ours=ours, **rest: ours(embeddings, ref_emb, **rest)  # noqa: E731
+                assert_same_step(self, ours, loss, towers() | labels, call_ours=call, call_theirs=both_ways)
