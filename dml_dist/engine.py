@@ -254,7 +254,7 @@ class _Step:
             return Share()
         if plan.route is not Route.BY_ANCHOR:
             if not isinstance(miner, miners.BatchHardMiner):
-                backend = fusing.load_backend(plan.route.value, self.inputs.embeddings.dtype)
+                backend = fusing.load_backend(plan.route.value, self.inputs.dtype)
                 with overriding(learned):
                     return fusing.tally_fused(loss, miner, comparison, backend)
             comparison, mined = fusing.mine_batch_hard(miner, comparison)

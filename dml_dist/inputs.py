@@ -53,11 +53,13 @@ class Inputs:
     same_labels: bool = True
 
     @property
+    def dtype(self) -> torch.dtype:
+        references = self.embeddings if self.ref_emb is None else self.ref_emb
+        return torch.promote_types(self.embeddings.dtype, references.dtype)
+
+    @property
     def compute_dtype(self) -> torch.dtype:
-        widest = self.embeddings.dtype
-        if self.ref_emb is not None:
-            widest = torch.promote_types(widest, self.ref_emb.dtype)
-        return torch.promote_types(widest, torch.float32)
+        return torch.promote_types(self.dtype, torch.float32)
 
     def facts(self) -> dict[str, object]:
         facts = tensor_facts("embeddings", self.embeddings)

@@ -102,6 +102,7 @@ class MoCoLoss(HasQueue):
                     grid = Grid(
                         normalize(anchors), queue.contents()[0], Metric(normalized=False), raw_refs=True
                     )
+                    grid.unnormalized = anchors, None
                     total = infonce(Pairs(grid, backend), partners, temperature)
                 return [total]
 

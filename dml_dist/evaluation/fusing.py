@@ -167,8 +167,8 @@ def _labels(comparison: Comparison) -> tuple[Tensor, Tensor, Tensor | None]:
 def _grid(distance: Any, comparison: Comparison, order: Tensor, classes: Classes) -> Grid:
     metric = metric_of(distance)
     assert metric is not None
-    refs = comparison.refs if comparison.queue else metric.prepare(comparison.refs)
-    anchors = (
-        refs if comparison.anchors is comparison.refs else metric.prepare(comparison.anchors)
-    ).index_select(0, order)
-    return Grid(anchors, refs, metric, comparison.queue, classes)
+    anchors, refs, queue = comparison.anchors.index_select(0, order), comparison.refs, comparison.queue
+    grid = Grid(metric.prepare(anchors), refs if queue else metric.prepare(refs), metric, queue, classes)
+    if metric.normalized:
+        grid.unnormalized = anchors, refs
+    return grid

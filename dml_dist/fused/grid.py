@@ -55,7 +55,8 @@ class Tile:
 @dataclass
 class Grid:
     """`anchors` are prepared for the metric. So are `refs`, unless `raw_refs`: a queue is prepared tile by
-    tile. Without `classes`, every reference is a negative.
+    tile. Without `classes`, every reference is a negative. `unnormalized` holds the anchors and references
+    that were normalised, as given: a kernel can multiply those in half precision without rounding them.
     """
 
     anchors: Tensor
@@ -64,6 +65,7 @@ class Grid:
     raw_refs: bool
     classes: Classes | None = None
     band: Band | None = None
+    unnormalized: tuple[Tensor | None, Tensor | None] = None, None
 
     @property
     def blocks(self) -> Blocks:

@@ -1,0 +1,362 @@
+"""The Triton kernels of a sweep. Importing this imports Triton.
+
+A program holds one block of rows and walks over a range of the other side's rows. `sweep_forward` always
+holds anchors; `sweep_gradient` holds whichever side's gradient it writes. For positives, both sides are
+walked in class order, so the range is short. The range is split over the second grid axis, so that a few
+anchors still fill the device, and the caller adds up the parts.
+"""
+
+import triton
+import triton.language as tl
+
+from . import grid, sweep
+
+LOGSUMEXP = tl.constexpr(int(sweep.Kind.LOGSUMEXP))
+CIRCLE = tl.constexpr(int(sweep.Kind.CIRCLE))
+SUM = tl.constexpr(int(sweep.Kind.SUM))
+HINGE = tl.constexpr(int(sweep.Kind.HINGE))
+SOFTPLUS_CAP = tl.constexpr(sweep.SOFTPLUS_CAP)
+MASKED = tl.constexpr(grid.MASKED)
+NOTHING = tl.constexpr(grid.NOTHING)
+SLAB = tl.constexpr(64)  # the columns multiplied at a time, when a whole row does not fit in a program
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _as_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and DTYPE == tl.bfloat16:
+        # The interpreter can neither round to bfloat16 nor multiply it, so the bits are rounded in float32.
+        bits = values.to(tl.float32).to(tl.uint32, bitcast=True)
+        operand = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+    else:
+        operand = values.to(DTYPE)
+    return operand
+
+
+@triton.jit
+def _range(
+    first: tl.tensor,
+    end: tl.tensor,
+    held: tl.tensor,
+    others: tl.tensor,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tuple:
+    """This program's share of the other side's rows. `first` and `end` narrow it down for each held row."""
+    if first is None:
+        start = tl.full((), 0, tl.int64)
+        stop = start + others
+    else:
+        top = tl.program_id(0).to(tl.int64) * HELD
+        start = tl.load(first + top)
+        stop = tl.load(end + tl.minimum(top + HELD, held) - 1)
+    share = tl.cdiv(tl.cdiv(stop - start, STEP), tl.num_programs(1)) * STEP
+    start += tl.program_id(1) * share
+    return start, tl.minimum(stop, start + share)
+
+
+@triton.jit
+def _rows_at(order: tl.tensor, places: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return places if order is None else tl.load(order + places, valid, 0)
+
+
+@triton.jit
+def _load(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    valid: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    inside = valid[:, None] & (columns < WIDTH)[None, :]
+    return _as_operand(tl.load(matrix + rows[:, None] * WIDTH + columns[None, :], inside, 0.0), DTYPE)
+
+
+@triton.jit
+def _wide_products(
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    x_valid: tl.tensor,
+    y: tl.tensor,
+    y_rows: tl.tensor,
+    y_valid: tl.tensor,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    products = tl.zeros((x_rows.shape[0], y_rows.shape[0]), tl.float32)
+    for left in range(0, WIDTH, SLAB):
+        columns = left + tl.arange(0, SLAB)
+        x_slab = _load(x, x_rows, x_valid, columns, WIDTH, DTYPE)
+        y_slab = _load(y, y_rows, y_valid, columns, WIDTH, DTYPE)
+        products = tl.dot(x_slab, tl.trans(y_slab), products, input_precision=PRECISION)
+    return products
+
+
+@triton.jit
+def _cells(
+    products: tl.tensor,
+    a: tl.tensor,
+    a_valid: tl.tensor,
+    r: tl.tensor,
+    r_valid: tl.tensor,
+    metric: tl.tuple,
+    labels: tl.tuple,
+    POWER: tl.constexpr,
+    POSITIVES: tl.constexpr,
+) -> tl.tuple:
+    """A tile's closeness, and which of its cells count. `a` and `r` are row numbers that broadcast to it."""
+    anchor_scales, ref_scales, anchor_squares, ref_squares = metric
+    anchor_classes, ref_classes, own = labels
+    closeness = products
+    if anchor_scales is not None:
+        closeness *= tl.load(anchor_scales + a, a_valid, 1.0)
+    if ref_scales is not None:
+        closeness *= tl.load(ref_scales + r, r_valid, 1.0)
+    if POWER != 0:
+        squares = tl.load(anchor_squares + a, a_valid, 0.0) + tl.load(ref_squares + r, r_valid, 0.0)
+        squared = tl.maximum(squares - 2 * closeness, 0.0)
+        closeness = -squared if POWER == 2 else -tl.sqrt_rn(squared)
+    counted = a_valid & r_valid
+    if anchor_classes is not None:
+        same = tl.load(anchor_classes + a, a_valid, 0) == tl.load(ref_classes + r, r_valid, 0)
+        counted &= same if POSITIVES else ~same
+        if own is not None:
+            counted &= tl.load(own + a, a_valid, 0) != r
+    return closeness, counted
+
+
+@triton.jit
+def _log1p_exp_negative(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    return tl.where(small < 1e-3, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    return tl.where(x >= 0, 1.0, small) / (1 + small)
+
+
+@triton.jit
+def _terms(
+    logits: tl.tensor, counted: tl.tensor, gamma: tl.tensor, gap: tl.tensor, KIND: tl.constexpr
+) -> tl.tuple:
+    """Each cell's term (its exponent, for a log-sum-exp), and the term's derivative in the logit."""
+    slopes = tl.full(logits.shape, 1.0, tl.float32)
+    if KIND == LOGSUMEXP:
+        terms = tl.where(counted, logits, MASKED)
+    elif KIND == CIRCLE:
+        slopes = tl.maximum(logits / gamma + gap, 0.0)
+        terms = tl.where(counted, logits * slopes, MASKED)
+    elif KIND == SUM:
+        terms = tl.where(counted, logits, 0.0)
+        slopes = tl.where(counted, 1.0, 0.0)
+    elif KIND == HINGE:
+        slopes = tl.where(counted & (logits > 0), 1.0, 0.0)
+        terms = logits * slopes
+    else:
+        uncapped = tl.maximum(logits, 0.0) + _log1p_exp_negative(logits)
+        headroom = SOFTPLUS_CAP - uncapped
+        terms = tl.where(counted, tl.minimum(uncapped, SOFTPLUS_CAP) - _log1p_exp_negative(headroom), 0.0)
+        slopes = tl.where(counted, _sigmoid(logits) * _sigmoid(headroom), 0.0)
+    return terms, slopes
+
+
+@triton.jit
+def _pull(
+    gradient: tl.tensor,
+    inward: tl.tensor,
+    weights: tl.tensor,
+    closeness: tl.tensor,
+    others: tl.tensor,
+    scales: tl.tensor,
+    POWER: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """Add weights x others to `gradient`. A distance also pulls a row towards 0, by `inward` times itself."""
+    if POWER == 1:
+        weights = tl.where(closeness < 0, weights, 0.0) / tl.where(closeness < 0, -closeness, 1.0)
+    elif POWER == 2:
+        weights *= 2
+    if scales is not None:
+        weights *= scales
+    if DTYPE == tl.float16:  # its narrow range would flush small weights to zero
+        unit = tl.maximum(tl.max(tl.abs(weights), 1), 1e-30)[:, None]
+        rounded = (weights / unit).to(tl.float16)
+        gradient += tl.dot(rounded, others) * unit
+        weights = rounded.to(tl.float32) * unit
+    else:
+        rounded = _as_operand(weights, DTYPE)
+        gradient = tl.dot(rounded, others, gradient, input_precision=PRECISION)
+        weights = rounded.to(tl.float32)
+    if POWER != 0:  # from the rounded weights, so that the two pulls still cancel between close rows
+        inward += tl.sum(weights if scales is None else weights / scales, 1)
+    return gradient, inward
+
+
+@triton.jit
+def _inward_pull(
+    inward: tl.tensor, held: tl.tensor, scales: tl.tensor, rows: tl.tensor, valid: tl.tensor
+) -> tl.tensor:
+    if scales is not None:
+        inward *= tl.load(scales + rows, valid, 1.0)
+    return inward[:, None] * held.to(tl.float32)
+
+
+@triton.jit
+def sweep_forward(
+    rows: tl.tuple,  # anchors (B, WIDTH), refs (K, WIDTH), and the counts B and K
+    metric: tl.tuple,  # anchor_scales, ref_scales, anchor_squares, ref_squares: each a vector or None
+    labels: tl.tuple,  # anchor_classes, ref_classes, own: likewise
+    walk: tl.tuple,  # ref_order, first, end: likewise
+    logit: tl.tuple,  # scale (0-dim), offset (B,), gamma, gap
+    sums: tl.tensor,  # out (4, parts, B): peak, total, slope, moment
+    direction: tl.tensor,  # out (parts, B, WIDTH), or None
+    KIND: tl.constexpr,
+    POSITIVES: tl.constexpr,
+    POWER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLOPE: tl.constexpr,
+    MOMENT: tl.constexpr,
+) -> None:
+    anchors, refs, anchor_count, ref_count = rows
+    ref_order, first, end = walk
+    a = tl.program_id(0).to(tl.int64) * HELD + tl.arange(0, HELD)
+    a_valid = a < anchor_count
+    columns = tl.arange(0, COLUMNS)
+    held = _load(anchors, a, a_valid, columns, WIDTH, DTYPE)
+    scale = tl.load(logit[0])
+    offset = tl.load(logit[1] + a, a_valid, 0.0)[:, None]
+
+    peak = tl.full((HELD,), NOTHING, tl.float32)
+    total = tl.zeros((HELD,), tl.float32)
+    slope = tl.zeros((HELD,), tl.float32)
+    moment = tl.zeros((HELD,), tl.float32)
+    inward = tl.zeros((HELD,), tl.float32)
+    gradient = tl.zeros((HELD, COLUMNS), tl.float32)
+    start, stop = _range(first, end, anchor_count, ref_count, HELD, STEP)
+    for place in range(start, stop, STEP):
+        places = place + tl.arange(0, STEP).to(tl.int64)
+        r_valid = places < stop
+        r = _rows_at(ref_order, places, r_valid)
+        if WIDTH <= COLUMNS:
+            others = _load(refs, r, r_valid, columns, WIDTH, DTYPE)
+            products = tl.dot(held, tl.trans(others), input_precision=PRECISION)
+        else:
+            products = _wide_products(anchors, a, a_valid, refs, r, r_valid, WIDTH, DTYPE, PRECISION)
+        closeness, counted = _cells(
+            products,
+            a[:, None],
+            a_valid[:, None],
+            r[None, :],
+            r_valid[None, :],
+            metric,
+            labels,
+            POWER,
+            POSITIVES,
+        )
+        terms, slopes = _terms(closeness * scale + offset, counted, logit[2], logit[3], KIND)
+        if KIND <= CIRCLE:
+            new_peak = tl.maximum(peak, tl.max(terms, 1))
+            decay = tl.exp(peak - new_peak)
+            peak = new_peak
+            total *= decay
+            slope *= decay
+            moment *= decay
+            inward *= decay
+            gradient *= decay[:, None]
+            terms = tl.exp(terms - peak[:, None])
+            slopes *= terms
+        total += tl.sum(terms, 1)
+        if SLOPE:
+            slope += tl.sum(slopes, 1)
+        if MOMENT:
+            moment += tl.sum(slopes * closeness, 1)
+        if direction is not None:
+            scales = None if metric[1] is None else tl.load(metric[1] + r, r_valid, 1.0)[None, :]
+            gradient, inward = _pull(
+                gradient, inward, slopes, closeness, others, scales, POWER, DTYPE, PRECISION
+            )
+
+    out = tl.program_id(1).to(tl.int64) * anchor_count + a
+    plane = tl.num_programs(1).to(tl.int64) * anchor_count
+    tl.store(sums + out, peak, a_valid)
+    tl.store(sums + plane + out, total, a_valid)
+    tl.store(sums + 2 * plane + out, slope, a_valid)
+    tl.store(sums + 3 * plane + out, moment, a_valid)
+    if direction is not None:
+        if POWER != 0:
+            gradient -= _inward_pull(inward, held, metric[0], a, a_valid)
+        inside = a_valid[:, None] & (columns < WIDTH)[None, :]
+        tl.store(direction + out[:, None] * WIDTH + columns[None, :], gradient, inside)
+
+
+@triton.jit
+def sweep_gradient(
+    rows: tl.tuple,  # as in sweep_forward; `first` and `end` are those of the held side
+    metric: tl.tuple,
+    labels: tl.tuple,
+    walk: tl.tuple,
+    logit: tl.tuple,
+    upstream: tl.tuple,  # value (B,), factor (B,)
+    out: tl.tensor,  # out (parts, held rows, WIDTH); the third grid axis walks over its columns
+    KIND: tl.constexpr,
+    POSITIVES: tl.constexpr,
+    POWER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HOLDS_ANCHORS: tl.constexpr,
+) -> None:
+    ref_order, first, end = walk
+    X: tl.constexpr = 0 if HOLDS_ANCHORS else 1  # the held side's place in `rows` and `metric`
+    Y: tl.constexpr = 1 - X
+    x, y, x_count, y_count = rows[X], rows[Y], rows[2 + X], rows[2 + Y]
+    x_places = tl.program_id(0).to(tl.int64) * HELD + tl.arange(0, HELD)
+    x_valid = x_places < x_count
+    x_rows = x_places if HOLDS_ANCHORS else _rows_at(ref_order, x_places, x_valid)
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    held = _load(x, x_rows, x_valid, columns, WIDTH, DTYPE)
+    scale = tl.load(logit[0])
+
+    inward = tl.zeros((HELD,), tl.float32)
+    gradient = tl.zeros((HELD, COLUMNS), tl.float32)
+    start, stop = _range(first, end, x_count, y_count, HELD, STEP)
+    for place in range(start, stop, STEP):
+        y_places = place + tl.arange(0, STEP).to(tl.int64)
+        y_valid = y_places < stop
+        y_rows = _rows_at(ref_order, y_places, y_valid) if HOLDS_ANCHORS else y_places
+        others = _load(y, y_rows, y_valid, columns, WIDTH, DTYPE)
+        if WIDTH <= COLUMNS:
+            products = tl.dot(held, tl.trans(others), input_precision=PRECISION)
+        else:
+            products = _wide_products(x, x_rows, x_valid, y, y_rows, y_valid, WIDTH, DTYPE, PRECISION)
+        if HOLDS_ANCHORS:
+            a, a_valid, r, r_valid = x_rows[:, None], x_valid[:, None], y_rows[None, :], y_valid[None, :]
+        else:
+            a, a_valid, r, r_valid = y_rows[None, :], y_valid[None, :], x_rows[:, None], x_valid[:, None]
+        closeness, counted = _cells(products, a, a_valid, r, r_valid, metric, labels, POWER, POSITIVES)
+        logits = closeness * scale + tl.load(logit[1] + a, a_valid, 0.0)
+        terms, slopes = _terms(logits, counted, logit[2], logit[3], KIND)
+        if KIND <= CIRCLE:
+            slopes *= tl.exp(terms - tl.load(upstream[0] + a, a_valid, 0.0))
+        slopes *= tl.load(upstream[1] + a, a_valid, 0.0)
+        scales = None if metric[Y] is None else tl.load(metric[Y] + y_rows, y_valid, 1.0)[None, :]
+        gradient, inward = _pull(gradient, inward, slopes, closeness, others, scales, POWER, DTYPE, PRECISION)
+
+    if POWER != 0:
+        gradient -= _inward_pull(inward, held, metric[X], x_rows, x_valid)
+    places = tl.program_id(1).to(tl.int64) * x_count + x_rows
+    inside = x_valid[:, None] & (columns < WIDTH)[None, :]
+    tl.store(out + places[:, None] * WIDTH + columns[None, :], gradient, inside)
