@@ -1,0 +1,126 @@
+"""Steps on two ranks, and the collectives and bytes of one step."""
+
+from collections import Counter
+from unittest import mock
+
+import torch.distributed as dist
+from pytorch_metric_learning import losses
+from pytorch_metric_learning.utils import distributed as pml_distributed
+
+import dml_dist
+from dml_dist.comm.channel import Channel
+
+from .contenders import Shape
+from .measure import assert_agree, median_seconds, on_ranks
+from .report import against, ms, table
+
+HOP_SECONDS, BYTES_PER_SECOND = 50e-6, 10e9  # the projection's assumptions
+MESSAGE_SECONDS = 10e-6
+ROWS = 256
+
+
+def _step(wrapper, rows, scale=1):
+    embeddings, labels = Shape(rows, rows * dist.get_world_size()).draw(rows, dist.get_rank())
+
+    def step():
+        leaf = embeddings.detach().requires_grad_()
+        value = wrapper(leaf, labels)
+        value.backward()
+        return value.detach() / scale, leaf.grad
+
+    return step
+
+
+def _race(loss, rows, rounds):
+    steps = [_step(dml_dist.DistributedLossWrapper(loss, efficient), rows) for efficient in (False, True)]
+    steps.append(_step(pml_distributed.DistributedLossWrapper(loss), rows, scale=dist.get_world_size()))
+    *ours, theirs = (step() for step in steps)
+    for result in ours:
+        assert_agree(result, theirs)
+    return median_seconds(steps, rounds, before=dist.barrier)
+
+
+def speed():
+    def rows():
+        _, efficient, pml = on_ranks(2, _race, losses.SupConLoss(), 2048, 9)[0]
+        ratio = pml / efficient
+        yield (
+            "SupCon, 2,048 rows each",
+            True,
+            ms(efficient),
+            ms(pml),
+            f"{ratio:.1f}x faster",
+            against(ratio, 8),
+        )
+        *ours, pml = on_ranks(2, _race, losses.ContrastiveLoss(), 32, 1000)[0]
+        for flag, seconds, target in zip((False, True), ours, (1.5, 2), strict=True):
+            ratio = seconds / pml
+            yield (
+                "Contrastive, 32 rows each",
+                flag,
+                ms(seconds),
+                ms(pml),
+                f"{ratio:.2f}x the time",
+                against(ratio, target, True),
+            )
+
+    return table(
+        "Two ranks", ("Case", "efficient", "Ours", "pml, efficient=False", "Ratio", "Target"), rows()
+    )
+
+
+def _count_traffic():
+    """For each recipe: its collectives by kind, and the bytes that a rank receives from each other rank."""
+    moco, towers = dml_dist.MoCoLoss(128), dml_dist.TwoTowerLoss(losses.NTXentLoss())
+    recipes = {
+        "wrapper, efficient=False": dml_dist.DistributedLossWrapper(losses.SupConLoss()),
+        "wrapper, efficient=True": dml_dist.DistributedLossWrapper(losses.SupConLoss(), True),
+        "CrossBatchMemory": dml_dist.CrossBatchMemory(losses.SupConLoss(), 128, 4096),
+        "MoCoLoss": lambda rows, _: moco(rows, rows),
+        "TwoTowerLoss": lambda rows, _: towers(rows, rows.flip(1)),
+    }
+    counts, run, share_header = {}, Channel._run, Channel.share_header
+    for name, recipe in recipes.items():
+        step, seen = _step(recipe, ROWS), Counter()
+        step()
+
+        def counted(channel, *arguments, seen=seen):
+            received = run(channel, *arguments)
+            seen.update(collectives=1, bytes=received.nbytes // channel.size)
+            return received
+
+        with (
+            mock.patch.object(Channel, "_run", counted),
+            mock.patch.object(Channel, "share_header", autospec=True, side_effect=share_header) as headers,
+        ):
+            step()
+        counts[name] = headers.call_count, seen["collectives"] - headers.call_count, seen["bytes"]
+    return counts
+
+
+def traffic():
+    counts = on_ranks(2, _count_traffic)[0]
+    if counts != on_ranks(4, _count_traffic)[0]:
+        raise AssertionError(
+            "the traffic for each peer depends on the number of ranks, so it cannot be projected"
+        )
+    measured = table(
+        f"Collectives of one step, forward and backward ({ROWS} float32 rows of width 128 a rank)",
+        ("Module", "Headers", "Payloads", "Bytes from each other rank"),
+        ((name, headers, payloads, f"{size:,}") for name, (headers, payloads, size) in counts.items()),
+    )
+
+    def projected(headers, payloads, size, ranks):
+        latency = (headers + payloads) * (HOP_SECONDS + (ranks - 1) * MESSAGE_SECONDS)
+        return f"{(ranks - 1) * size / 2**20:,.1f} MiB, {ms(latency + (ranks - 1) * size / BYTES_PER_SECOND)}"
+
+    projection = table(
+        "Projection, not measured: what a rank receives in a step, and the time for it",
+        ("Module", "8 ranks", "64 ranks", "512 ranks"),
+        ((name, *(projected(*count, ranks) for ranks in (8, 64, 512))) for name, count in counts.items()),
+    )
+    return (
+        f"{measured}\n\nThe counts are the same on 2 and on 4 ranks.\n\n{projection}\n\nIt assumes "
+        f"{HOP_SECONDS * 1e6:g} us for each collective, {MESSAGE_SECONDS * 1e6:g} us more for each other rank, "
+        f"and {BYTES_PER_SECOND / 1e9:g} GB/s into each rank."
+    )
