@@ -31,18 +31,19 @@ def _step(wrapper, rows, scale=1):
     return step
 
 
-def _race(loss, rows, rounds):
+def _race(loss, rows, rounds, streak):
     steps = [_step(dml_dist.DistributedLossWrapper(loss, efficient), rows) for efficient in (False, True)]
     steps.append(_step(pml_distributed.DistributedLossWrapper(loss), rows, scale=dist.get_world_size()))
     *ours, theirs = (step() for step in steps)
     for result in ours:
         assert_agree(result, theirs)
-    return median_seconds(steps, rounds, before=dist.barrier)
+    streaks = [lambda step=step: [step() for _ in range(streak)] for step in steps]
+    return [seconds / streak for seconds in median_seconds(streaks, rounds, before=dist.barrier)]
 
 
 def speed():
     def rows():
-        _, efficient, pml = on_ranks(2, _race, losses.SupConLoss(), 2048, 9)[0]
+        _, efficient, pml = on_ranks(2, _race, losses.SupConLoss(), 2048, 7, 1)[0]
         ratio = pml / efficient
         yield (
             "SupCon, 2,048 rows each",
@@ -52,7 +53,7 @@ def speed():
             f"{ratio:.1f}x faster",
             against(ratio, 8),
         )
-        *ours, pml = on_ranks(2, _race, losses.ContrastiveLoss(), 32, 1000)[0]
+        *ours, pml = on_ranks(2, _race, losses.ContrastiveLoss(), 32, 31, 40)[0]
         for flag, seconds, target in zip((False, True), ours, (1.5, 2), strict=True):
             ratio = seconds / pml
             yield (

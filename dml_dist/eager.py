@@ -37,3 +37,31 @@ def with_gradients(value: Tensor, inputs: Sequence[Tensor], gradients: Sequence[
 
 def needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
+class GradientSums:
+    """Takes the gradients of named sums part by part, so that each part's graph can be dropped at once.
+
+    The parts are computed from `leaves`, which stand for the `sources`.
+    """
+
+    def __init__(self, sources: Sequence[Any]) -> None:
+        self.leaves = [
+            source.detach().requires_grad_() if needs_grad(source) else source for source in sources
+        ]
+        self._sources = list(filter(needs_grad, sources))
+        self._sums: dict[str, list[Tensor]] = {}
+
+    def absorb(self, name: str, part: Tensor) -> Tensor:
+        """Add the gradients of `part`, and return it without its graph."""
+        if part.requires_grad and self._sources:
+            leaves = list(filter(needs_grad, self.leaves))
+            gradients = torch.autograd.grad(part, leaves, retain_graph=True, materialize_grads=True)
+            if name not in self._sums:
+                self._sums[name] = [torch.zeros_like(leaf) for leaf in leaves]
+            for total, gradient in zip(self._sums[name], gradients, strict=True):
+                total += gradient
+        return part.detach()
+
+    def attach(self, name: str, total: Tensor) -> Tensor:
+        return with_gradients(total, self._sources, self._sums[name]) if name in self._sums else total

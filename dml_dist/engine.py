@@ -25,7 +25,7 @@ from .evaluation.comparison import Comparison, restricted
 from .evaluation.mining import mine, mine_in_chunks
 from .evaluation.overrides import Attributes, learnables, mapped, overriding
 from .evaluation.plan import Plan, Route, plan_term
-from .evaluation.reducing import Count, Share, reduce_globally, sub_losses
+from .evaluation.reducing import Count, Share, reduce_globally, reducer_of, sub_losses
 from .evaluation.terms import Term
 from .evaluation.whole import evaluate_whole
 from .inputs import Indices, Inputs, Sizes, whole_labels
@@ -102,9 +102,9 @@ class DistributedLoss(DistributedModule):
         }
         for number, plan in enumerate(plans):
             suffix = f" of loss {number}" if len(plans) > 1 else ""
-            facts["reducer" + suffix] = [
-                name_of(m) for m in plan.term.loss.modules() if "Reducer" in name_of(m)
-            ]
+            if plan.split is not None:
+                loss = plan.term.loss
+                facts["reducer" + suffix] = [name_of(reducer_of(loss, name)) for name in sub_losses(loss)]
             if plan.term.ring is not None:
                 facts |= {name + suffix: value for name, value in plan.term.ring.facts().items()}
         return facts

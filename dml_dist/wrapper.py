@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from .checkpoint import Keys, prepare_queue
 from .engine import DistributedLoss
 from .errors import InputError, InputTypeError, UnsupportedError
-from .evaluation.terms import Term, View, flatten, is_plain_pml_queue
+from .evaluation.terms import Term, flatten, is_plain_pml_queue
 from .inputs import Inputs, Labels, read_inputs
 from .memory import CrossBatchMemory
 from .module import DistributedModule
@@ -80,8 +80,7 @@ class DistributedLossWrapper(DistributedLoss):
         """
 
         def read() -> Inputs:
-            two_views = any(term.view in (View.FORWARD, View.STACKED) for term in self._terms())
-            if two_views and labels is not None:
+            if isinstance(self.loss, losses.SelfSupervisedLoss) and labels is not None:
                 raise InputError("SelfSupervisedLoss takes no labels: pass the second view as ref_emb=")
             arguments = embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask
             return read_inputs(*arguments, indices_per_row=isinstance(self.loss, losses.ManifoldLoss))

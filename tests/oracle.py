@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 
 import dml_dist
 from dml_dist import engine
-from dml_dist.evaluation import comparison
+from dml_dist.evaluation import comparison, fusing
 from dml_dist.fused import grid
 
 from .ranks import DEVICE
@@ -129,12 +129,13 @@ def assert_wraps(case, loss, batch, counts=None, *, miner=None, modes=(False, Tr
 
 
 @contextlib.contextmanager
-def tiny_blocks(cells=40):
+def tiny_blocks(cells=40, kept_cells=0):
     """Make a batch of a few rows span several chunks and tiles."""
-    blocks = grid.Blocks(rows=5, positive_rows=3, columns=7)
+    blocks = grid.Blocks(rows=5, positive_rows=3, columns=7, kept_cells=kept_cells)
     with (
         mock.patch.multiple(comparison, CPU_CELLS=cells, GPU_CELLS=cells),
         mock.patch.multiple(grid, CPU_BLOCKS=blocks, GPU_BLOCKS=blocks),
+        mock.patch.object(fusing, "MIN_KEPT_ROWS", 1),
         mock.patch.object(engine, "SMALL_BATCH_CELLS", 0),
     ):
         yield

@@ -55,6 +55,20 @@ class TestExactness(RankTestCase):
                 for step in range(2):
                     assert_same_step(self, ours, theirs, labelled(13, seed=step))
 
+    @on_ranks(2)
+    def test_blocks_of_anchors_whose_tiles_are_kept(self):
+        temperature = torch.nn.Parameter(torch.tensor(0.2))
+        mined = losses.MultipleLosses([losses.ContrastiveLoss()], [miners.MultiSimilarityMiner()])
+        for loss in (*map(make_loss, FUSED), losses.NTXentLoss(temperature), mined):
+            for kept_cells in (19 * 6, 19 * 19):
+                with tiny_blocks(kept_cells=kept_cells):
+                    self.assert_fused(loss, labelled(19))
+
+    def test_backward_twice(self):
+        batch = leaves(labelled())
+        value = DistributedLossWrapper(losses.ContrastiveLoss())(**batch)
+        assert_close(*(torch.autograd.grad(value, batch["embeddings"], retain_graph=True) for _ in range(2)))
+
     def test_sizes_that_are_no_multiple_of_a_real_block(self):
         for name in FUSED:
             small = name in ("NTXentLoss", "TripletMarginLoss")  # pml's own cost is cubic

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import torch
 from pytorch_metric_learning import losses
-from torch import Tensor
 
-from ..eager import needs_grad, with_gradients
+from ..eager import GradientSums
 from ..inputs import Indices, as_pairs
 from .catalog import Gate, Loss, Miner, Split, Unit
 from .comparison import Comparison, as_triplets, between, joined
 from .mining import chunks, mine
-from .overrides import Attributes, mapped, overriding
+from .overrides import Attributes, overriding
 from .reducing import Share, Tally, reduces_per_anchor, tally_terms
 
 
@@ -40,48 +39,16 @@ def tally_by_anchor(
     if len(head) == 1 and not comparison.queue:
         with overriding(learnables):
             share.add(_tally_piece(loss, split, comparison, head[0]))
-    else:
-        _tally_without_graphs(loss, split, comparison, learnables, chain(head, pieces), share)
+        return share
+    # Kept graphs would add up to the whole matrix, and a queue's rows change before backward.
+    sums = GradientSums([comparison.anchors, comparison.refs, *learnables.values()])
+    anchors, refs, *leaves = sums.leaves
+    cut = replace(comparison, anchors=anchors, refs=refs)
+    with overriding(dict(zip(learnables, leaves, strict=True))):
+        share.add_without_graphs(
+            (_tally_piece(loss, split, cut, piece) for piece in chain(head, pieces)), sums
+        )
     return share
-
-
-def _tally_without_graphs(
-    loss: Loss,
-    split: Split,
-    comparison: Comparison,
-    learnables: Attributes,
-    pieces: Iterator[Piece],
-    share: Share,
-) -> None:
-    """Take each piece's gradients at once: kept graphs would add up to the whole matrix, and a queue's
-    rows change before backward. Sub-losses stay apart, because their global counts are not yet known.
-    """
-    sources = [comparison.anchors, comparison.refs, *learnables.values()]
-    cut = replace(comparison, anchors=_leaf(comparison.anchors), refs=_leaf(comparison.refs))
-    cut_learnables = mapped(learnables, _leaf)
-    leaves = list(filter(needs_grad, [cut.anchors, cut.refs, *cut_learnables.values()]))
-    sums: dict[str, list[Tensor]] = {}
-    for piece in pieces:
-        with overriding(cut_learnables):
-            tallies = _tally_piece(loss, split, cut, piece)
-        for name, tally in tallies.items():
-            if tally.total.requires_grad:
-                gradients = torch.autograd.grad(
-                    tally.total, leaves, retain_graph=True, materialize_grads=True
-                )
-                if name not in sums:
-                    sums[name] = [torch.zeros_like(leaf) for leaf in leaves]
-                for total, gradient in zip(sums[name], gradients, strict=True):
-                    total += gradient
-                tally.total = tally.total.detach()
-        share.add(tallies)
-    for name, totals in sums.items():
-        tally = share.tallies[name]
-        tally.total = with_gradients(tally.total, list(filter(needs_grad, sources)), totals)
-
-
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(needs_grad(tensor))
 
 
 def _pieces(

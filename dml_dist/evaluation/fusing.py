@@ -11,10 +11,11 @@ import torch
 from pytorch_metric_learning import distances, losses, miners, reducers
 from torch import Tensor
 
+from ..eager import GradientSums, needs_grad
 from ..fused import blockwise
 from ..fused import miners as fused_miners
 from ..fused.classes import Classes, sort_by_class
-from ..fused.grid import Grid
+from ..fused.grid import Grid, spans
 from ..fused.losses.circle import circle
 from ..fused.losses.contrastive import contrastive
 from ..fused.losses.multi_similarity import multi_similarity
@@ -22,7 +23,7 @@ from ..fused.losses.ntxent import ntxent
 from ..fused.losses.supcon import supcon
 from ..fused.losses.triplet import triplet_margin
 from ..fused.metric import Metric
-from ..fused.pairs import Number, Outcome, Pairs
+from ..fused.pairs import Number, Outcome, Pairs, Terms
 from ..fused.sweep import Backend
 from ..inputs import Indices
 from .catalog import Loss, Miner, name_of, samples_triplets
@@ -30,12 +31,13 @@ from .comparison import Comparison
 from .reducing import Share, Tally, reducer_of, sub_losses
 
 TRITON_MAX_WIDTH = 2048
+MIN_KEPT_ROWS = 128  # with fewer, adding up each block's gradient of the references costs more than is saved
 
 
 @dataclass(frozen=True)
 class Fused:
     function: Callable[..., Outcome]
-    arguments: tuple[str, ...]  # the attributes of the loss that it takes
+    arguments: tuple[str, ...]  # the attributes of the loss that it takes, in order
     counts_nonzero: bool = True  # whether it can serve AvgNonZeroReducer
     takes_tensors: bool = True  # whether its arguments may be learnable
     on_triton: bool = True
@@ -133,16 +135,30 @@ def tally_fused(loss: Loss, miner: Miner, comparison: Comparison, backend: Backe
                 grid.band = fused_miners.multi_similarity(judge, miner.epsilon)
             else:
                 grid.band = fused_miners.pair_margin(judge, miner.pos_margin, miner.neg_margin)
-    fused = FUSED[type(loss)]
-    arguments = {name: as_number(getattr(loss, name), grid.anchors) for name in fused.arguments}
-    outcome = fused.function(Pairs(grid, backend), **arguments)
-    share = Share(positives=outcome.positives, negatives=outcome.negatives)
-    for name, terms in outcome.terms.items():
-        nonzero_only = type(reducer_of(loss, name)) is reducers.AvgNonZeroReducer
-        count = terms.nonzero if nonzero_only else terms.count
-        assert count is not None
-        share.tallies[name] = Tally(terms.total, count)
+    fused, share = FUSED[type(loss)], Share()
+    arguments = [as_number(getattr(loss, name), grid.anchors) for name in fused.arguments]
+
+    def tally(part: Grid, values: list[Number]) -> dict[str, Tally]:
+        outcome = fused.function(Pairs(part, backend), *values)
+        share.positives += outcome.positives
+        share.negatives += outcome.negatives
+        return {name: _as_tally(loss, name, terms) for name, terms in outcome.terms.items()}
+
+    if backend is blockwise and needs_grad(grid.refs) and MIN_KEPT_ROWS <= grid.kept_rows < len(comparison):
+        # A block of anchors whose tiles can be kept gets its gradients now: three matrix products, not four.
+        sums = GradientSums([grid.anchors, grid.refs, *arguments])
+        grid.anchors, grid.refs, *leaves = sums.leaves
+        blocks = spans(0, len(comparison), grid.kept_rows)
+        share.add_without_graphs((tally(grid.part(rows), leaves) for rows in blocks), sums)
+    else:
+        share.add(tally(grid, arguments))
     return share
+
+
+def _as_tally(loss: Loss, name: str, terms: Terms) -> Tally:
+    count = terms.nonzero if type(reducer_of(loss, name)) is reducers.AvgNonZeroReducer else terms.count
+    assert count is not None
+    return Tally(terms.total, count)
 
 
 def mine_batch_hard(miner: Miner, comparison: Comparison) -> tuple[Comparison, Indices]:

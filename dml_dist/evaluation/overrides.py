@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 Attributes = dict[tuple[nn.Module, str], Tensor]
@@ -29,14 +28,15 @@ def overriding(values: Mapping[tuple[nn.Module, str], object]) -> Iterator[None]
 def learnables(loss: nn.Module, attributes_too: bool) -> Attributes:
     """The parameters of `loss`, and optionally plain attributes that carry a gradient (`t = log_t.exp()`)."""
     found: Attributes = {}
-    for module in loss.modules():
-        for name, _ in module.named_parameters(recurse=False):
-            value = getattr(module, name)
-            if isinstance(value, Tensor) and value.is_floating_point():
-                found[module, name] = value
-        for name, value in vars(module).items() if attributes_too else ():
-            if isinstance(value, torch.Tensor) and value.requires_grad:
-                found[module, name] = value
+    for path in dict(loss.named_parameters(remove_duplicate=False)):
+        owner, _, name = path.rpartition(".")
+        module = loss.get_submodule(owner)
+        value = getattr(module, name)  # it may be overridden
+        if isinstance(value, Tensor) and value.is_floating_point():
+            found[module, name] = value
+    for name, value in vars(loss).items() if attributes_too else ():
+        if isinstance(value, Tensor) and value.requires_grad:
+            found[loss, name] = value
     return found
 
 

@@ -1,6 +1,6 @@
 """pml's reducers as a sum over a count, so that chunks and ranks can be added up."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from pytorch_metric_learning import losses, reducers
 from pytorch_metric_learning.reducers.per_anchor_reducer import aggregation_func
 from torch import Tensor
 
+from ..eager import GradientSums
 from ..errors import UnsupportedError
 from .catalog import Loss, Split, Unit, name_of
 
@@ -51,6 +52,15 @@ class Share:
         for name, tally in tallies.items():
             self.tallies[name] = self.tallies[name] + tally if name in self.tallies else tally
 
+    def add_without_graphs(self, parts: Iterable[dict[str, Tally]], sums: GradientSums) -> None:
+        """Sub-losses keep their own gradients, because their global counts are not yet known."""
+        for part in parts:
+            for name, tally in part.items():
+                tally.total = sums.absorb(name, tally.total)
+            self.add(part)
+        for name, tally in self.tallies.items():
+            tally.total = sums.attach(name, tally.total)
+
     def numbers(self, names: Sequence[str]) -> list[Count]:
         numbers = [self.positives, self.negatives]
         for tally in map(self.tallies.get, names):
@@ -66,7 +76,8 @@ def sub_losses(loss: Loss) -> list[str]:
 def reducer_of(loss: Loss, name: str) -> Any:
     reducer: Any = loss.reducer
     while type(reducer) is reducers.MultipleReducers:
-        reducer = dict(reducer.reducers).get(name, reducer.default_reducer)
+        by_name = reducer.reducers  # a ModuleDict, which has no get()
+        reducer = by_name[name] if name in by_name else reducer.default_reducer  # noqa: SIM401
     return reducer
 
 

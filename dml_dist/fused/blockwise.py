@@ -1,11 +1,13 @@
 """Sweeps in plain PyTorch, one tile at a time and in place."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from .grid import MASKED, NOTHING, Grid, Tile
+from .grid import NOTHING, Grid, Tile
 from .sweep import SOFTPLUS_CAP, Kind, Sweep, Swept, Wanted
 
 
@@ -20,13 +22,14 @@ def forward(grid: Grid, sweep: Sweep, wanted: Wanted) -> Swept:
         direction=torch.zeros_like(grid.anchors) if wanted.anchors else None,
         moment=counters(wanted.scale),
         slope=counters(wanted.offset),
+        kept=[] if wanted.backward and len(grid.anchors) <= grid.kept_rows else None,
     )
     derivatives = [sums for sums in (out.direction, out.moment, out.slope) if sums is not None]
     peak = torch.full_like(out.value, NOTHING)
     for tile in grid.tiles(sweep.side):
-        rows = tile.rows
-        if out.members is not None and tile.dropped is not None:
-            out.members[rows] += len(tile.refs) - tile.dropped.sum(1).long()
+        rows, new_peak = tile.rows, None
+        if out.members is not None:
+            out.members[rows] += tile.members()
         logits = _logits(tile, sweep, keep_closeness=wanted.scale or grid.metric.euclidean)
         if sweep.kind.exponential:
             exponents, weight = _exponents(tile, sweep, logits)
@@ -49,6 +52,8 @@ def forward(grid: Grid, sweep: Sweep, wanted: Wanted) -> Swept:
             out.moment[rows] += torch.linalg.vecdot(slopes, tile.closeness)
         if out.direction is not None:
             grid.push(tile, slopes, out.direction, None)
+        if out.kept is not None:
+            out.kept.append((replace(tile, dropped=None), slopes, new_peak))
     return finish_logsumexp(out, peak) if sweep.kind.exponential else out
 
 
@@ -62,18 +67,28 @@ def finish_logsumexp(out: Swept, peak: Tensor) -> Swept:
     return out
 
 
-def backward(grid: Grid, sweep: Sweep, value: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+def backward(grid: Grid, sweep: Sweep, swept: Swept, factor: Tensor) -> tuple[Tensor, Tensor]:
     to_anchors, to_refs = torch.zeros_like(grid.anchors), torch.zeros_like(grid.refs)
+    for tile, weights in _weights(grid, sweep, swept, factor[:, None]):
+        grid.push(tile, weights, to_anchors, to_refs)
+    return to_anchors, to_refs
+
+
+def _weights(grid: Grid, sweep: Sweep, swept: Swept, factor: Tensor) -> Iterator[tuple[Tile, Tensor]]:
+    if swept.kept is not None:
+        for tile, slopes, peak in swept.kept:
+            decay = 1 if peak is None else (peak - swept.value[tile.rows]).exp_()[:, None]
+            yield tile, slopes * (factor[tile.rows] * decay)
+        return
     for tile in grid.tiles(sweep.side):
         logits = _logits(tile, sweep, keep_closeness=grid.metric.euclidean)
         if sweep.kind.exponential:
             exponents, weight = _exponents(tile, sweep, logits)
-            slopes = _exp_(exponents.sub_(value[tile.rows, None]))
+            slopes = _exp_(exponents.sub_(swept.value[tile.rows, None]))
             slopes = slopes if weight is None else slopes.mul_(weight)
         else:
             _, slopes = _sums_and_slopes(tile, sweep, logits)
-        grid.push(tile, slopes.mul_(factor[tile.rows, None]), to_anchors, to_refs)
-    return to_anchors, to_refs
+        yield tile, slopes.mul_(factor[tile.rows])
 
 
 def _logits(tile: Tile, sweep: Sweep, keep_closeness: bool) -> Tensor:
@@ -83,22 +98,18 @@ def _logits(tile: Tile, sweep: Sweep, keep_closeness: bool) -> Tensor:
     return logits.add_(sweep.offset) if sweep.offset else logits
 
 
-def _masked(tile: Tile, cells: Tensor) -> Tensor:
-    return cells if tile.dropped is None else cells.add_(tile.dropped, alpha=MASKED)
-
-
 def _exponents(tile: Tile, sweep: Sweep, logits: Tensor) -> tuple[Tensor, Tensor | None]:
     if sweep.kind is Kind.LOGSUMEXP:
-        return _masked(tile, logits), None
+        return tile.masked(logits), None
     weight = (logits / sweep.gamma).add_(sweep.gap).relu_()
-    return _masked(tile, logits.mul_(weight)), weight
+    return tile.masked(logits.mul_(weight)), weight
 
 
 def _sums_and_slopes(tile: Tile, sweep: Sweep, logits: Tensor) -> tuple[Tensor, Tensor]:
     if sweep.kind is Kind.SUM:
         kept = torch.ones_like(logits) if tile.dropped is None else 1 - tile.dropped
         return logits.mul_(kept).sum(1), kept
-    logits = _masked(tile, logits)
+    logits = tile.masked(logits)
     if sweep.kind is Kind.HINGE:
         return logits.relu_().sum(1), logits.sign_()
     terms = _exp_(logits.abs().neg_()).log1p_().add_(logits.relu())

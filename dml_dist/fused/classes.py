@@ -1,6 +1,6 @@
 """Labels, arranged so that the positives of neighbouring anchors lie side by side."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,13 @@ class Classes:
     first: Tensor  # (B,) an anchor's class is ref_order[first:end]
     end: Tensor  # (B,)
     own: Tensor | None  # (B,) the reference that is the anchor itself
+    unmatched: int  # B
+
+    def part(self, rows: slice) -> "Classes":
+        own = None if self.own is None else self.own[rows]
+        return replace(
+            self, of_anchors=self.of_anchors[rows], first=self.first[rows], end=self.end[rows], own=own
+        )
 
     def positives(self) -> Tensor:
         return self.end - self.first - int(self.own is not None)
@@ -39,4 +46,5 @@ def sort_by_class(labels: Tensor, ref_labels: Tensor, own: Tensor | None) -> tup
     sorted_refs, ref_order = of_refs.sort(stable=True)
     first = torch.searchsorted(sorted_refs, of_anchors)
     end = torch.searchsorted(sorted_refs, of_anchors, right=True)
-    return order, Classes(of_anchors, of_refs, ref_order, first, end, None if own is None else own[order])
+    own = None if own is None else own[order]
+    return order, Classes(of_anchors, of_refs, ref_order, first, end, own, len(labels))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .grid import MASKED, NOTHING, Band, Grid, Side
+from .grid import NOTHING, Band, Grid, Side
 
 
 def multi_similarity(grid: Grid, epsilon: float) -> Band:
@@ -32,9 +32,7 @@ def _hardest(grid: Grid, side: Side, locate: bool = False) -> tuple[Tensor, Tens
     best = grid.anchors.new_full((len(grid.anchors),), NOTHING)
     slots = torch.zeros_like(best, dtype=torch.int64)
     for tile in grid.tiles(side):
-        assert tile.dropped is not None
-        hardness = tile.closeness.neg_() if side is Side.POSITIVES else tile.closeness
-        hardness.add_(tile.dropped, alpha=MASKED)
+        hardness = tile.masked(tile.closeness.neg_() if side is Side.POSITIVES else tile.closeness)
         if locate:
             values, places = hardness.max(1)
             found = tile.columns[places] if isinstance(tile.columns, Tensor) else places + tile.columns.start

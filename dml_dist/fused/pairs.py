@@ -1,6 +1,6 @@
 """Differentiable sweeps: what a fused loss is written in."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..eager import needs_grad, refuse_double_backward
 from .grid import Grid, Side
-from .sweep import Backend, Kind, Sweep, Wanted
+from .sweep import Backend, Kind, Sweep, Swept, Wanted
 
 Number = float | Tensor
 
@@ -54,7 +54,7 @@ class Pairs:
             sweep.offset = sweep.offset.expand(len(grid.anchors))
         # When the references need no gradient, the forward pass yields all of it and they are not kept.
         one_pass = needs_grad(grid.anchors) and not needs_grad(grid.refs)
-        wanted = Wanted(one_pass, needs_grad(sweep.scale), needs_grad(sweep.offset))
+        wanted = Wanted(one_pass, needs_grad(sweep.scale), needs_grad(sweep.offset), needs_grad(grid.refs))
         value, members, active = _Reduce.apply(
             self, sweep, wanted, grid.anchors, grid.refs, sweep.scale, sweep.offset
         )
@@ -73,9 +73,9 @@ class _Reduce(torch.autograd.Function):
         ctx: Any, pairs: Pairs, sweep: Sweep, wanted: Wanted, anchors: Tensor, refs: Tensor, *_: Number
     ) -> Any:
         swept = pairs.backend.forward(pairs.grid, sweep, wanted)
-        recompute = ctx.needs_input_grad[4]
-        ctx.sweep, ctx.pairs = sweep, pairs if recompute else None
-        rows = (swept.value, anchors, refs) if recompute else ()
+        ctx.sweep, ctx.pairs, ctx.kept = sweep, pairs if wanted.backward else None, swept.kept
+        # The rows are saved so that autograd notices if they are changed in place.
+        rows = (swept.value, anchors, refs) if wanted.backward else ()
         ctx.save_for_backward(swept.direction, swept.moment, swept.slope, *rows)
         return swept.value, swept.members, swept.active
 
@@ -86,10 +86,10 @@ class _Reduce(torch.autograd.Function):
         factor = upstream * ctx.sweep.scale
         to_anchors, to_refs = None if direction is None else direction * factor[:, None], None
         if rows:
-            value, anchors, refs = rows
-            grid = replace(ctx.pairs.grid, anchors=anchors, refs=refs)
+            swept = Swept(rows[0], kept=ctx.kept)
+            ctx.kept = None  # a second backward computes the tiles again
             with torch.autocast(upstream.device.type, enabled=False):
-                to_anchors, to_refs = ctx.pairs.backend.backward(grid, ctx.sweep, value, factor)
+                to_anchors, to_refs = ctx.pairs.backend.backward(ctx.pairs.grid, ctx.sweep, swept, factor)
         to_scale = None if moment is None else (upstream * moment).sum()
         return None, None, None, to_anchors, to_refs, to_scale, None if slope is None else upstream * slope
 

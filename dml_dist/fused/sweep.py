@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .grid import Grid, Side
+from .grid import Grid, Side, Tile
 
 # pml adds the smallest float to NTXent's softmax, which caps a term. This is the cap in float64.
 SOFTPLUS_CAP = -math.log(torch.finfo(torch.float64).tiny)
@@ -45,6 +45,7 @@ class Wanted:
     anchors: bool
     scale: bool
     offset: bool
+    backward: bool  # whether the references need a gradient, so that the backend's backward will run
 
 
 @dataclass
@@ -57,10 +58,11 @@ class Swept:
     direction: Tensor | None = None  # (B, D): sum of slope * d closeness / d anchor
     moment: Tensor | None = None  # sum of slope * closeness
     slope: Tensor | None = None  # sum of slope
+    kept: list[tuple[Tile, Tensor, Tensor | None]] | None = None  # tiles, their slopes, and the peak then
 
 
 class Backend(Protocol):
     def forward(self, grid: Grid, sweep: Sweep, wanted: Wanted) -> Swept: ...
 
-    def backward(self, grid: Grid, sweep: Sweep, value: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(self, grid: Grid, sweep: Sweep, swept: Swept, factor: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients, for anchors and references, of the sum of factor * slope * closeness."""

@@ -64,9 +64,9 @@ class TritonBackend:
             out.direction = self._gradient(grid, shared, options, (out.value, torch.ones_like(total)), True)
         return out
 
-    def backward(self, grid: Grid, sweep: Sweep, value: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(self, grid: Grid, sweep: Sweep, swept: Swept, factor: Tensor) -> tuple[Tensor, Tensor]:
         shared, options = self._arguments(grid, sweep)
-        upstream = value.contiguous(), factor.contiguous()
+        upstream = swept.value.contiguous(), factor.contiguous()
         to_anchors = self._gradient(grid, shared, options, upstream, True)
         if grid.classes is not None and sweep.side is Side.POSITIVES:
             # A class is numbered by its first anchor, so its number is where its anchors begin.

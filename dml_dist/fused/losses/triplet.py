@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...eager import needs_grad, with_gradients
-from ..grid import MASKED, NOTHING, Grid
+from ..grid import NOTHING, Grid
 from ..pairs import Number, Outcome, Pairs, Terms
 
 
@@ -57,18 +57,16 @@ def _add_block(
     for tile, part in zip(
         grid.positive_tiles(rows, first, end), closeness.split(grid.blocks.columns, dim=1), strict=True
     ):
-        assert tile.dropped is not None
-        torch.add(tile.closeness, tile.dropped, alpha=-MASKED, out=part)
+        torch.neg(tile.masked(tile.closeness.neg_()), out=part)  # dropped cells sort last
     positives = (closeness < -NOTHING).sum(1)
     farthest_first, places = closeness.topk(int(positives.max()), dim=1, largest=False)
     limits = farthest_first - margin
 
     histogram = positives.new_zeros(len(limits), limits.shape[1] + 1)
     for tile in grid.negative_tiles([rows]):
-        assert tile.dropped is not None
-        violated = torch.searchsorted(limits, torch.add(tile.closeness, tile.dropped, alpha=MASKED))
+        violated = torch.searchsorted(limits, tile.masked(tile.closeness.clone()))
         histogram.scatter_add_(1, violated, violated.new_ones(()).expand_as(violated))
-        counts[0] += (positives * (len(tile.refs) - tile.dropped.sum(1).long())).sum()
+        counts[0] += (positives * tile.members()).sum()
         weights = violated.to(closeness.dtype)
         total += torch.linalg.vecdot(weights, tile.closeness).sum(dtype=total.dtype)
         grid.push(tile, weights, *gradients)
