@@ -33,7 +33,7 @@ from .module import DistributedModule
 from .result import global_value, nan_unless_finite, not_a_number, sum_over_ranks
 from .ring import Draft
 
-SMALL_BATCH_CELLS = 64 * 64  # so few that pml's own forward is as good as chunks
+SMALL_BATCH_CELLS = 64 * 64  # so few that a step costs its calls, not its cells
 
 
 class DistributedLoss(DistributedModule):
@@ -82,6 +82,9 @@ class DistributedLoss(DistributedModule):
                 self._warn_whole(name_of(plan.term.miner), "mines", plan.mined_whole_because)
 
         sizes = [Sizes(*map(int, row[1:])) for row in header.by_rank]
+        small = sum(s.rows for s in sizes) * sum(s.ref_rows for s in sizes) <= SMALL_BATCH_CELLS
+        for plan in plans:
+            plan.adapt(self.efficient and channel.size > 1, small, self.backend)
         with torch.autocast(channel.device.type, enabled=False):
             return _Step(channel, inputs, sizes, plans, learned, self.efficient).run(self.training)
 
@@ -126,10 +129,6 @@ class _Step:
         self.splitting = efficient and channel.size > 1
         self.enqueued = sum(size.enqueued for size in sizes)
         self.has_queue = any(plan.term.ring is not None for plan in plans)
-        small = sum(s.rows for s in sizes) * sum(s.ref_rows for s in sizes) <= SMALL_BATCH_CELLS
-        for plan in plans if not self.splitting else ():
-            if plan.route is Route.BY_ROW or (plan.route is Route.BY_ANCHOR and small and not plan.term.ring):
-                plan.route = Route.WHOLE
 
         self.batch = GlobalBatch(
             channel,

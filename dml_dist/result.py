@@ -15,7 +15,8 @@ Numbers = Sequence[Tensor | float]
 
 def nan_unless_finite(tensors: Sequence[Tensor]) -> Tensor:
     """A scalar that is 0 or NaN, found without waiting for the device."""
-    return torch.stack([(tensor.detach() * 0).sum().to(tensors[0].dtype) for tensor in tensors]).sum()
+    first, *others = ((tensor.detach() * 0).sum() for tensor in tensors)
+    return sum((other.to(first.dtype) for other in others), first)
 
 
 def sum_over_ranks(
@@ -69,8 +70,9 @@ class _Value(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
+        scaled = {factor: upstream * factor for factor in set(ctx.factors)}
         gradients = (
-            (upstream * factor).to(device, dtype).expand(shape)
+            scaled[factor].to(device, dtype).expand(shape)
             for factor, (shape, dtype, device) in zip(ctx.factors, ctx.layouts, strict=True)
         )
         return None, None, *gradients

@@ -66,7 +66,7 @@ class TestExactness(RankTestCase):
 
     def test_backward_twice(self):
         batch = leaves(labelled())
-        value = DistributedLossWrapper(losses.ContrastiveLoss())(**batch)
+        value = DistributedLossWrapper(losses.ContrastiveLoss(), backend="blockwise")(**batch)
         assert_close(*(torch.autograd.grad(value, batch["embeddings"], retain_graph=True) for _ in range(2)))
 
     def test_sizes_that_are_no_multiple_of_a_real_block(self):
@@ -104,7 +104,7 @@ class TestExactness(RankTestCase):
         ):
             single = leaves(batch | {"embeddings": batch["embeddings"].float()})
             double = leaves(single | {"embeddings": single["embeddings"].double()})
-            actual, expected = DistributedLossWrapper(loss)(**single), loss(**double)
+            actual, expected = DistributedLossWrapper(loss, backend="blockwise")(**single), loss(**double)
             (actual + expected).backward()
             self.assertEqual(actual.dtype, torch.float32)
             assert_close(actual, expected, loss, 1e-5)

@@ -113,7 +113,7 @@ class TestEveryLoss(RankTestCase):
         for labels, name in itertools.product(label_sets, (*BY_ANCHOR, "ProxyNCALoss")):
             batch = {"embeddings": randn(len(labels), WIDTH), "labels": torch.tensor(labels, device=DEVICE)}
             reducer = None if name == "MarginLoss" else reducers.MeanReducer()
-            for backend in ("auto", "pml") if name in FUSED else ("auto",):
+            for backend in ("blockwise", "pml") if name in FUSED else ("auto",):
                 assert_wraps(self, make_loss(name, reducer=reducer), batch, modes=[True], backend=backend)
 
     @on_ranks(2)
@@ -303,7 +303,9 @@ class TestSplitting(RankTestCase):
                 flops = {}
                 for efficient in (False, True):
                     with FlopCounterMode(display=False) as counter:
-                        DistributedLossWrapper(loss, efficient)(**sharded(self, batch, counts))
+                        DistributedLossWrapper(loss, efficient, backend="blockwise")(
+                            **sharded(self, batch, counts)
+                        )
                     flops[efficient] = counter.get_total_flops()
                 self.assertGreater(flops[False], 0)
                 self.assertLessEqual(flops[True], flops[False] * counts[self.rank] / 64, name)
@@ -406,7 +408,7 @@ class TestParameters(RankTestCase):
     def test_fused_losses_refuse_second_derivatives(self):
         for name in FUSED:
             batch = leaves(labelled())
-            value = DistributedLossWrapper(make_loss(name))(**batch)
+            value = DistributedLossWrapper(make_loss(name), backend="blockwise")(**batch)
             with self.assertRaisesRegex(errors.UnsupportedError, "create_graph"):
                 torch.autograd.grad(value, batch["embeddings"], create_graph=True)
 

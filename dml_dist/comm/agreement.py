@@ -55,7 +55,7 @@ def _exchange(channel: Channel, header: Header, failure: Exception | None) -> li
     digest = int.from_bytes(hashlib.blake2b(repr(header.facts).encode(), digest_size=6).digest(), "little")
     numbers = list(header.numbers)
     frame = [digest, failure is not None, len(numbers), *_padded(numbers, FRAME_NUMBERS)]
-    frames = channel.share_header(torch.tensor(frame, dtype=torch.float64, device="cpu")).tolist()
+    frames = channel.share_header(frame)
     if any(other[0] != digest or other[1] for other in frames):
         raise _explain(channel, header, failure)
     overflow = int(max(other[2] for other in frames)) - FRAME_NUMBERS

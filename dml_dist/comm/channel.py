@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -31,6 +32,7 @@ class Channel:
     """The ranks of one call. With a single rank there is no link, and no collective may be issued.
 
     `ranks` holds their global numbers, which messages use; `rank` is this one's place among them.
+    The collectives take contiguous tensors without a graph.
     """
 
     link: Link
@@ -47,10 +49,10 @@ class Channel:
         if members is not None and self.size > 1:
             self.link = side_link(members, call, self.timeout) if group is None else given_link(members)
 
-    def share_header(self, header: Tensor) -> Tensor:
-        """(n,) on the CPU -> (W, n). An all-to-all: one hop, and no collective of DDP's can pair with it."""
-        ones = [1] * self.size
-        return self.all_to_all(header.repeat(self.size, 1), ones, ones)
+    def share_header(self, header: Sequence[float]) -> list[list[float]]:
+        """Every rank's header. An all-to-all: one hop, and no collective of DDP's can pair with it."""
+        ones, copies = [1] * self.size, np.array(header, dtype=np.float64)[None].repeat(self.size, 0)
+        return self.all_to_all(torch.from_numpy(copies), ones, ones).tolist()
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """(n,) -> (W, n), for the same n on every rank."""
@@ -94,10 +96,10 @@ class Channel:
             if 0 in shape[1:]:
                 return received.to(tensor.device)
             self.link.collectives += 1
-            sent, wait = tensor.detach().to(device).contiguous(), self._begin_wait()
+            sent, wait = tensor.to(device), self._begin_wait()
             try:
                 work = start(group, sent, received, timedelta(seconds=self.timeout))
-                if tensor.device.type == "cpu" or device.type == "cpu":
+                if tensor.is_cpu or sent.is_cpu:
                     self._watch(work, device, *wait)
                 # On an accelerator this orders the streams and returns; a header has just found every rank.
                 work.wait()

@@ -84,6 +84,6 @@ def _stage(channel: Channel) -> str:
 def _averaged(channel: Channel, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
-    mean = channel.all_reduce(torch.cat([tensor.flatten() for tensor in tensors])).div_(channel.size)
+    mean = channel.all_reduce(torch.cat([tensor.detach().flatten() for tensor in tensors])).div_(channel.size)
     parts = mean.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

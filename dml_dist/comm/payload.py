@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .channel import Channel
 
@@ -27,9 +28,10 @@ def gather_rows(channel: Channel, shards: Sequence[Shard]) -> list[Tensor]:
     if channel.size == 1 or not shards:
         return [shard.rows.detach() for shard in shards]
     sizes = [max(counts) * _row_bytes(rows) for rows, counts in shards]
-    sent = torch.zeros(sum(sizes), dtype=torch.uint8, device=shards[0].rows.device)
-    for (rows, _), part in zip(shards, sent.split(sizes), strict=True):
-        part[: len(rows) * _row_bytes(rows)] = _to_bytes(rows)
+    parts = [_to_bytes(rows) for rows, _ in shards]
+    sent = torch.cat(
+        [p if p.numel() == n else pad(p, (0, n - p.numel())) for p, n in zip(parts, sizes, strict=True)]
+    )
     gathered = []
     for (rows, counts), part in zip(shards, channel.all_gather(sent).split(sizes, dim=1), strict=True):
         if min(counts) < max(counts):
@@ -41,7 +43,7 @@ def gather_rows(channel: Channel, shards: Sequence[Shard]) -> list[Tensor]:
 def send_rows(channel: Channel, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
     """Send `send[r]` consecutive rows to each rank r. Collectives: one all-to-all."""
     received = channel.all_to_all(_to_bytes(rows).view(len(rows), _row_bytes(rows)), send, receive)
-    return _from_bytes(received, sum(receive), rows)
+    return received.view(-1).view(rows.dtype).view(sum(receive), *rows.shape[1:])
 
 
 def sum_to_owners(channel: Channel, rows: Tensor, counts: Sequence[int]) -> Tensor:
@@ -64,12 +66,11 @@ def _row_bytes(rows: Tensor) -> int:
 
 
 def _to_bytes(tensor: Tensor) -> Tensor:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return flat.view(torch.uint8)
+    # contiguous() may leave any stride on an axis of length 0 or 1, which a view as bytes refuses.
+    return tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _from_bytes(data: Tensor, rows: int, like: Tensor) -> Tensor:
-    flat = like.new_empty(rows * math.prod(like.shape[1:]))
-    flat.view(torch.uint8).view(data.shape).copy_(data)
-    return flat.view(rows, *like.shape[1:])
+    result = like.new_empty(rows, *like.shape[1:])  # a copy, because `data` may not be aligned for the dtype
+    result.view(-1).view(torch.uint8).view(data.shape).copy_(data)
+    return result

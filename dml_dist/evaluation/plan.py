@@ -31,6 +31,20 @@ class Plan:
     whole_because: str | None = None  # why the loss cannot be split
     mined_whole_because: str | None = None
 
+    def adapt(self, splitting: bool, small: bool, backend: str) -> None:
+        """Take the cheaper route where the size of the global batch offers one with the same result."""
+        small = small and self.term.ring is None
+        # The other fused losses are more exact in float32 than pml's code, which must not depend on the size.
+        if (
+            small
+            and backend == "auto"
+            and self.route is Route.BLOCKWISE
+            and type(self.term.loss) is losses.ContrastiveLoss
+        ):
+            self.route = Route.BY_ANCHOR
+        if not splitting and (self.route is Route.BY_ROW or (small and self.route is Route.BY_ANCHOR)):
+            self.route = Route.WHOLE
+
     def __str__(self) -> str:
         return f"{name_of(self.term.loss)}: {self.route.value}"
 
