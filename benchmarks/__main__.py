@@ -5,14 +5,13 @@ from pathlib import Path
 
 from . import across_ranks, one_process, report
 
-METHOD = (
-    "Forward and backward in float32 at width 128, one thread a process, on a full queue. Labels are drawn from "
-    "a quarter as many classes as there are references, unless a row says otherwise. Before a speed case is "
-    "timed, its value and gradient must agree with the peer's; the contenders then take turns, and the median "
-    "is shown. The matmul floor is the step's two matrix products alone. Memory is the growth of the resident "
-    "set's high-water mark in a fresh process. The peers are a hand-written matmul with cross_entropy for "
-    "MoCo, and pml for the rest."
-)
+METHOD = """\
+Forward and backward in float32 at width 128, one thread a process, on a full queue. Labels are drawn from a
+quarter as many classes as there are references, unless a row says otherwise. Before a speed case is timed,
+its value and gradient must agree with the peer's; the contenders then take turns, and the median is shown.
+The matmul floor is the step's two matrix products alone. Memory is the growth of the resident set's
+high-water mark in a fresh process. The peers are a hand-written matmul with cross_entropy for MoCo, and pml
+for the rest."""
 
 
 def main():

@@ -122,6 +122,6 @@ def traffic():
     )
     return (
         f"{measured}\n\nThe counts are the same on 2 and on 4 ranks.\n\n{projection}\n\nIt assumes "
-        f"{HOP_SECONDS * 1e6:g} us for each collective, {MESSAGE_SECONDS * 1e6:g} us more for each other rank, "
-        f"and {BYTES_PER_SECOND / 1e9:g} GB/s into each rank."
+        f"{HOP_SECONDS * 1e6:g} us for each collective, {MESSAGE_SECONDS * 1e6:g} us more for each other "
+        f"rank, and {BYTES_PER_SECOND / 1e9:g} GB/s into each rank."
     )
