@@ -52,7 +52,7 @@ class DistributedModule(nn.Module):
         if channel.size == 1:
             return
         with agreement(channel, "(comparing state)") as header:
-            header.facts["state of the loss"] = [(tuple(tensor.shape), tensor.dtype) for tensor in state]
+            header.facts["state of the loss"] = [(tuple(t.shape), t.dtype, t.device.type) for t in state]
             header.facts["queue contents (was it restored on some ranks only?)"] = ", ".join(
                 ring.checksum() for ring in rings
             )

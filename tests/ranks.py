@@ -131,6 +131,8 @@ def _take_part(case, body, store, rank, size, grouped=True):
 
 
 def join_group(case, name):
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(DEVICE.index or 0)
     store = dist.PrefixStore(name, case.store)
     dist.init_process_group(
         BACKEND, store=store, rank=case.rank, world_size=case.size, timeout=timedelta(seconds=60)

@@ -1,8 +1,11 @@
 """all_gather and shuffle_batch."""
 
 import torch
+import torch.distributed as dist
 
 from dml_dist import all_gather, errors, shuffle_batch
+from dml_dist.comm.channel import Channel
+from dml_dist.comm.links import given_link, side_link
 
 from .oracle import assert_close, everyones, layouts, randn, shard
 from .ranks import DEVICE, RankTestCase, on_ranks
@@ -44,6 +47,22 @@ class TestAllGather(RankTestCase):
     def test_without_a_process_group(self):
         rows = randn(3, 2)
         self.assertIs(all_gather(rows), rows)
+
+
+class TestTransport(RankTestCase):
+    @on_ranks(1, 2)
+    def test_each_collective_on_each_kind_of_link(self):
+        """The library issues none with one rank, so this is all that one GPU can show of our use of NCCL."""
+        rows = torch.full((self.size, 3), self.rank + 1.0, device=DEVICE)
+        ranks = torch.arange(1.0, self.size + 1, device=DEVICE)[:, None].expand(-1, 3)
+        for link in (side_link(dist.group.WORLD, "test", 60), given_link(dist.group.WORLD)):
+            channel = Channel("test", None, 60, rows)
+            channel.link = link
+            self.assertEqual(channel.share_header([self.rank]), [[rank] for rank in range(self.size)])
+            assert_close(channel.all_gather(rows[0]), ranks)
+            assert_close(channel.all_to_all(rows, [1] * self.size, [1] * self.size), ranks)
+            assert_close(channel.all_reduce(rows[0]), ranks.sum(0))
+            assert_close(channel.broadcast(rows[0]), ranks[0])
 
 
 class TestShuffle(RankTestCase):

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCHRUN := $(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
+
+.PHONY: demo test lint benchmark gpu
+
+demo: $(VENV)/.library
+	$(TORCHRUN) -m dml_dist.examples.digits
+
+test: $(VENV)/.dev
+	$(TORCHRUN) -m unittest discover -s tests -t .
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+
+# In the current environment, which must have a CUDA build of torch and `pip install ".[dev]"`.
+gpu:
+	DML_DIST_TEST_DEVICE=cuda DML_DIST_TEST_BACKEND=nccl $(PYTHON) -m pytest -q
+	DML_DIST_TEST_DEVICE=cuda DML_DIST_TEST_BACKEND=gloo $(PYTHON) -m pytest -q
+	$(PYTHON) -m benchmarks.gpu
+
+$(VENV)/.library: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.library
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@

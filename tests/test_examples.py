@@ -1,0 +1,83 @@
+"""The examples and scripts, run as a user runs them."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+
+from .oracle import assert_close
+from .ranks import RankTestCase, starts_ranks
+from .test_frameworks import python, torchrun
+
+FAILING_TEST = """
+import torch, dml_dist
+from tests.ranks import RankTestCase, on_ranks
+
+class Test(RankTestCase):
+    @on_ranks(2)
+    def test_a_fails_on_rank_1_before_a_collective(self):
+        self.assertEqual(self.rank, 0)
+        dml_dist.all_gather(torch.ones(1))
+
+    @on_ranks(2)
+    def test_b_passes(self):
+        self.assertEqual(len(dml_dist.all_gather(torch.ones(1))), 2)
+"""
+
+
+def last_number(output):
+    return float(output.split()[-1])
+
+
+class TestExamples(RankTestCase):
+    @starts_ranks
+    def test_digits(self):
+        output = torchrun("-m", "dml_dist.examples.digits")
+        self.assertRegex(output.splitlines()[-1], r"^MAP@R 0\.\d{3}$")
+        self.assertGreaterEqual(last_number(output), 0.9)
+        for words in ("SupConLoss: blockwise", "all 2 rank(s) hold the same queue", "the gradients match"):
+            self.assertIn(words, output)
+
+    @starts_ranks
+    def test_digits_without_a_launcher(self):
+        self.assertGreater(last_number(python("-m", "dml_dist.examples.digits", "--steps=60")), 0.7)
+
+    @starts_ranks
+    def test_moco_resumes_at_another_world_size(self):
+        with tempfile.TemporaryDirectory() as folder:
+            moco = ["-m", "dml_dist.examples.moco", "--checkpoint"]
+            python(*moco, f"{folder}/whole.pt", "--steps=8")
+            python(*moco, f"{folder}/resumed.pt", "--steps=5")
+            self.assertIn("resumed after step 5", torchrun(*moco, f"{folder}/resumed.pt", "--steps=8"))
+            resumed, whole = (torch.load(f"{folder}/{name}.pt")["modules"] for name in ("resumed", "whole"))
+        assert_close(resumed, whole, tolerance=1e-5)  # float32
+
+    @starts_ranks
+    def test_two_towers(self):
+        self.assertGreater(last_number(torchrun("-m", "dml_dist.examples.two_towers", "--steps=30")), 0.1)
+
+    @starts_ranks
+    def test_lightning_and_accelerate(self):
+        for name in ("with_lightning", "with_accelerate"):
+            self.assertGreater(last_number(torchrun("-m", f"dml_dist.examples.{name}", "--epochs=3")), 0.6)
+
+    @starts_ranks
+    def test_the_readme_s_snippets(self):
+        readme = Path(__file__).parent.parent.joinpath("README.md").read_text()
+        snippets = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+        self.assertTrue(snippets)
+        for snippet in snippets:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "train.py").write_text(snippet)
+                values = re.findall(r"loss (\d+\.\d{4})", torchrun("train.py", cwd=folder))
+            self.assertEqual((len(values), len(set(values))), (2, 1))  # both ranks print the global loss
+
+    @starts_ranks
+    def test_a_failure_on_one_of_torchrun_s_ranks_fails_the_run(self):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "test_failing.py").write_text(FAILING_TEST)
+            with self.assertRaises(AssertionError) as raised:
+                torchrun("-m", "unittest", "test_failing", cwd=folder)
+        for words in ("--- on ranks [1] of 2 ---", "Ran 2 tests", "FAILED (failures=1)"):
+            self.assertEqual(str(raised.exception).count(words), 1, raised.exception)
