@@ -128,11 +128,14 @@ def _read_tower(encoder: Encoder, batch: Any, chunk_size: int) -> _Tower:
     parts = zip(*(leaf.split(chunk_size) for leaf in leaves.values()), strict=True)
     chunks = [fields | dict(zip(leaves, part, strict=True)) for part in parts]
     weights = encoder.parameters() if isinstance(encoder, nn.Module) else ()
+    devices = {tensor.device for tensor in (*tensors.values(), *weights)}
+    if torch.cuda.is_initialized():  # an encoder that is a plain function may move its input there
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
     return _Tower(
         encoder,
         [chunk[""] if isinstance(batch, Tensor) else chunk for chunk in chunks],
         [(tensors[name], leaf) for name, leaf in leaves.items() if leaf.requires_grad],
-        {tensor.device for tensor in (*tensors.values(), *weights)},
+        devices,
     )
 
 

@@ -74,7 +74,6 @@ class MoCoLoss(HasQueue):
             dtype = torch.promote_types(torch.promote_types(queries.dtype, keys.dtype), torch.float32)
             backend = fusing.load_backend(self._route(queries, dtype), queries.dtype)
             header.facts |= queue.facts() | {
-                "mode": "train()" if self.training else "eval()",
                 "grad mode": torch.is_grad_enabled(),
                 "temperature is learned": needs_grad(self.temperature),
             }

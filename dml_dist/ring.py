@@ -16,10 +16,10 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Draft:
-    """Rows that are in the ring for now. They stay only if `keep` is set."""
+    """Rows that are in the ring for now. They stay only if the step succeeded in training mode."""
 
     slots: Tensor
-    keep: bool = False
+    succeeded: bool = False
 
 
 class Ring(nn.Module):
@@ -54,6 +54,7 @@ class Ring(nn.Module):
 
     def facts(self) -> dict[str, object]:
         return {
+            "mode": "train()" if self.store.training else "eval()",
             "memory_size": self.size,
             "embedding_size": self.width,
             "queue dtype": self.store.embedding_memory.dtype,
@@ -99,7 +100,7 @@ class Ring(nn.Module):
             self._advance(len(rows))
             yield draft
         finally:
-            if not draft.keep:
+            if not (draft.succeeded and store.training):
                 self._put(draft.slots, *overwritten)
                 store.queue_idx, store.has_been_filled = position
 

@@ -174,6 +174,12 @@ class TestMemory(RankTestCase):
                 )
             self.assertLess(many, 1.5 * few, name)
 
+    def test_the_general_path_makes_no_copy_of_the_queue(self):
+        for loss, miner in ((losses.MarginLoss(), miners.BatchEasyHardMiner()), (losses.SupConLoss(), None)):
+            with tiny_blocks(2**13):
+                used = self.step(CrossBatchMemory(loss, 64, 4096, miner, backend="pml"), 4, 1024)
+            self.assertLess(used.peak, 4096 * 64 * 4)
+
     def test_chunks_keep_no_graphs(self):
         batch = leaves(labelled(256, 64))
         with tiny_blocks(2**11), Allocations() as used:

@@ -319,6 +319,11 @@ class TestCorrections(RankTestCase):
                     (ours.embedding_memory.dtype, ours.label_memory.dtype), (torch.float32, torch.int64)
                 )
 
+    def test_a_wrapped_queue_s_own_mode_counts(self):
+        for queue in queues(losses.SupConLoss()):
+            DistributedLossWrapper(queue.eval())(**labelled())
+            self.assertEqual(queue.queue_idx, 0)
+
     def test_large_labels_stay_distinct(self):
         batch = labelled()
         small, large = (

@@ -81,8 +81,12 @@ class SideLink(Link):
 _side_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 _given_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 
-# gloo's threads take the GIL to free tensors, so they must end before the interpreter does.
-atexit.register(_side_links.clear)
+
+@atexit.register
+def _close_side_links() -> None:
+    """gloo's threads take the GIL to free tensors, so they must end before the interpreter does."""
+    for link in _side_links.values():
+        link.abandon()
 
 
 def side_link(world: dist.ProcessGroup, call: str, timeout: float) -> Link:

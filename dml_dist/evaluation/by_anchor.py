@@ -1,16 +1,19 @@
 """The general path: the loss's own `compute_loss` on some anchors, in pieces of bounded size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pytorch_metric_learning import losses
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..eager import GradientSums
 from ..inputs import Indices, as_pairs
-from .catalog import Gate, Loss, Miner, Split, Unit
+from .catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Split, Unit
 from .comparison import Comparison, as_triplets, between, joined
 from .mining import chunks, mine
 from .overrides import Attributes, overriding
@@ -32,8 +35,42 @@ def tally_by_anchor(
     mined: Indices | None = None,
 ) -> Share:
     """The tuples are `mined`, or come from the row-wise `miner`, or else from the labels."""
-    share = Share()
     comparison = replace(comparison, refs=comparison.refs.to(comparison.anchors.dtype))
+    with overriding(_distances_in_blocks(comparison, loss, miner)):
+        return _tally(loss, split, comparison, learnables, miner, mined)
+
+
+def _distances_in_blocks(
+    comparison: Comparison, *owners: Loss | Miner
+) -> dict[tuple[nn.Module, str], object]:
+    """pml's distances normalise a copy of all the references, and keep it for backward. For a large queue,
+    they are given one block at a time, and backward normalises it again.
+    """
+    rows = max(1, comparison.cell_budget // comparison.refs.shape[1])
+    if not comparison.queue or len(comparison.refs) <= 2 * rows:
+        return {}
+
+    def in_blocks(forward: Callable[[Tensor, Tensor], Tensor], anchors: Tensor, refs: Tensor) -> Tensor:
+        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+        return torch.cat(
+            [checkpoint(forward, anchors, block, **options) for block in refs.split(rows)], dim=1
+        )
+
+    known = [
+        owner.distance for owner in owners if owner is not None and type(owner.distance) in ROW_WISE_DISTANCES
+    ]
+    return {(distance, "forward"): partial(in_blocks, distance.forward) for distance in known}
+
+
+def _tally(
+    loss: Loss,
+    split: Split,
+    comparison: Comparison,
+    learnables: Attributes,
+    miner: Miner | None,
+    mined: Indices | None,
+) -> Share:
+    share = Share()
     pieces = _pieces(loss, split, comparison, miner, mined, share)
     head = list(islice(pieces, 2))
     if len(head) == 1 and not comparison.queue:
