@@ -1,0 +1,56 @@
+"""The documentation says what the code does."""
+
+import inspect
+import re
+from pathlib import Path
+
+from pytorch_metric_learning import losses, miners
+
+import dml_dist
+from dml_dist.evaluation import catalog, fusing
+
+from .ranks import RankTestCase
+from .zoo import exported, make_loss, make_miner
+
+ROOT = Path(__file__).parent.parent
+CONTAINERS = ("CrossBatchMemory", "MultipleLosses", "SelfSupervisedLoss")
+
+
+def route(module):
+    return re.search(r"evaluation=\[\w+: (.*?)\]", repr(module))[1]
+
+
+def loss_rows():
+    for name in exported(losses):
+        if name not in CONTAINERS:
+            loss = make_loss(name)
+            reason = catalog.WHOLE_BECAUSE.get(type(loss), "")
+            yield f"| {name} | {route(dml_dist.DistributedLossWrapper(loss, True))} | {reason} |"
+
+
+def miner_rows():
+    for name in exported(miners):
+        miner = make_miner(name)
+        fused = "yes" if type(miner) in fusing.FUSED_MINERS else "no"
+        reason = catalog.MINED_WHOLE_BECAUSE.get(type(miner), "")
+        yield f"| {name} | {route(dml_dist.DistributedMinerWrapper(miner, True))} | {fused} | {reason} |"
+
+
+class TestDocs(RankTestCase):
+    def test_the_tables_of_losses_and_miners(self):
+        listed = re.findall(r"^\| [A-Z]\w+[A-Z]\w+ \|.*", (ROOT / "docs/losses.md").read_text(), re.MULTILINE)
+        self.assertEqual(listed, [*loss_rows(), *miner_rows()])
+
+    def test_the_reference_has_every_public_name_and_argument(self):
+        reference = (ROOT / "docs/api.md").read_text()
+        for name in set(dml_dist.__all__) - {"errors"}:
+            (arguments,) = re.findall(rf"[`\n]{name}\((.*?)\)[`\n]", reference, re.DOTALL)
+            parameters = list(inspect.signature(getattr(dml_dist, name)).parameters)
+            self.assertEqual(re.findall(r"(?:^|,\s+)([a-z_]+)", arguments), parameters)
+        for name, _ in inspect.getmembers(dml_dist.errors, inspect.isclass):
+            self.assertIn(f"`{name}`", reference)
+
+    def test_links_lead_to_files(self):
+        for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
+            for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text()):
+                self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")
