@@ -77,6 +77,7 @@ def _soak(steps):
             samples.append(
                 (step, resident_mib(), *(len(os.listdir(f"/proc/self/{d}")) for d in ("task", "fd")))
             )
+            dist.barrier()  # a rank that finished would close sockets that the others are still counting
     return events, samples
 
 

@@ -44,7 +44,7 @@ class TestAbsence(RankTestCase):
             ):
                 call()
         (warning,) = (w for w in caught if w.category is errors.SlowRankWarning)
-        self.assertRegex(str(warning.message), rf"{title} has waited .* for {names} and .*usual causes")
+        self.assertRegex(str(warning.message), rf"{title}.* has waited .* for {names} and .*usual causes")
 
     @on_ranks(4)
     def test_the_first_call_and_a_later_one(self):

@@ -1,10 +1,14 @@
 """The examples and scripts, run as a user runs them."""
 
 import re
+import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
+
+from dml_dist.examples import moco as moco_example
 
 from .oracle import assert_close
 from .ranks import RankTestCase, starts_ranks
@@ -47,8 +51,13 @@ class TestExamples(RankTestCase):
     def test_moco_resumes_at_another_world_size(self):
         with tempfile.TemporaryDirectory() as folder:
             moco = ["-m", "dml_dist.examples.moco", "--checkpoint"]
-            python(*moco, f"{folder}/whole.pt", "--steps=8")
-            python(*moco, f"{folder}/resumed.pt", "--steps=5")
+            for name, steps in (("whole", 8), ("resumed", 5)):
+                arguments = ["moco", f"--checkpoint={folder}/{name}.pt", f"--steps={steps}"]
+                with (
+                    mock.patch.object(sys, "argv", arguments),
+                    mock.patch("torch.cuda.device_count", return_value=0),
+                ):
+                    moco_example.main()
             self.assertIn("resumed after step 5", torchrun(*moco, f"{folder}/resumed.pt", "--steps=8"))
             resumed, whole = (torch.load(f"{folder}/{name}.pt")["modules"] for name in ("resumed", "whole"))
         assert_close(resumed, whole, tolerance=1e-5)  # float32

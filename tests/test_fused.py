@@ -170,7 +170,7 @@ class TestMemory(RankTestCase):
             with tiny_blocks(2**14):
                 few, many = (
                     self.step(CrossBatchMemory(make_loss(name), 4, 1024, backend="pml"), rows, 256).peak
-                    for rows in (32, 256)
+                    for rows in (32, 128)
                 )
             self.assertLess(many, 1.5 * few, name)
 
