@@ -1,0 +1,56 @@
+"""The modules behind tests/fixtures/modules_v1.pt, which `python -m tests.released` wrote at 3227e87."""
+
+import io
+from pathlib import Path
+
+import torch
+from pytorch_metric_learning import losses, miners
+from torch import nn
+
+import dml_dist
+
+FIXTURE = Path(__file__).with_name("fixtures") / "modules_v1.pt"
+
+
+def build():
+    torch.manual_seed(0)
+
+    def learned(value):
+        return nn.Parameter(torch.tensor(value))
+
+    several = [
+        losses.ArcFaceLoss(3, 4),
+        *(losses.CrossBatchMemory(losses.NTXentLoss(), 4, n) for n in (7, 9)),
+    ]
+    modules = {
+        "wrapper": dml_dist.DistributedLossWrapper(losses.ArcFaceLoss(3, 4), True),
+        "miner": dml_dist.DistributedMinerWrapper(miners.BatchHardMiner(), True),
+        "queue": dml_dist.CrossBatchMemory(losses.SupConLoss(), 4, 10, miners.MultiSimilarityMiner(0.5)),
+        "wrapped queue": dml_dist.DistributedLossWrapper(
+            losses.CrossBatchMemory(losses.MarginLoss(learn_beta=True), 4, 10)
+        ),
+        "several": dml_dist.DistributedLossWrapper(losses.MultipleLosses(several), True),
+        "moco": dml_dist.MoCoLoss(4, 16, learned(0.2)),
+        "towers": dml_dist.TwoTowerLoss(losses.NTXentLoss(learned(0.3))),
+    }
+    return {name: module.double() for name, module in modules.items()}
+
+
+def step(name, module, seed, own=slice(None)):
+    """The result and the rows' gradient, for the rows `own` of a batch of 6."""
+    generator = torch.Generator().manual_seed(seed)
+    rows, others = torch.randn(2, 6, 4, dtype=torch.float64, generator=generator)[:, own]
+    rows = rows.clone().requires_grad_()
+    result = module(rows, others if name in ("moco", "towers") else (torch.arange(6) % 3)[own])
+    return list(result) if name == "miner" else [result.detach(), *torch.autograd.grad(result, rows)]
+
+
+if __name__ == "__main__":
+    saved = {}
+    for name, module in build().items():
+        for seed in range(2):
+            step(name, module, seed)
+        pickled, state = io.BytesIO(), {key: value.clone() for key, value in module.state_dict().items()}
+        torch.save(module, pickled)
+        saved[name] = {"pickle": pickled.getvalue(), "state": state, "next": step(name, module, 2)}
+    torch.save(saved, FIXTURE)

@@ -1,0 +1,83 @@
+"""What a release promised: its signatures, and that its pickles and state dicts load."""
+
+import inspect
+import io
+
+import torch
+
+import dml_dist
+from dml_dist import testing
+
+from . import released
+from .oracle import assert_close, uneven
+from .ranks import RankTestCase, on_ranks
+
+RANKS = "group=None, timeout=None"
+OPTIONS = f"backend='auto', {RANKS}"
+SIGNATURES = {
+    "all_gather": f"tensor, *, {RANKS}",
+    "shuffle_batch": f"tensor, *, {RANKS}",
+    "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, scaler=None",
+    "evaluate_retrieval": (
+        f"embeddings, labels, ref_emb=None, ref_labels=None, *, ids=None, ref_ids=None, k=(1, 5, 10), {RANKS}"
+    ),
+    "DistributedMPerClassSampler": "labels, m, batch_size, *, seed=0, num_replicas=None, rank=None",
+    "DistributedLossWrapper": f"loss, efficient=False, *, {OPTIONS}",
+    "DistributedLossWrapper.forward": (
+        "self, embeddings, labels=None, indices_tuple=None, ref_emb=None, ref_labels=None, enqueue_mask=None"
+    ),
+    "DistributedMinerWrapper": f"miner, efficient=False, *, {RANKS}",
+    "DistributedMinerWrapper.forward": (
+        "self, embeddings=None, labels=None, ref_emb=None, ref_labels=None, *, emb=None"
+    ),
+    "CrossBatchMemory": f"loss, embedding_size, memory_size=1024, miner=None, *, efficient=True, {OPTIONS}",
+    "CrossBatchMemory.forward": "self, embeddings, labels, indices_tuple=None, enqueue_mask=None",
+    "CrossBatchMemory.enqueue": "self, embeddings, labels",
+    "CrossBatchMemory.reset_queue": "self",
+    "MoCoLoss": f"embedding_size, memory_size=65536, temperature=0.07, *, {OPTIONS}",
+    "MoCoLoss.forward": "self, queries, keys",
+    "MoCoLoss.enqueue": "self, keys",
+    "TwoTowerLoss": f"loss, efficient=True, *, {OPTIONS}",
+    "TwoTowerLoss.forward": "self, a, b, labels=None, *, temperature=None",
+    "testing.assert_matches_single_process": (
+        "loss, *, miner=None, world_size=2, efficient=None, embedding_size=None, num_classes=3, batch=None, "
+        "tolerance=1e-9"
+    ),
+}
+
+
+class TestSignatures(RankTestCase):
+    def test_every_released_call_still_binds_alike(self):
+        for name, text in SIGNATURES.items():
+            then = inspect.signature(eval(f"lambda {text}: None")).parameters
+            now = inspect.signature(eval(name, vars(dml_dist) | {"testing": testing})).parameters
+            positional = [key for key, old in then.items() if old.kind is old.POSITIONAL_OR_KEYWORD]
+            self.assertEqual(list(now)[: len(positional)], positional, name)
+            for key, old in then.items():
+                self.assertEqual(now[key].kind, old.kind, (name, key))
+                if old.default is not old.empty:
+                    self.assertEqual(now[key].default, old.default, (name, key))
+            for key in now.keys() - then.keys():
+                self.assertIsNot(now[key].default, now[key].empty, (name, key))
+
+
+class TestSavedModules(RankTestCase):
+    @on_ranks(1, 2)
+    def test_pickles_and_state_dicts_take_the_step_that_the_release_took(self):
+        counts = uneven(6, self.size)
+        own = slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
+        for name, saved in torch.load(released.FIXTURE, weights_only=True).items():
+            unpickled = torch.load(io.BytesIO(saved["pickle"]), weights_only=False)
+            built = released.build()[name]
+            built.load_state_dict(saved["state"])
+            for module in (unpickled, built):
+                with self.case(name, module is built):
+                    assert_close(module.state_dict(), saved["state"], tolerance=0)
+                    self.assertIn("evaluation=", repr(module))
+                    found, expected = released.step(name, module, 2, own), saved["next"]
+                    if name != "miner":
+                        assert_close(found, [expected[0], self.size * expected[1][own]])
+                    elif self.rank == 0:  # whose numbering is the global one
+                        assert_close(found, [part[own] for part in expected])
+                    module.load_state_dict(saved["state"])
+                    assert_close(module.state_dict(), saved["state"], tolerance=0)
