@@ -1,16 +1,23 @@
 """Exact distributed losses, miners and queues for pytorch-metric-learning."""
 
+import sys
+
 from . import errors
 from .gather import all_gather
 from .grad_cache import cached_backward
 from .memory import CrossBatchMemory
 from .miner import DistributedMinerWrapper
 from .moco import MoCoLoss
+from .pipeline import has_queue as _has_queue
+from .queues import ring as _ring
 from .retrieval import evaluate_retrieval
 from .sampler import DistributedMPerClassSampler
 from .shuffle import shuffle_batch
 from .two_tower import TwoTowerLoss
 from .wrapper import DistributedLossWrapper
+
+# The names under which pickles of format version 1 look for these modules.
+sys.modules.update({"dml_dist.has_queue": _has_queue, "dml_dist.ring": _ring})
 
 __all__ = [
     "CrossBatchMemory",

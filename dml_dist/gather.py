@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .base.checks import require_tensor, tensor_facts
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.gradients import for_split_use, requiring_grad
 from .comm.payload import Shard, gather_rows
-from .inputs import require_tensor, tensor_facts
 
 
 @torch.compiler.disable

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
+from .base.checks import require_positive_int
+from .base.random_state import RandomState, current_state, replaying
 from .errors import InputError, InputTypeError
-from .inputs import require_positive_int
-from .random_state import RandomState, current_state, replaying
-from .result import global_value
 
 Encoder = Callable[..., Tensor]
 Batch = Tensor | Mapping[str, Any]
@@ -96,9 +95,8 @@ class _Tower:
                     if reducing and getattr(self.encoder, "find_unused_parameters", True) is False:
                         # DDP waits for all its parameters, also those that only the loss or another
                         # input has used.
-                        ties = [(weight, 0.0) for weight in _trainable(self.encoder)]
-                        outputs.append(global_value(0.0, rows, ties))
-                        gradients.append(torch.ones_like(outputs[1]))
+                        outputs += _trainable(self.encoder)
+                        gradients += [weight.new_zeros(()).expand_as(weight) for weight in outputs[1:]]
                     _backward(outputs, gradients)
 
     def _encode(self, chunk: Batch) -> Tensor:

@@ -3,18 +3,21 @@
 from typing import Any
 
 import torch
-from pytorch_metric_learning.miners import BaseMiner
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .engine import DistributedLoss
+from .base.checks import Labels, read_labels, read_matrix, whole_labels
 from .errors import InputError, InputTypeError
-from .evaluation.terms import Term, View
-from .has_queue import HasQueue
-from .inputs import Labels, read_inputs, require_matrix, whole_labels
+from .pipeline.has_queue import HasQueue
+from .pipeline.inputs import Inputs, Term
+from .pml.arguments import read_arguments
+from .pml.catalog import require_miner
+from .pml.comparison import View
+from .pml.module import PmlModule
+from .pml.terms import Part
 
 
-class CrossBatchMemory(DistributedLoss, HasQueue):
+class CrossBatchMemory(PmlModule, HasQueue):
     """pml's CrossBatchMemory on the global batch: enqueue every rank's rows, then compare with the queue.
 
     Args:
@@ -41,12 +44,14 @@ class CrossBatchMemory(DistributedLoss, HasQueue):
         timeout: float | None = None,
     ) -> None:
         super().__init__(efficient, backend, group, timeout)
-        if miner is not None and not isinstance(miner, BaseMiner):
-            raise InputTypeError(f"miner must extend pml's BaseMiner, not be a {type(miner).__name__}")
+        if not isinstance(loss, nn.Module):
+            raise InputTypeError(f"loss must be a pml pair or triplet loss, not a {type(loss).__name__}")
+        if miner is not None:
+            require_miner(miner)
         self.loss = loss
         self.miner = miner
         self._make_queue(embedding_size, memory_size)
-        self._plans()
+        self._terms()
 
     @torch.compiler.disable
     def forward(
@@ -65,9 +70,7 @@ class CrossBatchMemory(DistributedLoss, HasQueue):
         Collectives: two headers and one gather forward. None backward, unless the loss has parameters
         and `efficient` is on: then one header and one all-reduce.
         """
-        return self._evaluate(
-            embeddings, lambda: read_inputs(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)
-        )
+        return self._call(self._read, embeddings, labels, indices_tuple, enqueue_mask)
 
     @torch.compiler.disable
     def enqueue(self, embeddings: Tensor, labels: Labels) -> None:
@@ -75,15 +78,17 @@ class CrossBatchMemory(DistributedLoss, HasQueue):
 
         Collectives: one header and one gather.
         """
+        self._call(self._read_entries, embeddings, labels, method=".enqueue")
 
-        def read() -> tuple[Tensor, Tensor]:
-            inputs = read_inputs(embeddings, labels)
-            require_matrix("embeddings", embeddings)
-            if inputs.labels is None:
-                raise InputError("labels is None, but a CrossBatchMemory needs labels")
-            return embeddings, whole_labels(inputs.labels)
+    def _read(self, embeddings: Any, labels: Any, indices: Any, mask: Any) -> tuple[Inputs, list[Term]]:
+        inputs, form = read_arguments(embeddings, labels, indices, enqueue_mask=mask)
+        return inputs, self._terms(inputs, form)
 
-        self._enqueue("embeddings", embeddings, read)
+    def _read_entries(self, embeddings: Any, labels: Any) -> tuple[Inputs, list[Term]]:
+        rows = read_matrix("embeddings", embeddings).detach()
+        if (labels := read_labels("labels", labels, "embeddings", rows)) is None:
+            raise InputError("labels is None, but a CrossBatchMemory needs labels")
+        return self._enqueueing(Inputs({"embeddings": rows}, {"labels": whole_labels(labels)}))
 
-    def _terms(self) -> list[Term]:
-        return [Term(self.loss, View.QUEUE, self.miner, ring=self.queue)]
+    def _parts(self) -> list[Part]:
+        return [Part(self.loss, View.QUEUE, self.miner, queue=self.queue)]

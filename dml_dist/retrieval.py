@@ -10,12 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import normalize
 
-from .batch import reconciled
-from .comm.agreement import agreement
-from .comm.channel import Channel
-from .comm.payload import Shard, gather_rows, own_span
-from .errors import InputError, InputTypeError
-from .inputs import (
+from .base.checks import (
     Labels,
     label_type,
     presence,
@@ -25,7 +20,11 @@ from .inputs import (
     require_positive_int,
     tensor_facts,
 )
-from .result import sum_over_ranks
+from .comm.agreement import agreement
+from .comm.channel import Channel
+from .comm.labels import reconciled
+from .comm.payload import Shard, gather_rows, own_span
+from .errors import InputError, InputTypeError
 
 NEIGHBOUR_BUDGET = 2**21  # queries x neighbours held at once
 
@@ -85,14 +84,14 @@ def evaluate_retrieval(
             raise InputError("ref_labels and ref_ids need ref_emb")
         header.numbers = [number for one in sets for number in (len(one.rows), label_type(one.labels))]
     columns = list(zip(*header.by_rank, strict=True))
-    queries, mine = _gather(channel, "labels", sets[0], *columns[:2])
+    queries, own_rows = _gather(channel, "labels", sets[0], *columns[:2])
     references = queries if ref_emb is None else _gather(channel, "ref_labels", sets[1], *columns[2:])[0]
 
-    totals = sum_over_ranks(channel, torch.zeros(()), lambda: _score(queries, mine, references, cutoffs))
-    assert totals is not None
+    with agreement(channel, "(adding up the ranks' scores)") as header:
+        header.numbers = _score(queries, own_rows, references, cutoffs)
     names = ["precision_at_1", "r_precision", "mean_average_precision_at_r"]
     names += [f"recall_at_{cutoff}" for cutoff in cutoffs]
-    counted, *sums = totals
+    counted, *sums = map(sum, zip(*header.by_rank, strict=True))
     return {name: total / counted if counted else math.nan for name, total in zip(names, sums, strict=True)}
 
 
@@ -127,7 +126,7 @@ def _gather(
     return _Set(rows, labels, None), torch.where((kept >= span.start) & (kept < span.stop))[0]
 
 
-def _score(queries: _Set, mine: Tensor, references: _Set, cutoffs: Sequence[int]) -> list[float]:
+def _score(queries: _Set, own_rows: Tensor, references: _Set, cutoffs: Sequence[int]) -> list[float]:
     """The number of this rank's queries that count, and the sum of each metric over them."""
     import faiss
 
@@ -139,14 +138,14 @@ def _score(queries: _Set, mine: Tensor, references: _Set, cutoffs: Sequence[int]
     matches = (
         torch.searchsorted(ordered, labels, right=True) - torch.searchsorted(ordered, labels) - in_references
     )
-    mine = mine[matches[mine] > 0]
+    own_rows = own_rows[matches[own_rows] > 0]
     sums = torch.zeros(3 + len(cutoffs), dtype=torch.float64)
-    if len(mine) == 0:
+    if len(own_rows) == 0:
         return [0, *sums.tolist()]
 
-    depth = min(max(int(matches[mine].max()), *cutoffs, 1), len(ref_labels) - in_references)
+    depth = min(max(int(matches[own_rows].max()), *cutoffs, 1), len(ref_labels) - in_references)
     places = torch.arange(1, depth + 1)
-    for chunk in mine.split(max(1, min(NEIGHBOUR_BUDGET // depth, 8192))):
+    for chunk in own_rows.split(max(1, min(NEIGHBOUR_BUDGET // depth, 8192))):
         rows = queries.rows[chunk].numpy()
         _, found = faiss.knn(rows, references.rows.numpy(), depth + in_references, faiss.METRIC_INNER_PRODUCT)
         neighbours = torch.from_numpy(found)
@@ -164,4 +163,4 @@ def _score(queries: _Set, mine: Tensor, references: _Set, cutoffs: Sequence[int]
         ]
         scores += [hits[:, :cutoff].any(1) for cutoff in cutoffs]
         sums += torch.stack([score.sum(dtype=torch.float64) for score in scores])
-    return [len(mine), *sums.tolist()]
+    return [len(own_rows), *sums.tolist()]

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from .base.checks import require_positive_int
 from .comm.groups import rank_and_size
 from .errors import InputError
-from .inputs import require_positive_int
 
 
 class DistributedMPerClassSampler(DistributedSampler[int]):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .base.checks import require_tensor, tensor_facts
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.payload import own_span, send_rows
 from .errors import InputError
-from .inputs import require_tensor, tensor_facts
 
 
 @torch.compiler.disable

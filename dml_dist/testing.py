@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_metric_learning import losses
 from torch import Tensor, nn
 
+from .base.checks import require_positive_int
 from .comm.groups import rank_and_size
 from .comm.local_ranks import local_group
 from .errors import InputTypeError, WholeBatchWarning
 from .gather import all_gather
-from .inputs import require_positive_int
 from .miner import DistributedMinerWrapper
+from .pml.catalog import TAKES_TWO_VIEWS
 from .wrapper import DistributedLossWrapper
 
 __all__ = ["assert_matches_single_process"]
@@ -126,7 +126,7 @@ def _shard(tensor: Tensor, rank: int, size: int) -> Tensor:
 def _random_batch(loss: nn.Module, width: int, classes: int) -> dict[str, Tensor]:
     generator, rows = torch.Generator().manual_seed(0), 6 * classes
     first, second = torch.randn(2, rows, width, dtype=torch.float64, generator=generator)
-    if isinstance(loss, losses.SelfSupervisedLoss | losses.VICRegLoss):
+    if isinstance(loss, TAKES_TWO_VIEWS):
         return {"embeddings": first, "ref_emb": second}
     return {"embeddings": first, "labels": torch.randperm(rows, generator=generator) % classes}
 

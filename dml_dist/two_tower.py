@@ -1,32 +1,22 @@
 """A symmetric loss between the aligned rows of two encoders."""
 
-from contextlib import ExitStack
-from dataclasses import replace
+from typing import Any
 
 import torch
-from pytorch_metric_learning import losses
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .engine import DistributedLoss
+from .base.checks import Labels, check_temperature, presence, read_labels, read_matrix, require_aligned
 from .errors import InputError, InputTypeError, UnsupportedError
-from .evaluation.catalog import compares_with_references, name_of
-from .evaluation.overrides import overriding
-from .evaluation.terms import Term, View, flatten
-from .inputs import (
-    Inputs,
-    Labels,
-    check_temperature,
-    presence,
-    read_embeddings,
-    read_labels,
-    require_aligned,
-    require_matrix,
-    tensor_facts,
-)
+from .pipeline.inputs import Inputs, Term
+from .pml.arguments import Form
+from .pml.catalog import PLAIN_LOSS, SUM_OF_LOSSES, compares_with_references, name_of
+from .pml.comparison import View
+from .pml.module import PmlModule
+from .pml.terms import Part, parts_of
 
 
-class TwoTowerLoss(DistributedLoss):
+class TwoTowerLoss(PmlModule):
     """The mean of `loss` from a to b and from b to a, over the global batch.
 
     With `NTXentLoss(temperature=parameter)` this is CLIP's loss.
@@ -49,16 +39,16 @@ class TwoTowerLoss(DistributedLoss):
         timeout: float | None = None,
     ) -> None:
         super().__init__(efficient, backend, group, timeout)
-        if not isinstance(loss, losses.BaseMetricLossFunction | losses.MultipleLosses):
+        if not isinstance(loss, (PLAIN_LOSS, SUM_OF_LOSSES)):
             raise InputTypeError(f"loss must be a pml pair or triplet loss, not a {name_of(loss)}")
         self.loss = loss
-        for term in self._terms():
-            if not compares_with_references(term.loss):
+        for part in self._parts():
+            if not compares_with_references(part.loss):
                 raise UnsupportedError(
-                    f"TwoTowerLoss cannot serve {name_of(term.loss)}: it does not compare anchors with "
+                    f"TwoTowerLoss cannot serve {name_of(part.loss)}: it does not compare anchors with "
                     "labelled references"
                 )
-        self._plans()
+        self._terms()
 
     @torch.compiler.disable
     def forward(
@@ -69,33 +59,24 @@ class TwoTowerLoss(DistributedLoss):
         Without `labels` (rows,), a row's only positive is its partner. `temperature` replaces the loss's
         own for this call; it must be equal on all ranks, and a tensor gets the single-process gradient.
 
-        Collectives: two headers and one gather of both towers forward; one header, one all-to-all for
-        each tower and one all-reduce for the loss's parameters backward. With efficient=False: one header
-        and one gather forward, none backward.
+        Collectives: two headers and one gather forward, and a header and a small gather for each walk of a
+        fused loss; one header, one all-to-all for each gathered tower and one all-reduce for the loss's
+        parameters backward. With efficient=False: one header and one gather forward, none backward.
         """
-        facts: dict[str, object] = {"temperature": presence(temperature)}
-        with ExitStack() as stack:
+        return self._call(self._read, a, b, labels, temperature)
 
-            def read() -> Inputs:
-                for name, rows in (("a", a), ("b", b)):
-                    require_matrix(name, read_embeddings(name, rows))
-                    facts.update(tensor_facts(name, rows))
-                require_aligned("a and b", a, b)
-                if temperature is not None:
-                    stack.enter_context(overriding(self._temperature_attributes(temperature)))
-                return Inputs(
-                    a, read_labels("labels", labels, "a", a), ref_emb=b.to(a.device), ref_given=True
-                )
-
-            return self._evaluate(a, read, facts)
-
-    def _temperature_attributes(self, temperature: float | Tensor) -> dict[tuple[nn.Module, str], object]:
+    def _read(self, a: Any, b: Any, labels: Any, temperature: Any) -> tuple[Inputs, list[Term]]:
+        require_aligned("a and b", read_matrix("a", a), read_matrix("b", b))
+        tags = {} if (checked := read_labels("labels", labels, "a", a)) is None else {"labels": checked}
+        facts: dict[str, object] = {"labels": presence(labels), "temperature": presence(temperature)}
+        inputs = Inputs({"a": a, "b": b.to(a.device)}, tags, facts=facts)
+        form = Form(labels=labels is not None, ref_given=True, same_rows=False)
+        if temperature is None:
+            return inputs, self._terms(inputs, form)
         check_temperature(temperature)
-        owners = [term.loss for term in self._terms() if hasattr(term.loss, "temperature")]
-        if not owners:
+        if not any(hasattr(part.loss, "temperature") for part in self._parts()):
             raise InputError(f"temperature was given, but {name_of(self.loss)} has none")
-        return {(owner, "temperature"): temperature for owner in owners}
+        return inputs, self._terms(inputs, form, temperature=temperature)
 
-    def _terms(self) -> list[Term]:
-        terms = list(flatten(Term(self.loss, View.FORWARD, weight=0.5), lambda _: None))
-        return terms + [replace(term, view=View.BACKWARD) for term in terms]
+    def _parts(self) -> list[Part]:
+        return list(parts_of(Part(self.loss, View.BOTH)))

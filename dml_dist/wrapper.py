@@ -3,29 +3,32 @@
 from typing import Any
 
 import torch
-from pytorch_metric_learning import losses
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .checkpoint import Keys, prepare_queue
-from .engine import DistributedLoss
+from .base.checks import Labels
+from .comm.channel import Channel
 from .errors import InputError, InputTypeError, UnsupportedError
-from .evaluation.terms import Term, flatten, is_plain_pml_queue
-from .inputs import Inputs, Labels, read_inputs
 from .memory import CrossBatchMemory
-from .module import DistributedModule
-from .ring import BorrowedRing, Ring
+from .pipeline.inputs import Inputs, Term
+from .pipeline.module import DistributedModule
+from .pml import catalog
+from .pml.arguments import read_arguments
+from .pml.module import PmlModule
+from .pml.terms import Part, parts_of
+from .queues.checkpoint import Keys, prepare_queue
+from .queues.ring import BorrowedRing, Ring
 
 WRAPPABLE = (
-    losses.BaseMetricLossFunction,
-    losses.CrossBatchMemory,
-    losses.MultipleLosses,
-    losses.SelfSupervisedLoss,
+    catalog.PLAIN_LOSS,
+    catalog.QUEUE,
+    catalog.SUM_OF_LOSSES,
+    catalog.SELF_SUPERVISED,
     CrossBatchMemory,
 )
 
 
-class DistributedLossWrapper(DistributedLoss):
+class DistributedLossWrapper(PmlModule):
     """Gives every rank the value that `loss` has on the global batch, and gradients that DDP averages to
     the single-process ones.
 
@@ -54,9 +57,8 @@ class DistributedLossWrapper(DistributedLoss):
             )
         self.loss = loss
         self.register_load_state_dict_pre_hook(_before_load)
-        for plan in self._plans():
-            if any(isinstance(module, DistributedModule) for module in plan.term.loss.modules()):
-                raise UnsupportedError("the loss holds a dml_dist module, which would gather a second time")
+        self._adopt()
+        self._terms()
 
     @torch.compiler.disable
     def forward(
@@ -78,35 +80,74 @@ class DistributedLossWrapper(DistributedLoss):
         With efficient=True: two headers and one gather forward; one header, one all-to-all for the
         references and one all-reduce for the loss's parameters, if it has any, backward.
         """
+        return self._call(self._read, embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask)
 
-        def read() -> Inputs:
-            if isinstance(self.loss, losses.SelfSupervisedLoss) and labels is not None:
-                raise InputError("SelfSupervisedLoss takes no labels: pass the second view as ref_emb=")
-            arguments = embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask
-            return read_inputs(*arguments, indices_per_row=isinstance(self.loss, losses.ManifoldLoss))
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._adopt()
+        return super().state_dict(*args, **kwargs)
 
-        return self._evaluate(embeddings, read)
+    def _read(self, embeddings: Any, labels: Any, *rest: Any) -> tuple[Inputs, list[Term]]:
+        if isinstance(self.loss, catalog.SELF_SUPERVISED) and labels is not None:
+            raise InputError("SelfSupervisedLoss takes no labels: pass the second view as ref_emb=")
+        per_row = isinstance(self.loss, catalog.TAKES_INDICES_PER_ROW)
+        inputs, form = read_arguments(embeddings, labels, *rest, indices_per_row=per_row)
+        return inputs, self._terms(inputs, form)
 
-    def _terms(self) -> list[Term]:
-        return list(flatten(Term(self.loss), self._ring_of))
+    def _channel(self, like: object, method: str) -> Channel:
+        """A queue of ours inside has a say in what the wrapper leaves open."""
+        queues = self._adopt()
+        groups = {module.group for module in (self, *queues) if module.group is not None}
+        if len(groups) > 1 or (groups and self.group is None and queues != [self.loss]):
+            raise UnsupportedError(
+                "a CrossBatchMemory inside has its own group: give the wrapper the same one"
+            )
+        timeouts = (module.timeout for module in (self, *queues) if module.timeout is not None)
+        return Channel(type(self).__name__, next(iter(groups), None), next(timeouts, None), like)
+
+    def _options(self) -> dict[str, Any]:
+        inherits = self.backend == "auto" and isinstance(self.loss, CrossBatchMemory)
+        return super()._options() | ({"backend": self.loss.backend} if inherits else {})
+
+    def _parts(self) -> list[Part]:
+        return list(parts_of(Part(self.loss), self._ring_of))
 
     def _ring_of(self, module: nn.Module) -> Ring | None:
         if isinstance(module, CrossBatchMemory):
             return module.queue
-        if not is_plain_pml_queue(module):
+        if not catalog.is_plain_queue(module):
             return None
-        for ring in self._borrowed_rings():
-            if ring.store is module:
-                return ring
-        ring = BorrowedRing(module)
-        self.add_module(f"queue{len(self._borrowed_rings())}", ring)
-        return ring
+        return next((ring for ring in self._borrowed_rings() if ring.store is module), None) or BorrowedRing(
+            module
+        )
 
     def _borrowed_rings(self) -> list[BorrowedRing]:
         return [child for child in self.children() if isinstance(child, BorrowedRing)]
 
+    def _adopt(self) -> list[CrossBatchMemory]:
+        """Keep a ring, which saves its position, for each pml queue now in the loss. Returns our queues."""
+        inside = [
+            module for module in self.loss.modules() if isinstance(module, (catalog.QUEUE, DistributedModule))
+        ]
+        rings = self._borrowed_rings()
+        if not inside and not rings:
+            return []
+        parts = self._parts()
+        if any(isinstance(module, DistributedModule) for part in parts for module in part.loss.modules()):
+            raise UnsupportedError("the loss holds a dml_dist module, which would gather a second time")
+        stepped = [part.queue.store for part in parts if isinstance(part.queue, BorrowedRing)]
+        stores = list(
+            dict.fromkeys([*stepped, *(module for module in inside if isinstance(module, catalog.QUEUE))])
+        )
+        if stores != [ring.store for ring in rings]:
+            for number in range(len(rings)):
+                delattr(self, f"queue{number}")
+            for number, store in enumerate(stores):
+                self.add_module(f"queue{number}", BorrowedRing(store))
+        return [module for module in inside if isinstance(module, CrossBatchMemory)]
+
 
 def _before_load(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix: str, *_: object) -> None:
+    wrapper._adopt()
     paths = {module: prefix + name for name, module in wrapper.named_modules()}
     for ring in wrapper._borrowed_rings():
         memory = paths[ring.store]

@@ -14,8 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 import dml_dist
-from dml_dist.evaluation import fusing
-from dml_dist.fused.triton_backend import TritonBackend
+from dml_dist.fused.triton_backend import TritonWalk
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the first is that of sm_86, which runs sm_80 code
 
@@ -30,8 +29,8 @@ def launches_of(call):
                 argument.fill_(1)
 
     with (
-        mock.patch.object(TritonBackend, "launch", record),
-        mock.patch.object(fusing, "why_triton_cannot_run", return_value=None),
+        mock.patch.object(TritonWalk, "launch", record),
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
     ):
         call().backward()
     return launches

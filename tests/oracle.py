@@ -11,9 +11,8 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 
 import dml_dist
-from dml_dist import engine
-from dml_dist.evaluation import comparison, fusing
-from dml_dist.fused import grid
+from dml_dist.fused import grid, relations
+from dml_dist.pml import comparison
 
 from .ranks import DEVICE
 
@@ -129,14 +128,13 @@ def assert_wraps(case, loss, batch, counts=None, *, miner=None, modes=(False, Tr
 
 
 @contextlib.contextmanager
-def tiny_blocks(cells=40, kept_cells=0):
-    """Make a batch of a few rows span several chunks and tiles."""
-    blocks = grid.Blocks(rows=5, positive_rows=3, columns=7, kept_cells=kept_cells)
+def tiny_blocks(cells=40, kept_cells=0, listed=False):
+    """Make a batch of a few rows span several chunks and tiles, with positives masked or `listed`."""
+    blocks = grid.Sizes(rows=5, columns=7, cells=400 if listed else 35, kept=kept_cells, unlisted=0)
     with (
         mock.patch.multiple(comparison, CPU_CELLS=cells, GPU_CELLS=cells),
-        mock.patch.multiple(grid, CPU_BLOCKS=blocks, GPU_BLOCKS=blocks),
-        mock.patch.object(fusing, "MIN_KEPT_ROWS", 1),
-        mock.patch.object(engine, "SMALL_BATCH_CELLS", 0),
+        mock.patch.multiple(grid, CPU_SIZES=blocks, GPU_SIZES=blocks),
+        mock.patch.object(relations, "LISTED_SHARE", 1 if listed else 1000),
     ):
         yield
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from pytorch_metric_learning import losses, miners
 
 import dml_dist
-from dml_dist.evaluation import catalog, fusing
+from dml_dist.pml import catalog, fusing
 
 from .ranks import RankTestCase
 from .zoo import exported, make_loss, make_miner

@@ -159,17 +159,17 @@ class TestKernels(RankTestCase):
         )
 
     def test_tf32_follows_torch_s_setting(self):
-        from dml_dist.fused.triton_backend import TritonBackend
+        from dml_dist.fused.triton_backend import TritonWalk
 
         ours, launch, before = (
             DistributedLossWrapper(losses.NTXentLoss(), backend="triton"),
-            TritonBackend.launch,
+            TritonWalk.launch,
             torch.get_float32_matmul_precision(),
         )
         self.addCleanup(torch.set_float32_matmul_precision, before)
         for setting, precision in (("high", "tf32"), ("highest", "ieee")):
             torch.set_float32_matmul_precision(setting)
-            with mock.patch.object(TritonBackend, "launch", autospec=True, side_effect=launch) as spy:
+            with mock.patch.object(TritonWalk, "launch", autospec=True, side_effect=launch) as spy:
                 ours(randn(4, 4).float(), [0, 0, 1, 1])
             self.assertEqual({call.args[1].options["PRECISION"] for call in spy.call_args_list}, {precision})
 

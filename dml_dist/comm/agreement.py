@@ -30,7 +30,8 @@ class Header:
 def agreement(channel: Channel, stage: str = "") -> Iterator[Header]:
     """Run the body on this rank, then make every rank raise if any body raised or any facts differ.
 
-    The body must issue no collective. Collectives: one frame; one more gather for numbers that do not
+    The body may issue a collective only after agreeing at the same stage.
+    Collectives: one frame; one more gather for numbers that do not
     fit; two more to explain a disagreement.
     """
     channel.stage = f"{channel.call} {stage}".strip()
@@ -39,7 +40,7 @@ def agreement(channel: Channel, stage: str = "") -> Iterator[Header]:
     try:
         yield header
     except Exception as error:
-        if channel.size == 1:
+        if channel.size == 1 or error is channel.failure:
             raise
         failure = error
     header.by_rank = [list(header.numbers)] if channel.size == 1 else _exchange(channel, header, failure)
@@ -57,7 +58,8 @@ def _exchange(channel: Channel, header: Header, failure: Exception | None) -> li
     frame = [digest, failure is not None, len(numbers), *_padded(numbers, FRAME_NUMBERS)]
     frames = channel.share_header(frame)
     if any(other[0] != digest or other[1] for other in frames):
-        raise _explain(channel, header, failure)
+        channel.failure = _explain(channel, header, failure)
+        raise channel.failure
     overflow = int(max(other[2] for other in frames)) - FRAME_NUMBERS
     if overflow > 0:
         rest = torch.tensor(_padded(numbers[FRAME_NUMBERS:], overflow), dtype=torch.float64, device="cpu")

@@ -36,6 +36,7 @@ class Channel:
     """
 
     link: Link
+    failure: BaseException | None = None  # an error that the ranks need not tell each other about again
 
     def __init__(self, call: str, group: Group, timeout: float | None, like: object = None) -> None:
         self.call = call
@@ -105,7 +106,8 @@ class Channel:
                 work.wait()
             except RuntimeError as error:
                 group = work = None
-                raise self._give_up(*wait) from error
+                self.failure = self._give_up(*wait)
+                raise self.failure from error
             return received.to(tensor.device)
 
     def _begin_wait(self) -> tuple[Wait, Attendance]:

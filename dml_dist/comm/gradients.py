@@ -30,6 +30,11 @@ class _LinearMap(torch.autograd.Function):
         return None, None, None, *_LinearMap.apply(None, *ctx.maps, *gradients)
 
 
+def times_ranks(channel: Channel, rows: Tensor) -> Tensor:
+    """`rows`, with W times the gradient."""
+    return _LinearMap.apply([rows], tuple, lambda gradients: [gradients[0] * channel.size], rows)[0]
+
+
 def for_replicated_use(channel: Channel, shard: Shard, gathered: Tensor) -> Tensor:
     """`gathered`, for a result that every rank computes whole. Collectives in backward: none.
 
@@ -52,20 +57,22 @@ def for_split_use(
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """`gathered` and `parameters`, for a result of which each rank computes a different part.
 
-    The rows' gradients are summed at their owners, and the parameters' are averaged. Collectives in
+    The rows' gradients are summed at their owners, and the parameters' on every rank. Collectives in
     backward: one header, one all-to-all for each shard, and one all-reduce if there are parameters.
     """
+    if not shards and not parameters:
+        return [], []
     stage, counts, n = _stage(channel), [shard.counts for shard in shards], len(shards)
 
     def gather(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         agree(channel, f"second {stage}")
         rows = gather_rows(channel, list(map(Shard, inputs, counts)))
-        return [*rows, *_averaged(channel, inputs[n:])]
+        return [*rows, *(total / channel.size for total in _summed(channel, inputs[n:]))]
 
     def scatter(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         agree(channel, stage)
         rows = [sum_to_owners(channel, *pair) for pair in zip(gradients[:n], counts, strict=True)]
-        return [*rows, *_averaged(channel, gradients[n:])]
+        return [*rows, *_summed(channel, gradients[n:])]
 
     inputs = [*(shard.rows for shard in shards), *parameters]
     outputs = _LinearMap.apply([*gathered, *parameters], gather, scatter, *inputs)
@@ -81,9 +88,9 @@ def _stage(channel: Channel) -> str:
     return f"backward (of collective {channel.link.collectives})"
 
 
-def _averaged(channel: Channel, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _summed(channel: Channel, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
-    mean = channel.all_reduce(torch.cat([tensor.detach().flatten() for tensor in tensors])).div_(channel.size)
-    parts = mean.split([tensor.numel() for tensor in tensors])
+    total = channel.all_reduce(torch.cat([tensor.detach().flatten() for tensor in tensors]))
+    parts = total.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -1,1 +1,1 @@
-"""Losses as sums over tiles of an anchors x references matrix that is never held. No collectives, no pml."""
+"""Losses as reductions over the tiles of a score matrix that is never held whole. No collectives."""

@@ -1,171 +1,203 @@
-"""The anchors x references matrix, and a walk over its tiles."""
+"""The anchors x references matrix of scores: its tiles, and the gradient of the rows behind them."""
 
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .classes import Classes
-from .metric import Metric
+from ..base.autograd import Number
+from .score import SMALLEST_NORM, Score, cancellation_threshold, direct_squared_distances
 
-# Masks are floats, added or multiplied in: on a CPU that is many times faster than masked_fill.
-MASKED = -1e35
-NOTHING = -1e30  # the log-sum-exp of no cells: finite, so that gradients are 0 and not NaN
-
-
-class Side(Enum):
-    POSITIVES = 0
-    NEGATIVES = 1
+HALVES = (torch.bfloat16, torch.float16)
+FAR = 1e12  # the squared distance given to an anchor's own copy, which no loss reads
 
 
-@dataclass(frozen=True)
-class Blocks:
-    """Tile sizes. Few anchors share a tile of positives, so that it spans few classes."""
+class Sizes(NamedTuple):
+    """A tile has at most `rows` rows, `columns` columns and `cells` cells."""
 
     rows: int
-    positive_rows: int
     columns: int
-    kept_cells: int  # up to this many cells, tiles are kept for backward instead of being computed again
+    cells: int
+    kept: int  # up to this many slopes are kept for backward instead of being computed again
+    unlisted: int  # up to this many cells, a mask is cheaper than listing the positives
 
 
 # On a CPU a tile stays in cache; on a GPU it outweighs its kernel launches.
-CPU_BLOCKS = Blocks(rows=256, positive_rows=64, columns=2048, kept_cells=2**21)
-GPU_BLOCKS = Blocks(rows=1024, positive_rows=1024, columns=8192, kept_cells=2**24)
+CPU_SIZES = Sizes(rows=1024, columns=4096, cells=2**19, kept=2**25, unlisted=2**15)
+GPU_SIZES = Sizes(rows=4096, columns=2**18, cells=2**24, kept=2**27, unlisted=2**24)
 
 
-@dataclass
-class Band:
-    """A miner's choice: the positives farther, and the negatives closer, than each anchor's limit."""
+class Layout(Enum):
+    """Whose reductions a tile feeds."""
 
-    grid: "Grid"  # the same rows under the miner's metric
-    positives_below: Tensor
-    negatives_above: Tensor
+    ROWS = auto()
+    BOTH = auto()  # the references are anchors too, numbered after the others
+    SYMMETRIC = auto()  # the references are the anchors, so a tile also stands for its mirror image
 
 
-@dataclass
-class Tile:
-    rows: slice
-    columns: slice | Tensor
-    anchors: Tensor
-    refs: Tensor
-    closeness: Tensor
-    dropped: Tensor | None  # 1 in the cells that are not on the side being walked
+class Operand(NamedTuple):
+    """Rows as they are multiplied. They are normalised after the product, so that none is rounded again."""
 
-    def masked(self, cells: Tensor) -> Tensor:
-        """`cells`, with the dropped ones pushed far below all others, in place."""
-        return cells if self.dropped is None else cells.add_(self.dropped, alpha=MASKED)
+    rows: Tensor
+    norms: Any  # (n, 1), or None where the score needs none
+    factors: Any  # (n, 1): what the row's products are multiplied by, or None
 
-    def members(self) -> Tensor | int:
-        return len(self.refs) - (0 if self.dropped is None else self.dropped.sum(1).long())
+    def part(self, span: slice) -> "Operand":
+        if span.stop - span.start == len(self.rows):
+            return self
+        return Operand(*(None if field is None else field[span] for field in self))
+
+    def scaled(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self.rows[rows] if self.factors is None else self.rows[rows] * self.factors[rows]
+
+    def squares(self) -> Tensor:
+        return (self.norms if self.factors is None else self.norms * self.factors).square()
 
 
 @dataclass
 class Grid:
-    """`anchors` are prepared for the metric. So are `refs`, unless `raw_refs`: a queue is prepared tile by
-    tile. Without `classes`, every reference is a negative. `unnormalized` holds the anchors and references
-    that were normalised, as given: a kernel can multiply those in half precision without rounding them.
-    """
+    """Scores over `temperature`, which needs a dot product. The rows carry no graph, and keep their dtype."""
 
     anchors: Tensor
-    refs: Tensor
-    metric: Metric
-    raw_refs: bool
-    classes: Classes | None = None
-    band: Band | None = None
-    unnormalized: tuple[Tensor | None, Tensor | None] = None, None
+    refs: Any  # a tensor, or anything that gives one for a slice or an index
+    score: Score
+    dtype: torch.dtype  # of the scores
+    operands: torch.dtype  # in which the rows can be held without rounding
+    layout: Layout = Layout.ROWS
+    own: Tensor | int | None = None  # each anchor's own copy among the references, or the first anchor's
+    temperature: Number | None = None
 
-    @property
-    def blocks(self) -> Blocks:
-        return CPU_BLOCKS if self.anchors.device.type == "cpu" else GPU_BLOCKS
+    def __post_init__(self) -> None:
+        self.shape, self.device = (len(self.anchors), len(self.refs)), self.anchors.device
+        self.sizes = CPU_SIZES if self.anchors.is_cpu else GPU_SIZES
+        # A distance's gradient cancels, so its weights must not be rounded to half precision.
+        in_half = self.anchors.is_cuda and self.operands in HALVES and not self.score.euclidean
+        self.multiplied = self.operands if in_half else self.dtype
+        self.height = max(1, min(self.shape[0], self.sizes.rows))
+        self.width = min(self.sizes.columns, max(1, self.sizes.cells // self.height))
+        if self.layout is Layout.SYMMETRIC:
+            self.height = self.width = min(self.sizes.rows, math.isqrt(self.sizes.cells))
+        self.size = self.shape[0] + self.shape[1] * (self.layout is Layout.BOTH)  # all that are anchors
+        self.row_spans = spans(self.shape[0], self.height)
+        self.tiles = [
+            (rows, columns)
+            for columns in spans(self.shape[1], self.width)
+            for rows in self.row_spans
+            if self.layout is not Layout.SYMMETRIC or rows.start <= columns.start
+        ]
 
-    @property
-    def kept_rows(self) -> int:
-        return self.blocks.kept_cells // len(self.refs)
+    def mirror(self, rows: slice, columns: slice) -> slice | None:
+        """The anchors that a tile's columns are, if it feeds their reductions."""
+        if self.layout is Layout.BOTH:
+            return slice(self.shape[0] + columns.start, self.shape[0] + columns.stop)
+        return columns if self.layout is Layout.SYMMETRIC and rows != columns else None
 
-    def part(self, rows: slice) -> "Grid":
-        """Some of the anchors, for the blockwise backend."""
-        classes, band = self.classes and self.classes.part(rows), self.band
-        if band is not None:
-            band = Band(band.grid.part(rows), band.positives_below[rows], band.negatives_above[rows])
-        return Grid(self.anchors[rows], self.refs, self.metric, self.raw_refs, classes, band)
+    @cached_property
+    def left(self) -> Operand:
+        return self.measured(self.anchors.to(self.multiplied), self.temperature)
 
-    def tiles(self, side: Side) -> Iterator[Tile]:
-        """Tiles that hold every cell of `side` once. The caller may overwrite their `closeness`."""
-        if side is Side.NEGATIVES:
-            yield from self.negative_tiles(spans(0, len(self.anchors), self.blocks.rows))
+    @cached_property
+    def _right(self) -> dict[int, Operand]:
+        return {}
+
+    def right(self, columns: slice) -> Operand:
+        """A block of references. Only the last one is remembered, so a queue is never copied."""
+        if self.refs is self.anchors and self.temperature is None:
+            return self.left.part(columns)
+        if columns.start not in self._right:
+            self._right.clear()
+            self._right[columns.start] = self.fetch(columns)
+        return self._right[columns.start]
+
+    def fetch(self, references: slice | Tensor) -> Operand:
+        return self.measured(self.refs[references].to(self.multiplied), unit=self.score.unit_refs)
+
+    def measured(self, rows: Tensor, temperature: Number | None = None, unit: bool = False) -> Operand:
+        norms = divisors = None
+        if (self.score.normalized and not unit) or self.score.euclidean:
+            norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=self.dtype)
+        if norms is not None and self.score.normalized:
+            # In float16, the weights of a zero row would swamp all the others of its tile.
+            swamps = self.operands == torch.float16
+            divisors = torch.where(norms > 0, norms, 1) if swamps else norms.clamp(min=SMALLEST_NORM)
+        if temperature is not None:
+            divisors = rows.new_ones(len(rows), 1, dtype=self.dtype) if divisors is None else divisors
+            return Operand(rows, divisors, (divisors * temperature).reciprocal_())
+        if divisors is None:
+            return Operand(rows, norms, None)
+        return Operand(rows, norms if self.score.euclidean else divisors, divisors.reciprocal())
+
+    def scores(self, rows: slice, columns: slice) -> Tensor:
+        anchors, refs = self.left.part(rows), self.right(columns)
+        scores = self._product(anchors.rows, refs.rows.T)
+        if not self.score.euclidean:
+            return _scaled(scores, anchors.factors, refs.factors)
+        squares = anchors.squares()
+        _scaled(scores, anchors.factors, refs.factors)
+        torch.sub(refs.squares().T, scores, alpha=2, out=scores).add_(squares)
+        self.add_to_own(scores, rows, columns, FAR)
+        (close,) = torch.where(scores.amin(1) <= squares[:, 0] * cancellation_threshold(scores))
+        if len(close):
+            scores[close] = direct_squared_distances(anchors.scaled(close), refs.scaled())
+        return scores.neg_() if self.score.power == 2 else scores.sqrt_().neg_()
+
+    def add_to_own(self, cells: Tensor, rows: slice, columns: slice, value: float) -> None:
+        if isinstance(self.own, int):
+            cells.diagonal(self.own + rows.start - columns.start).add_(value)
+        elif self.own is not None:
+            wanted = self.own[rows, None] - columns.start
+            places = wanted.clamp(0, cells.shape[1] - 1)
+            cells.scatter_add_(1, places, (places == wanted).to(cells.dtype).mul_(value))
+
+    def pull(self, weights: Tensor, own: Operand, others: Operand, into: Tensor | None = None) -> Tensor:
+        """The gradient of `own`'s rows, before `projected`, from `weighed` weights. It is added to `into`."""
+        factor = self.score.product_factor
+        if into is not None and weights.dtype == self.dtype:
+            gradient = into.addmm_(weights, others.rows, alpha=factor)
         else:
-            assert self.classes is not None
-            first, end = torch.stack([self.classes.first, self.classes.end]).tolist()
-            for rows in spans(0, len(self.anchors), self.blocks.positive_rows):
-                yield from self.positive_tiles(rows, first[rows.start], end[rows.stop - 1])
+            gradient = self._product(weights, others.rows)
+            gradient = gradient if factor == 1 else gradient.mul_(factor)
+            gradient = gradient if into is None else into.add_(gradient)
+        if self.score.euclidean and not self.score.normalized:  # normalising projects this part away
+            gradient.addcmul_(own.rows, weights.sum(1, keepdim=True), value=-factor)
+        return gradient
 
-    def negative_tiles(self, row_blocks: list[slice]) -> Iterator[Tile]:
-        for columns in spans(0, len(self.refs), self.blocks.columns):
-            refs, masked = self._refs(columns), self._may_hold_positives(columns)
-            for rows in row_blocks:
-                dropped = self._other_side(Side.NEGATIVES, rows, columns) if masked else None
-                yield self._tile(Side.NEGATIVES, rows, columns, refs, dropped)
+    def weighed(self, weights: Tensor, *factors: Any) -> tuple[Tensor, Tensor | None]:
+        """Weights on the products of the rows as given, ready to be multiplied; and their unit, if not 1."""
+        _scaled(weights, *factors)
+        if self.multiplied != torch.float16:
+            return weights.to(self.multiplied), None
+        unit = torch.linalg.vector_norm(weights, torch.inf).clamp_(min=1e-30)  # or small ones flush to zero
+        return weights.div_(unit).half(), unit
 
-    def positive_tiles(self, rows: slice, first: int, end: int) -> Iterator[Tile]:
-        assert self.classes is not None
-        for span in spans(first, end, self.blocks.columns):
-            columns = self.classes.ref_order[span]
-            dropped = self._other_side(Side.POSITIVES, rows, columns)
-            yield self._tile(Side.POSITIVES, rows, columns, self._refs(columns), dropped)
+    def projected(self, gradient: Tensor, rows: Operand, wants_moment: bool = False) -> Tensor | None:
+        """Take out, in place, the part along each row that is normalised. Returns sum(gradient * rows)."""
+        if not self.score.normalized and not wants_moment:
+            return None
+        moment = None
+        for span in spans(len(gradient), max(1, self.sizes.cells // gradient.shape[1])):
+            part, block = gradient[span], rows.part(span)
+            along = (part * block.rows).sum(1, keepdim=True)
+            if wants_moment:
+                moment = along.sum() if moment is None else moment + along.sum()
+            if self.score.euclidean and self.score.normalized:
+                part.addcmul_(block.rows, along.mul_(block.factors).mul_(block.factors), value=-1)
+            elif self.score.normalized:
+                part.addcmul_(block.rows, along.div_(block.norms).div_(block.norms), value=-1)
+        return moment
 
-    def push(self, tile: Tile, weights: Tensor, to_anchors: Tensor | None, to_refs: Tensor | None) -> None:
-        """Add the gradients of sum(weights * closeness). `weights` is overwritten."""
-        weights = self.metric.product_weights(weights, tile.closeness)
-        if to_anchors is not None:
-            self.metric.pull(to_anchors[tile.rows], weights, tile.anchors, tile.refs)
-        if to_refs is not None and isinstance(tile.columns, slice):
-            self.metric.pull(to_refs[tile.columns], weights.T, tile.refs, tile.anchors)
-        elif to_refs is not None and isinstance(tile.columns, Tensor):
-            gradient = self.metric.pull(torch.zeros_like(tile.refs), weights.T, tile.refs, tile.anchors)
-            to_refs.index_add_(0, tile.columns, gradient)
-
-    def _refs(self, columns: slice | Tensor) -> Tensor:
-        refs = self.refs[columns] if isinstance(columns, slice) else self.refs.index_select(0, columns)
-        return self.metric.prepare(refs.to(self.anchors.dtype)) if self.raw_refs else refs
-
-    def _may_hold_positives(self, columns: slice) -> bool:
-        if self.classes is None:
-            return False
-        # Asking would make a GPU wait.
-        return not self.refs.is_cpu or bool(self.classes.of_refs[columns].min() < self.classes.unmatched)
-
-    def _tile(
-        self, side: Side, rows: slice, columns: slice | Tensor, refs: Tensor, dropped: Tensor | None
-    ) -> Tile:
-        anchors = self.anchors[rows]
-        closeness = self.metric.closeness(anchors, refs, dropped)
-        return self._within_band(side, Tile(rows, columns, anchors, refs, closeness, dropped))
-
-    def _within_band(self, side: Side, tile: Tile) -> Tile:
-        if self.band is None:
-            return tile
-        judge, judged, outside = self.band.grid, tile.closeness, torch.empty_like(tile.closeness)
-        if judge.metric != self.metric:
-            judged = judge.metric.closeness(judge.anchors[tile.rows], judge._refs(tile.columns), tile.dropped)
-        if side is Side.POSITIVES:
-            torch.ge(judged, self.band.positives_below[tile.rows, None], out=outside)
-        else:
-            torch.le(judged, self.band.negatives_above[tile.rows, None], out=outside)
-        tile.dropped = outside if tile.dropped is None else outside.clamp_(min=tile.dropped)
-        return tile
-
-    def _other_side(self, side: Side, rows: slice, columns: slice | Tensor) -> Tensor:
-        assert self.classes is not None
-        of_anchors = self.classes.of_anchors[rows, None].to(self.anchors.dtype)
-        of_refs = self.classes.of_refs[columns].to(self.anchors.dtype)
-        dropped = self.anchors.new_empty(len(of_anchors), len(of_refs))
-        if side is Side.NEGATIVES:
-            return torch.eq(of_anchors, of_refs, out=dropped)
-        torch.ne(of_anchors, of_refs, out=dropped)
-        return dropped if self.classes.own is None else dropped.add_(self.classes.own[rows, None] == columns)
+    def _product(self, left: Tensor, right: Tensor) -> Tensor:
+        return left @ right if left.dtype == self.dtype else torch.mm(left, right, out_dtype=self.dtype)
 
 
-def spans(start: int, stop: int, step: int) -> list[slice]:
-    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+def _scaled(cells: Tensor, row_factors: Any, column_factors: Any) -> Tensor:
+    cells = cells if row_factors is None else cells.mul_(row_factors)
+    return cells if column_factors is None else cells.mul_(column_factors.T)
+
+
+def spans(length: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, length)) for first in range(0, length, step)]

@@ -1,43 +1,44 @@
 """Miners that need no list of pairs."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from .grid import NOTHING, Band, Grid, Side
-
-
-def multi_similarity(grid: Grid, epsilon: float) -> Band:
-    """The pairs within `epsilon` of the hardest pair of the other side."""
-    hardest_positive, _ = _hardest(grid, Side.POSITIVES)
-    hardest_negative, _ = _hardest(grid, Side.NEGATIVES)
-    return Band(grid, hardest_negative + epsilon, -hardest_positive - epsilon)
-
-
-def pair_margin(grid: Grid, pos_margin: float, neg_margin: float) -> Band:
-    unit = grid.anchors.new_full((len(grid.anchors),), grid.metric.sign)
-    return Band(grid, unit * pos_margin, unit * neg_margin)
-
-
-def batch_hard(grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
-    """Each anchor that has both, with its farthest positive and its closest negative."""
-    positive_hardness, positives = _hardest(grid, Side.POSITIVES, locate=True)
-    negative_hardness, negatives = _hardest(grid, Side.NEGATIVES, locate=True)
-    (anchors,) = torch.where((positive_hardness > NOTHING) & (negative_hardness > NOTHING))
-    return anchors, positives[anchors], negatives[anchors]
+from .grid import Layout
+from .pairs import Pairs
+from .reductions import Largest
+from .relations import MASKED, Band, Side
 
 
 @torch.no_grad()
-def _hardest(grid: Grid, side: Side, locate: bool = False) -> tuple[Tensor, Tensor]:
-    """The largest hardness (closeness for negatives, its negation for positives), and the first such slot."""
-    best = grid.anchors.new_full((len(grid.anchors),), NOTHING)
-    slots = torch.zeros_like(best, dtype=torch.int64)
-    for tile in grid.tiles(side):
-        hardness = tile.masked(tile.closeness.neg_() if side is Side.POSITIVES else tile.closeness)
-        if locate:
-            values, places = hardness.max(1)
-            found = tile.columns[places] if isinstance(tile.columns, Tensor) else places + tile.columns.start
-            slots[tile.rows] = torch.where(values > best[tile.rows], found, slots[tile.rows])
-        else:
-            values = hardness.amax(1)
-        best[tile.rows] = torch.maximum(best[tile.rows], values)
-    return best, slots
+def multi_similarity(pairs: Pairs, epsilon: float) -> Band:
+    """The pairs within `epsilon` of the hardest pair of the other side."""
+    positive, negative = pairs.reduce(Largest(Side.POSITIVES, -1.0), Largest(Side.NEGATIVES))
+    return Band(pairs.walk, negative.value + epsilon, -epsilon - positive.value)
+
+
+def pair_margin(pairs: Pairs, pos_margin: float, neg_margin: float) -> Band:
+    signs = pairs.anchors.new_full((pairs.walk.grid.size,), pairs.score.sign, dtype=pairs.dtype)
+    return Band(pairs.walk, signs * pos_margin, signs * neg_margin)
+
+
+@torch.no_grad()
+def batch_hard(pairs: Pairs) -> tuple[Tensor, Tensor, Tensor]:
+    """Each anchor that has both, with its farthest positive and its closest negative: the first of equals."""
+    walk, found = replace(pairs, layout=Layout.ROWS).walk, {}
+    for side, gain in ((Side.NEGATIVES, 1.0), (Side.POSITIVES, -1.0)):
+        best = pairs.anchors.new_full((len(pairs.anchors),), MASKED / 2, dtype=pairs.dtype)
+        found[side] = torch.full_like(best, -1, dtype=torch.int64)
+        for place, cells in walk.cells(side, None):
+            values, places = Largest(side, gain).logits(cells)[0].max(1)
+            if place is None:
+                slots = walk.relation.slots(walk.grid).gather(1, places[:, None])[:, 0]
+            else:
+                slots = places + place[1].start
+            rows = cells.anchors
+            found[side][rows] = torch.where(values > best[rows], slots, found[side][rows])
+            best[rows] = torch.maximum(best[rows], values)
+    positives, negatives = found[Side.POSITIVES], found[Side.NEGATIVES]
+    (anchors,) = torch.where((positives >= 0) & (negatives >= 0))
+    return anchors, positives[anchors], negatives[anchors]

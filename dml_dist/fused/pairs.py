@@ -1,99 +1,253 @@
-"""Differentiable sweeps: what a fused loss is written in."""
+"""Differentiable reductions over anchors x references: what a fused loss is written in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..eager import needs_grad, refuse_double_backward
-from .grid import Grid, Side
-from .sweep import Backend, Kind, Sweep, Swept, Wanted
+from ..base.autograd import Number, needs_grad, refuse_double_backward
+from .grid import Grid, Layout
+from .merging import Peers, merge_across
+from .reductions import Partial, Reduction
+from .relations import Band, Relation
+from .score import Score
+from .walk import Sweep, Walk
 
-Number = float | Tensor
+Count = Tensor | int  # one for each anchor, or the same for all
 
 
 class Reduced(NamedTuple):
-    """One entry for each anchor."""
-
-    value: Tensor
-    members: Tensor  # how many cells took part
-    active: Tensor | None  # how many hinges were above zero
+    value: Tensor  # one for each anchor
+    members: Count  # the cells that took part
+    counts: dict[str, Tensor]
 
 
 class Terms(NamedTuple):
-    """One sub-loss: the sum of its terms, their number, and the number above zero."""
+    """One sub-loss. For each anchor: the sum of its terms, their number, and the number above zero."""
 
     total: Tensor
-    count: Tensor | int  # type: ignore[assignment]
+    size: Count
     nonzero: Tensor | None = None
 
 
 class Outcome(NamedTuple):
-    """A fused loss on some anchors. The pair counts decide whether pml would have returned zero."""
+    """A fused loss on some anchors, with the pairs that took part."""
 
     terms: dict[str, Terms]
-    positives: Tensor | int = 0
-    negatives: Tensor | int = 0
+    positives: Count
+    negatives: Count
 
 
 @dataclass
 class Pairs:
+    """With `peers`, the last `shared` anchors are the same on all of them, and their results are merged."""
+
+    anchors: Tensor
+    refs: Any
+    score: Score
+    relation: Relation
+    dtype: torch.dtype
+    operands: torch.dtype
+    backend: type[Walk] = Walk
+    layout: Layout = Layout.ROWS
+    own: Tensor | int | None = None
+    band: Band | None = None
+    temperature: Number | None = None
+    must_list: bool = False  # all of an anchor's positives have to come at once
+    peers: Peers | None = None
+    shared: int = 0
+
+    def over(self, temperature: Number) -> "Pairs":
+        """With every score divided by `temperature`."""
+        return replace(self, temperature=temperature)
+
+    def reduce(self, *reductions: Reduction) -> list[Reduced]:
+        """One walk for all of them."""
+        if self.temperature is not None and not self._divides_rows:
+            reductions = tuple(replace(one, gain=one.gain / self.temperature) for one in reductions)
+        token, tape = self._root
+        numbers = [number for one in reductions for number in (one.gain, one.offset)]
+        sweeps = [self._sweep(one, tape) for one in reductions]
+        with torch.no_grad():
+            local = self.walk.forward(sweeps)
+            directions = [result.sums.pop("direction", None) for result in local]
+            merged = (
+                local
+                if self.peers is None
+                else merge_across(self.peers, self.walk, sweeps, local, self.shared)
+            )
+        if token is None and not any(map(needs_grad, numbers)):
+            values = [_value(result) for result in merged]
+        else:
+            values = _Reduce.apply(self, tape, sweeps, local, merged, directions, token, *numbers)
+        return [
+            Reduced(
+                value,
+                result.counts["members"] if "members" in result.counts else self.walk.members(one.side),
+                result.counts,
+            )
+            for value, result, one in zip(values, merged, reductions, strict=True)
+        ]
+
+    def total(self, values: Tensor, mirror: bool | None = None) -> Tensor:
+        """This rank's part of the sum over all the anchors, or over the rows or their `mirror` alone."""
+        if self.peers is None and mirror is None:
+            return values.sum()
+        own, shared = values.split([len(values) - self.shared, self.shared])
+        share = 1 if self.peers is None else 1 / self.peers.size
+        if mirror is None:
+            return torch.add(own.sum(), shared.sum(), alpha=share)
+        return shared.sum() * share if mirror else own.sum()
+
+    def count(self, counts: Count, mirror: bool = False) -> Count:
+        """This rank's part of a count over the rows, or with `mirror` over the columns."""
+        rows = len(self.anchors)
+        if self.peers is not None and self.peers.rank and (mirror or self.layout is not Layout.BOTH):
+            return 0
+        if isinstance(counts, int):
+            return counts * (len(self.refs) if mirror else rows)
+        if self.layout is Layout.BOTH:
+            counts = counts[rows:] if mirror else counts[:rows]
+        return counts.sum(dtype=torch.int64)
+
+    @cached_property
+    def walk(self) -> Walk:
+        if self.band is not None and self.band.judge.grid.score == self.score:
+            return self.band.judge
+        anchors = self.anchors.detach()
+        refs = self.refs.detach() if isinstance(self.refs, Tensor) else self.refs
+        temperature = _plain(self.temperature) if self._divides_rows else None
+        refs = anchors if self.refs is self.anchors else refs
+        grid = Grid(anchors, refs, self.score, self.dtype, self.operands, self.layout, self.own, temperature)
+        return self.backend(grid, self.relation, self.must_list)
+
+    @property
+    def _divides_rows(self) -> bool:
+        """Dividing the anchors saves a pass over the cells, but a band's limits are in plain scores."""
+        return not self.score.euclidean and self.band is None
+
+    @cached_property
+    def _root(self) -> tuple[Tensor | None, "_Tape"]:
+        refs = self.refs if isinstance(self.refs, Tensor) and self.refs is not self.anchors else None
+        temperature = self.temperature if self._divides_rows else None
+        of_anchors = needs_grad(self.anchors) or needs_grad(temperature)
+        wanted = of_anchors, of_anchors if self.refs is self.anchors else needs_grad(self.refs)
+        one_pass = not wanted[1] and self.layout is Layout.ROWS and self.refs is not self.anchors
+        tape = _Tape(self.walk.grid, None if one_pass else self.walk, wanted)
+        return _Rows.apply(tape, self.anchors, refs, temperature) if any(wanted) else None, tape
+
+    def _sweep(self, reduction: Reduction, tape: "_Tape") -> Sweep:
+        wanted = {
+            "moment": needs_grad(reduction.gain),
+            "slope": needs_grad(reduction.offset),
+            "direction" if tape.walk is None else "backward": any(tape.wanted),
+        }
+        if isinstance(reduction.gain, Tensor) or isinstance(reduction.offset, Tensor):
+            reduction = replace(reduction, gain=_plain(reduction.gain), offset=_plain(reduction.offset))
+        return Sweep(reduction, self.band, frozenset(name for name, needed in wanted.items() if needed))
+
+
+def as_number(value: Any) -> Number:
+    if isinstance(value, Tensor):
+        return value.reshape(()) if value.ndim else value
+    return float(value)
+
+
+def _plain(number: Any) -> Any:
+    return number.detach() if isinstance(number, Tensor) else number
+
+
+def _value(result: Partial) -> Any:
+    if result.peak is None or "total" not in result.sums:
+        return result.sums.get("total", result.peak)
+    return result.sums["total"].log().add_(result.peak)
+
+
+@dataclass
+class _Tape:
+    """Backward reaches each reduction first, which leaves its factors here, and the rows last.
+
+    So all the reductions of a loss, however they depend on each other, share the products of one walk.
+    """
+
     grid: Grid
-    backend: Backend
-
-    def positives(self, kind: Kind, scale: Number = 1.0, offset: Number = 0.0, **shape: float) -> Reduced:
-        return self._reduce(Sweep(kind, Side.POSITIVES, scale, offset, **shape))
-
-    def negatives(self, kind: Kind, scale: Number = 1.0, offset: Number = 0.0, **shape: float) -> Reduced:
-        return self._reduce(Sweep(kind, Side.NEGATIVES, scale, offset, **shape))
-
-    def _reduce(self, sweep: Sweep) -> Reduced:
-        grid = self.grid
-        if isinstance(sweep.offset, Tensor):
-            sweep.offset = sweep.offset.expand(len(grid.anchors))
-        # When the references need no gradient, the forward pass yields all of it and they are not kept.
-        one_pass = needs_grad(grid.anchors) and not needs_grad(grid.refs)
-        wanted = Wanted(one_pass, needs_grad(sweep.scale), needs_grad(sweep.offset), needs_grad(grid.refs))
-        value, members, active = _Reduce.apply(
-            self, sweep, wanted, grid.anchors, grid.refs, sweep.scale, sweep.offset
-        )
-        return Reduced(value, self._members(sweep.side) if members is None else members, active)
-
-    def _members(self, side: Side) -> Tensor:
-        grid = self.grid
-        if grid.classes is None:
-            return torch.full((len(grid.anchors),), len(grid.refs), device=grid.anchors.device)
-        return grid.classes.positives() if side is Side.POSITIVES else grid.classes.negatives()
+    walk: Walk | None  # None if forward has found the directions
+    wanted: tuple[bool, bool]
+    factors: dict[int, tuple[Any, Tensor]] = field(default_factory=dict)
 
 
 class _Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, pairs: Pairs, sweep: Sweep, wanted: Wanted, anchors: Tensor, refs: Tensor, *_: Number
-    ) -> Any:
-        swept = pairs.backend.forward(pairs.grid, sweep, wanted)
-        ctx.sweep, ctx.pairs, ctx.kept = sweep, pairs if wanted.backward else None, swept.kept
-        # The rows are saved so that autograd notices if they are changed in place.
-        rows = (swept.value, anchors, refs) if wanted.backward else ()
-        ctx.save_for_backward(swept.direction, swept.moment, swept.slope, *rows)
-        return swept.value, swept.members, swept.active
+    def forward(ctx: Any, pairs: Pairs, tape: _Tape, *arguments: Any) -> Any:
+        ctx.tape, (ctx.sweeps, local, merged, ctx.directions, _, *numbers) = tape, arguments
+        ctx.dims = [getattr(number, "ndim", 0) for number in numbers]
+        ctx.sums = [
+            {k: v for k, v in one.sums.items() if k != "total" or one.peak is not None} for one in merged
+        ]
+        ctx.boosts = [None] * len(merged)
+        if pairs.peers is not None:
+            # Each rank counts a share of a shared anchor's term, and is the only one to reach its own cells.
+            for number, (own, whole) in enumerate(zip(local, merged, strict=True)):
+                boost = (
+                    torch.ones_like(whole.sums["total"])
+                    if own.peak is None
+                    else (own.peak - whole.peak).exp_()
+                )
+                boost[len(boost) - pairs.shared :] *= pairs.peers.size
+                ctx.boosts[number] = boost
+        return tuple(map(_value, merged))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> Any:
+    def backward(ctx: Any, *upstreams: Tensor) -> Any:
         refuse_double_backward()
-        direction, moment, slope, *rows = ctx.saved_tensors
-        factor = upstream * ctx.sweep.scale
-        to_anchors, to_refs = None if direction is None else direction * factor[:, None], None
-        if rows:
-            swept = Swept(rows[0], kept=ctx.kept)
-            ctx.kept = None  # a second backward computes the tiles again
-            with torch.autocast(upstream.device.type, enabled=False):
-                to_anchors, to_refs = ctx.pairs.backend.backward(ctx.pairs.grid, ctx.sweep, swept, factor)
-        to_scale = None if moment is None else (upstream * moment).sum()
-        return None, None, None, to_anchors, to_refs, to_scale, None if slope is None else upstream * slope
+        gradients: list[Tensor | None] = []
+        for number, (sweep, sums, upstream) in enumerate(zip(ctx.sweeps, ctx.sums, upstreams, strict=True)):
+            upstream = upstream / sums["total"] if "total" in sums else upstream
+            for name, dims in zip(("moment", "slope"), ctx.dims[2 * number :], strict=False):
+                each = upstream * sums[name] if name in sums else None
+                gradients.append(each if each is None or dims else each.sum())
+            gain, boost = sweep.reduction.gain, ctx.boosts[number]
+            factors = upstream * gain if isinstance(gain, Tensor) or gain != 1 else upstream
+            source = ctx.directions[number] if ctx.tape.walk is None else sweep
+            if source is not None:
+                ctx.tape.factors[id(sweep)] = source, factors if boost is None else factors * boost
+        return *[None] * 7, *gradients
 
 
-def softplus(values: Tensor) -> Tensor:
-    """log(1 + exp), without the 2e-9 step that torch's softplus has at 20."""
-    return torch.logaddexp(values, values.new_zeros(()))
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tape: _Tape, anchors: Tensor, refs: Tensor | None, temperature: Any) -> Tensor:
+        ctx.tape = tape
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(anchors, None if tape.walk is None else refs)  # so that changes are noticed
+        return anchors.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> Any:
+        tape, _ = ctx.tape, ctx.saved_tensors
+        grid, factors = tape.grid, list(tape.factors.values())
+        tape.factors.clear()
+        with torch.autocast(grid.device.type, enabled=False):
+            if tape.walk is not None:
+                to_anchors, to_refs = tape.walk.backward(factors, tape.wanted)
+            else:
+                to_anchors, to_refs = _along_directions(grid, factors), None
+            moment = None
+            if to_anchors is not None:
+                moment = grid.projected(to_anchors, grid.left, ctx.needs_input_grad[3])
+            for rows, columns in grid.tiles if to_refs is not None and grid.score.normalized else ():
+                if rows.start == 0:
+                    grid.projected(to_refs[columns], grid.right(columns))
+        if moment is not None:  # scores are homogeneous in the anchors, and in one over the temperature
+            moment = moment / grid.temperature * (-0.5 if grid.refs is grid.anchors else -1)
+        return None, to_anchors, to_refs, moment
+
+
+def _along_directions(grid: Grid, factors: list[tuple[Tensor, Tensor]]) -> Tensor:
+    total = None
+    for direction, factor in factors:
+        factor = factor[:, None] if grid.left.factors is None else factor[:, None] * grid.left.factors
+        total = direction * factor if total is None else total.addcmul_(direction, factor)
+    return torch.zeros_like(grid.anchors, dtype=grid.dtype) if total is None else total

@@ -1,7 +1,8 @@
-"""Sweeps by the Triton kernels: their arguments, their grids, and the sum over their parts."""
+"""The walk by Triton kernels: their arguments, their grids, and the sum over their parts."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .blockwise import finish_logsumexp
-from .grid import Grid, Side
-from .metric import Metric
-from .sweep import Kind, Sweep, Swept, Wanted
-from .triton_kernels import sweep_forward, sweep_gradient
+from . import triton_kernels as kernels
+from .grid import Grid, Layout
+from .reductions import Hinge, LogSumExp, Partial, SelfWeighted, Softplus, Sum
+from .relations import Labels, Partners, Relation, Side
+from .walk import Sweep, Walk
 
 ONE_PASS_WIDTH = 256  # the widest gradient that a program can accumulate
 PROGRAMS_PER_PROCESSOR = 2
@@ -28,102 +29,209 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-@dataclass
-class TritonBackend:
-    """Multiplies in `operands`, the dtype of the user's embeddings, and accumulates in float32."""
+KINDS = {
+    LogSumExp: kernels.LOGSUMEXP,
+    SelfWeighted: kernels.CIRCLE,
+    Sum: kernels.SUM,
+    Hinge: kernels.HINGE,
+    Softplus: kernels.SOFTPLUS,
+}
 
-    operands: torch.dtype
 
-    def forward(self, grid: Grid, sweep: Sweep, wanted: Wanted) -> Swept:
-        anchors, width = grid.anchors.shape
-        one_pass, hinge = wanted.anchors and width <= ONE_PASS_WIDTH, sweep.kind is Kind.HINGE
-        shared, options = self._arguments(grid, sweep)
-        programs = _programs(grid, options, anchors, len(grid.refs))
-        sums = grid.anchors.new_empty(4, programs[1], anchors)
-        directions = grid.anchors.new_empty(programs[1], anchors, width) if one_pass else None
-        extras = {"SLOPE": wanted.offset or hinge, "MOMENT": wanted.scale}
-        self.launch(Launch(sweep_forward, programs, (*shared, sums, directions), options | extras))
+class Rows(NamedTuple):
+    """One side, as the kernels read it."""
 
-        peaks, parts = sums[0], sums[1:]
-        peak = peaks.amax(0)
-        if sweep.kind.exponential:
-            decay = (peaks - peak).exp_()
-            parts = parts * decay
-            directions = None if directions is None else directions.mul_(decay[..., None])
-        total, slope, moment = parts.sum(1)
-        out = Swept(
-            total.clone(),
-            active=parts[1].long().sum(0) if hinge else None,
-            direction=None if directions is None else directions.sum(0),
-            moment=moment if wanted.scale else None,
-            slope=slope if wanted.offset else None,
-        )
-        if sweep.kind.exponential:
-            finish_logsumexp(out, peak)
-        if wanted.anchors and not one_pass:
-            out.direction = self._gradient(grid, shared, options, (out.value, torch.ones_like(total)), True)
-        return out
+    rows: Tensor
+    scales: Tensor | None
+    squares: Tensor | None
+    labels: Tensor | None
 
-    def backward(self, grid: Grid, sweep: Sweep, swept: Swept, factor: Tensor) -> tuple[Tensor, Tensor]:
-        shared, options = self._arguments(grid, sweep)
-        upstream = swept.value.contiguous(), factor.contiguous()
-        to_anchors = self._gradient(grid, shared, options, upstream, True)
-        if grid.classes is not None and sweep.side is Side.POSITIVES:
-            # A class is numbered by its first anchor, so its number is where its anchors begin.
-            first = grid.classes.of_refs[grid.classes.ref_order]
-            end = torch.searchsorted(grid.classes.of_anchors, first, right=True)
-            shared = (*shared[:3], (grid.classes.ref_order, first, end), shared[4])
-        return to_anchors, self._gradient(grid, shared, options, upstream, False)
+
+class Direction(NamedTuple):
+    """Anchors against references. With labels, the anchors are sorted by them, and `order` says how."""
+
+    span: slice  # of the walk's anchors
+    order: Any
+    anchors: Rows  # whose labels number a class by its first anchor
+    refs: Rows
+    own: Tensor | None
+    runs: tuple[Any, Any, Any]  # an anchor's class is the references runs[0][runs[1][i] : runs[2][i]]
+
+
+class TritonWalk(Walk):
+    """Each reduction is one kernel that never writes a tile. A gradient that is too wide for a program to
+    hold is left to the plain walk, whose matrix products then serve all the reductions at once.
+    """
+
+    def __init__(self, grid: Grid, relation: Relation, must_list: bool = False) -> None:
+        self.given = relation
+        self.narrow = grid.anchors.shape[1] <= ONE_PASS_WIDTH
+        super().__init__(grid, relation)
+
+    def forward(self, sweeps: Sequence[Sweep]) -> list[Partial]:
+        if not self.grid.tiles:
+            return super().forward(sweeps)
+        results = []
+        for sweep in sweeps:
+            parts = {direction.span.start: self._reduce(sweep, direction) for direction in self._directions}
+            results.append(result := self._joined(sweep, parts))
+            sweep.peak = result.peak
+            if "direction" in sweep.wanted and not self.narrow:
+                result.sums["direction"] = self._direction_by_tiles(sweep)
+        return results
+
+    def backward(self, sweeps: Sequence[tuple[Sweep, Tensor]], wanted: Sequence[bool]) -> list[Any]:
+        grid = self.grid
+        if not self.narrow or not grid.tiles:
+            return super().backward(sweeps, wanted)
+        gradients = [
+            torch.zeros(len(rows), grid.anchors.shape[1], device=grid.device) for rows in self._sides
+        ]
+        for sweep, factors in sweeps:
+            for flipped, direction in enumerate(self._directions):
+                shared, options = self._arguments(sweep, direction)
+                peak = factors if sweep.peak is None else sweep.peak
+                upstream = tuple(
+                    values[direction.span][direction.order].contiguous() for values in (peak, factors)
+                )
+                gradients[flipped][direction.order] += self._gradient(shared, options, upstream, True)
+                if sweep.reduction.side is Side.POSITIVES:
+                    first = direction.refs.labels[direction.runs[0]]  # type: ignore[index]
+                    end = torch.searchsorted(direction.anchors.labels, first, right=True)  # type: ignore[arg-type]
+                    shared = (*shared[:3], (direction.runs[0], first.long(), end), shared[4])
+                gradients[1 - flipped] += self._gradient(shared, options, upstream, False)
+        for gradient, side in zip(gradients, self._operands, strict=True):
+            gradient *= 1 if side.factors is None else side.factors
+        return [gradients[0].add_(gradients[1]), None] if grid.refs is grid.anchors else gradients
 
     def launch(self, launch: Launch) -> None:
-        device = launch.arguments[0][0].device
+        device = self.grid.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             launch.kernel[launch.programs](*launch.arguments, **launch.options)
 
-    def _gradient(
-        self, grid: Grid, shared: tuple[Any, ...], options: dict[str, Any], upstream: Any, of_anchors: bool
-    ) -> Tensor:
-        held, others = (grid.anchors, grid.refs) if of_anchors else (grid.refs, grid.anchors)
-        blocks, parts = _programs(grid, options, len(held), len(others))
-        out = grid.anchors.new_empty(parts, *held.shape)
-        programs = blocks, parts, triton.cdiv(held.shape[1], options["COLUMNS"])
-        extras = {"HOLDS_ANCHORS": of_anchors}
-        self.launch(Launch(sweep_gradient, programs, (*shared, upstream, out), options | extras))
-        return out[0] if parts == 1 else out.sum(0)
+    @cached_property
+    def _operands(self) -> list[Any]:
+        grid = self.grid
+        return [
+            grid.measured(grid.anchors, grid.temperature),
+            grid.measured(grid.refs[:], unit=grid.score.unit_refs),
+        ]
 
-    def _arguments(self, grid: Grid, sweep: Sweep) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        # Rows are multiplied as given and normalised in the kernel. A queue is cast there too.
-        given_anchors, given_refs = grid.unnormalized
-        anchors = (grid.anchors if given_anchors is None else given_anchors).to(self.operands).contiguous()
-        refs = grid.refs if given_refs is None else given_refs
-        refs = (refs if grid.raw_refs else refs.to(self.operands)).contiguous()
-        anchor_scales, anchor_squares = _scales_and_squares(anchors, given_anchors is not None, grid.metric)
-        ref_scales, ref_squares = _scales_and_squares(refs, given_refs is not None, grid.metric)
-        classes, positives = grid.classes, False
-        labels: tuple[Tensor | None, ...] = None, None, None
-        walk: tuple[Tensor | None, ...] = None, None, None
-        if classes is not None:
-            positives = sweep.side is Side.POSITIVES
-            labels = classes.of_anchors.int(), classes.of_refs.int(), classes.own if positives else None
-            walk = (classes.ref_order, classes.first, classes.end) if positives else walk
-        like = grid.anchors
-        logit = _filled(like, (), sweep.scale), _filled(like, (len(like),), sweep.offset)
-        shared = (
-            (anchors, refs, len(anchors), len(refs)),
-            (anchor_scales, ref_scales, anchor_squares, ref_squares),
-            labels,
-            walk,
-            (*logit, float(sweep.gamma), float(sweep.gap)),
+    @property
+    def _sides(self) -> list[Tensor]:
+        return [operand.rows for operand in self._operands]
+
+    @cached_property
+    def _directions(self) -> list[Direction]:
+        grid, relation, labels = self.grid, self.given, [None, None]
+        numbers = torch.arange(max(grid.shape), device=grid.device)
+        if isinstance(relation, Labels):
+            labels = [relation.labels, relation.ref_labels]
+        elif isinstance(relation, Partners):
+            labels = [numbers[: grid.shape[0]] + relation.first, numbers[: grid.shape[1]]]
+        sides = [
+            Rows(
+                side.rows
+                if side.rows.element_size() <= grid.operands.itemsize
+                else side.rows.to(grid.operands),
+                None if side.factors is None else side.factors[:, 0],
+                side.squares()[:, 0] if grid.score.euclidean else None,
+                classes,
+            )
+            for side, classes in zip(self._operands, labels, strict=True)
+        ]
+        own = numbers[: grid.shape[0]] + grid.own if isinstance(grid.own, int) else grid.own
+        found = [_sorted(slice(0, grid.shape[0]), sides[0], sides[1], own)]
+        if grid.layout is Layout.BOTH:
+            found.append(_sorted(slice(grid.shape[0], grid.size), sides[1], sides[0], None))
+        return found
+
+    def _reduce(self, sweep: Sweep, direction: Direction) -> Partial:
+        (count, width), reduction = direction.anchors.rows.shape, sweep.reduction
+        shared, options = self._arguments(sweep, direction)
+        programs = _programs(self.grid.device, options, count, len(direction.refs.rows))
+        sums = torch.empty(4, programs[1], count, device=self.grid.device)
+        one_pass, hinge = "direction" in sweep.wanted and self.narrow, isinstance(reduction, Hinge)
+        directions = sums.new_empty(programs[1], count, width) if one_pass else None
+        extras = {"SLOPE": "slope" in sweep.wanted or hinge, "MOMENT": "moment" in sweep.wanted}
+        self.launch(Launch(kernels.sweep_forward, programs, (*shared, sums, directions), options | extras))
+
+        named = {"total": sums[1], "slope": sums[2], "moment": sums[3], "direction": directions}
+        parts = {
+            name: part
+            for name, part in named.items()
+            if name in {"total", *sweep.wanted} and part is not None
+        }
+        peaks = sums[0] if isinstance(reduction, LogSumExp) else None
+        result = reduction.merge(Partial(parts, peaks, {"active": sums[2].long()} if hinge else {}))
+        back = direction.order if isinstance(direction.order, slice) else direction.order.argsort()
+        if result.peak is not None:  # the peak's own term is 1, so this changes only anchors without cells
+            result.peak, result.sums["total"] = result.peak[back], result.sums["total"].clamp(min=1)
+        for values in (result.sums, result.counts):
+            values |= {name: each[back] for name, each in values.items()}
+        return result
+
+    def _gradient(
+        self, shared: tuple[Any, ...], options: dict[str, Any], upstream: Any, of_anchors: bool
+    ) -> Tensor:
+        held, others = shared[0][:2] if of_anchors else shared[0][1::-1]
+        programs = _programs(self.grid.device, options, len(held), len(others))
+        out = torch.empty(programs[1], *held.shape, device=self.grid.device)
+        extras = {"HOLDS_ANCHORS": of_anchors}
+        self.launch(Launch(kernels.sweep_gradient, programs, (*shared, upstream, out), options | extras))
+        return out.sum(0)
+
+    def _arguments(self, sweep: Sweep, direction: Direction) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        grid, reduction, (span, order, anchors, refs, own, runs) = self.grid, sweep.reduction, direction
+        positives = reduction.side is Side.POSITIVES
+        gain, offset = (
+            number.expand(shape)
+            if isinstance(number, Tensor)
+            else torch.full(shape, number, device=grid.device)
+            for number, shape in ((reduction.gain, ()), (reduction.offset, (grid.size,)))
         )
-        tf32 = self.operands == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return shared, _tiling(anchors, refs) | {
-            "KIND": int(sweep.kind),
+        gamma = abs(reduction.gain) if isinstance(reduction, SelfWeighted) else 1
+        shape = float(gamma), float(getattr(reduction, "gap", min(getattr(reduction, "cap", 0), 1e30)))
+        shared = (
+            (anchors.rows, refs.rows, len(anchors.rows), len(refs.rows)),
+            (anchors.scales, refs.scales, anchors.squares, refs.squares),
+            (anchors.labels, refs.labels, own if positives else None),
+            runs if positives else (None, None, None),
+            (gain.float(), offset[span][order].float().contiguous(), *shape),
+        )
+        tf32 = grid.operands == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return shared, _tiling(anchors.rows, refs.rows) | {
+            "KIND": KINDS[type(reduction)].value,
             "POSITIVES": positives,
-            "POWER": grid.metric.power or 0,
-            "WIDTH": anchors.shape[1],
-            "DTYPE": OPERAND_TYPES[self.operands],
+            "POWER": grid.score.power or 0,
+            "WIDTH": anchors.rows.shape[1],
+            "DTYPE": OPERAND_TYPES[grid.operands],
             "PRECISION": "tf32" if tf32 else "ieee",
         }
+
+
+def _sorted(span: slice, anchors: Rows, refs: Rows, own: Tensor | None) -> Direction:
+    """So that the positives of neighbouring anchors lie side by side. Unmatched references come last."""
+    order: Any = slice(None)
+    runs: Any = None, None, None
+    if anchors.labels is not None and refs.labels is not None:
+        labels, order = anchors.labels.sort(stable=True)
+        classes = torch.searchsorted(labels, labels, out_int32=True)
+        nearest = torch.searchsorted(labels, refs.labels.contiguous(), out_int32=True).clamp_(
+            max=len(labels) - 1
+        )
+        refs = refs._replace(labels=nearest.masked_fill_(labels[nearest] != refs.labels, len(labels)))
+        ordered, ref_order = nearest.sort(stable=True)
+        runs = (
+            ref_order,
+            torch.searchsorted(ordered, classes),
+            torch.searchsorted(ordered, classes, right=True),
+        )
+        anchors = Rows(*(None if part is None else part[order] for part in anchors[:3]), classes)  # type: ignore[arg-type]
+    anchors, refs = (
+        Rows(*(None if part is None else part.contiguous() for part in side)) for side in (anchors, refs)
+    )  # type: ignore[arg-type]
+    return Direction(span, order, anchors, refs, None if own is None else own[order], runs)
 
 
 def _tiling(anchors: Tensor, refs: Tensor) -> dict[str, Any]:
@@ -136,31 +244,11 @@ def _tiling(anchors: Tensor, refs: Tensor) -> dict[str, Any]:
     return {"HELD": held, "STEP": step, "COLUMNS": columns, "num_warps": warps, "num_stages": 2}
 
 
-def _programs(grid: Grid, options: dict[str, Any], held: int, others: int) -> tuple[int, int]:
+def _programs(device: torch.device, options: dict[str, Any], held: int, others: int) -> tuple[int, int]:
     """How many blocks of held rows there are, and into how many parts each one's walk is split."""
-    device, blocks = grid.anchors.device, triton.cdiv(held, options["HELD"])
+    blocks = triton.cdiv(held, options["HELD"])
     processors = INTERPRETER_PROCESSORS
     if device.type == "cuda":
         processors = torch.cuda.get_device_properties(device).multi_processor_count
     wanted = PROGRAMS_PER_PROCESSOR * processors // blocks
     return blocks, max(1, min(wanted, triton.cdiv(others, options["STEP"])))
-
-
-def _scales_and_squares(
-    rows: Tensor, normalized: bool, metric: Metric
-) -> tuple[Tensor | None, Tensor | None]:
-    """What normalises each row, and its squared length after that, as far as the metric needs them."""
-    if not normalized and not metric.euclidean:
-        return None, None
-    norms = torch.linalg.vector_norm(
-        rows, dim=1, dtype=torch.promote_types(rows.dtype, torch.float32)
-    ).float()
-    # A zero row needs no scale, and one of 1e12 would swamp the other weights of its tile in float16.
-    scales = torch.where(norms > 0, norms.clamp(min=1e-12), 1).reciprocal_() if normalized else None
-    if not metric.euclidean:
-        return scales, None
-    return scales, (norms if scales is None else norms * scales).square_()
-
-
-def _filled(like: Tensor, shape: tuple[int, ...], value: float | Tensor) -> Tensor:
-    return value.detach().contiguous() if isinstance(value, Tensor) else like.new_full(shape, value)

@@ -9,15 +9,9 @@ anchors still fill the device, and the caller adds up the parts.
 import triton
 import triton.language as tl
 
-from . import grid, sweep
-
-LOGSUMEXP = tl.constexpr(int(sweep.Kind.LOGSUMEXP))
-CIRCLE = tl.constexpr(int(sweep.Kind.CIRCLE))
-SUM = tl.constexpr(int(sweep.Kind.SUM))
-HINGE = tl.constexpr(int(sweep.Kind.HINGE))
-SOFTPLUS_CAP = tl.constexpr(sweep.SOFTPLUS_CAP)
-MASKED = tl.constexpr(grid.MASKED)
-NOTHING = tl.constexpr(grid.NOTHING)
+LOGSUMEXP, CIRCLE, SUM, HINGE, SOFTPLUS = map(tl.constexpr, range(5))
+MASKED = tl.constexpr(-1e35)
+NOTHING = tl.constexpr(-1e30)  # the log-sum-exp of no cells
 SLAB = tl.constexpr(64)  # the columns multiplied at a time, when a whole row does not fit in a program
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -31,6 +25,18 @@ def _as_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         operand = values.to(DTYPE)
     return operand
+
+
+@triton.jit
+def _nearest_tf32(values: tl.tensor) -> tl.tensor:
+    return ((values.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "tf32":  # tl.dot would cut the operands short, which shrinks every product
+        left, right = _nearest_tf32(left), _nearest_tf32(right)
+    return tl.dot(left, right, total, input_precision=PRECISION)
 
 
 @triton.jit
@@ -90,7 +96,7 @@ def _wide_products(
         columns = left + tl.arange(0, SLAB)
         x_slab = _load(x, x_rows, x_valid, columns, WIDTH, DTYPE)
         y_slab = _load(y, y_rows, y_valid, columns, WIDTH, DTYPE)
-        products = tl.dot(x_slab, tl.trans(y_slab), products, input_precision=PRECISION)
+        products = _dot(x_slab, tl.trans(y_slab), products, PRECISION)
     return products
 
 
@@ -158,8 +164,8 @@ def _terms(
         terms = logits * slopes
     else:
         uncapped = tl.maximum(logits, 0.0) + _log1p_exp_negative(logits)
-        headroom = SOFTPLUS_CAP - uncapped
-        terms = tl.where(counted, tl.minimum(uncapped, SOFTPLUS_CAP) - _log1p_exp_negative(headroom), 0.0)
+        headroom = gap - uncapped
+        terms = tl.where(counted, tl.minimum(uncapped, gap) - _log1p_exp_negative(headroom), 0.0)
         slopes = tl.where(counted, _sigmoid(logits) * _sigmoid(headroom), 0.0)
     return terms, slopes
 
@@ -190,7 +196,7 @@ def _pull(
         weights = rounded.to(tl.float32) * unit
     else:
         rounded = _as_operand(weights, DTYPE)
-        gradient = tl.dot(rounded, others, gradient, input_precision=PRECISION)
+        gradient = _dot(rounded, others, gradient, PRECISION)
         weights = rounded.to(tl.float32)
     if POWER != 0:  # from the rounded weights, so that the two pulls still cancel between close rows
         inward += tl.sum(weights if scales is None else weights / scales, 1)
@@ -212,7 +218,7 @@ def sweep_forward(
     metric: tl.tuple,  # anchor_scales, ref_scales, anchor_squares, ref_squares: each a vector or None
     labels: tl.tuple,  # anchor_classes, ref_classes, own: likewise
     walk: tl.tuple,  # ref_order, first, end: likewise
-    logit: tl.tuple,  # scale (0-dim), offset (B,), gamma, gap
+    logit: tl.tuple,  # scale (0-dim), offset (B,), gamma, gap (or a softplus's cap)
     sums: tl.tensor,  # out (4, parts, B): peak, total, slope, moment
     direction: tl.tensor,  # out (parts, B, WIDTH), or None
     KIND: tl.constexpr,
@@ -249,7 +255,7 @@ def sweep_forward(
         r = _rows_at(ref_order, places, r_valid)
         if WIDTH <= COLUMNS:
             others = _load(refs, r, r_valid, columns, WIDTH, DTYPE)
-            products = tl.dot(held, tl.trans(others), input_precision=PRECISION)
+            products = _dot(held, tl.trans(others), None, PRECISION)
         else:
             products = _wide_products(anchors, a, a_valid, refs, r, r_valid, WIDTH, DTYPE, PRECISION)
         closeness, counted = _cells(
@@ -307,7 +313,7 @@ def sweep_gradient(
     walk: tl.tuple,
     logit: tl.tuple,
     upstream: tl.tuple,  # value (B,), factor (B,)
-    out: tl.tensor,  # out (parts, held rows, WIDTH); the third grid axis walks over its columns
+    out: tl.tensor,  # out (parts, held rows, WIDTH)
     KIND: tl.constexpr,
     POSITIVES: tl.constexpr,
     POWER: tl.constexpr,
@@ -326,7 +332,7 @@ def sweep_gradient(
     x_places = tl.program_id(0).to(tl.int64) * HELD + tl.arange(0, HELD)
     x_valid = x_places < x_count
     x_rows = x_places if HOLDS_ANCHORS else _rows_at(ref_order, x_places, x_valid)
-    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.arange(0, COLUMNS)
     held = _load(x, x_rows, x_valid, columns, WIDTH, DTYPE)
     scale = tl.load(logit[0])
 
@@ -338,10 +344,7 @@ def sweep_gradient(
         y_valid = y_places < stop
         y_rows = _rows_at(ref_order, y_places, y_valid) if HOLDS_ANCHORS else y_places
         others = _load(y, y_rows, y_valid, columns, WIDTH, DTYPE)
-        if WIDTH <= COLUMNS:
-            products = tl.dot(held, tl.trans(others), input_precision=PRECISION)
-        else:
-            products = _wide_products(x, x_rows, x_valid, y, y_rows, y_valid, WIDTH, DTYPE, PRECISION)
+        products = _dot(held, tl.trans(others), None, PRECISION)
         if HOLDS_ANCHORS:
             a, a_valid, r, r_valid = x_rows[:, None], x_valid[:, None], y_rows[None, :], y_valid[None, :]
         else:

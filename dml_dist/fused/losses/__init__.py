@@ -1,1 +1,1 @@
-"""One function for each fused loss. Its arguments are named after the attributes of pml's class."""
+"""One function for each fused loss. They give pml's float64 results, quirks included, in any dtype."""

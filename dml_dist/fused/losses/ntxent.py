@@ -1,10 +1,19 @@
-from ..pairs import Number, Outcome, Pairs, Terms
-from ..sweep import Kind
+import math
+
+import torch
+
+from ...base.autograd import Number
+from ..pairs import Outcome, Pairs, Terms
+from ..reductions import LogSumExp, Softplus
+from ..relations import Side
+
+# pml adds the smallest float to the softmax, which caps a term. This is the cap in float64.
+CAP = -math.log(torch.finfo(torch.float64).tiny)
 
 
 def ntxent(pairs: Pairs, temperature: Number) -> Outcome:
     """For each positive pair: softplus(log-sum-exp of the anchor's negative logits - the pair's logit)."""
-    negatives = pairs.negatives(Kind.LOGSUMEXP, 1 / temperature)
-    positives = pairs.positives(Kind.SOFTPLUS, -1 / temperature, negatives.value)
-    count = positives.members.sum()
-    return Outcome({"loss": Terms(positives.value.sum(), count)}, count, negatives.members.sum())
+    pairs = pairs.over(temperature)
+    (negatives,) = pairs.reduce(LogSumExp(Side.NEGATIVES))
+    (positives,) = pairs.reduce(Softplus(Side.POSITIVES, -1.0, negatives.value, cap=CAP))
+    return Outcome({"loss": Terms(positives.value, positives.members)}, positives.members, negatives.members)

@@ -1,82 +1,114 @@
-"""All triplets without listing them.
+"""All triplets, or those whose gap lies in a window, without listing them.
 
-A triplet is violated when its negative is closer than its positive less the margin. With an anchor's
-positives sorted, one binary search tells how many of them a negative violates, and a histogram of the
-answers tells how many negatives violate each positive. The loss is linear in closeness, with those counts
-as weights.
+A triplet's gap is its positive's score less its negative's, and it is violated if that is below the margin.
+With an anchor's positives sorted, binary searches tell which run of them a negative violates, and a histogram
+of the answers tells how many negatives violate each positive. The loss is linear in the scores, with those
+counts as weights.
 """
 
-from collections.abc import Iterator
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...eager import needs_grad, with_gradients
-from ..grid import NOTHING, Grid
-from ..pairs import Number, Outcome, Pairs, Terms
+from ...base.autograd import GradientSums, Number
+from ..grid import Layout, spans
+from ..pairs import Outcome, Pairs, Terms
+from ..reductions import Partial, Reduction, Sum
+from ..relations import MASKED, Band, Cells, Labels, Side
+
+Window = tuple[float, float]  # low < gap <= high
+ANY_GAP = -math.inf, math.inf
 
 
-def triplet_margin(pairs: Pairs, margin: Number) -> Outcome:
-    grid = pairs.grid
-    gradients = [torch.zeros_like(rows) if needs_grad(rows) else None for rows in (grid.anchors, grid.refs)]
-    total = grid.anchors.new_zeros((), dtype=torch.float64)  # the two sides' sums nearly cancel
-    counts = torch.zeros(2, dtype=torch.int64, device=total.device)
+@dataclass
+class Violations(Reduction):
+    """The negatives' scores, each times the number of `positives` (ascending) that it violates."""
+
+    positives: Any = None
+    margin: Number = 0.0
+    window: Window = ANY_GAP
+
+    def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
+        scores, positives = self.logits(cells)[0].contiguous(), self.positives[cells.anchors]
+        low, high = self.window
+        ends, counts = torch.searchsorted(positives - self.margin, scores), {}
+        if high < math.inf:
+            chosen = torch.searchsorted(positives - high, scores, right=True)
+            ends, counts["chosen"] = torch.minimum(ends, chosen), chosen.sum(1)
+        ones = ends.new_ones(()).expand_as(ends)
+        counts["ends"] = ends.new_zeros(len(ends), positives.shape[1] + 1).scatter_add_(1, ends, ones)
+        if low > -math.inf:
+            starts = torch.searchsorted(positives - low, scores, right=True)
+            counts["passed over"] = (starts if high == math.inf else torch.minimum(starts, chosen)).sum(1)
+            starts.clamp_(max=ends)
+            counts["ends"].scatter_add_(1, starts, -ones)
+            ends -= starts
+        slopes = ends.to(scores.dtype)
+        return Partial({"total": torch.linalg.vecdot(slopes, scores)}, counts=counts), slopes
+
+
+def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Outcome:
+    """The positives of a block of anchors are held at once, so large classes make several blocks."""
+    grid, relation = pairs.walk.grid, pairs.walk.relation
+    height = grid.shape[0]
+    if len(grid.tiles) > 1 and not relation.lists_positives:
+        assert isinstance(relation, Labels)
+        height = max(1, grid.sizes.cells // 2 // max(1, int(relation.matches(grid).max())))
+        pairs = _part(pairs, slice(0, grid.shape[0])) if height >= grid.shape[0] else pairs
+    if height >= grid.shape[0]:
+        return _outcome(pairs, margin, window)
+    sums, counts = GradientSums([pairs.anchors, pairs.refs, margin]), []
+    pairs = replace(pairs, anchors=sums.leaves[0], refs=sums.leaves[1])
+    for rows in spans(grid.shape[0], height):
+        terms, *sides = _outcome(_part(pairs, rows), sums.leaves[2], window)
+        sums.add({"loss": terms["loss"].total.sum()})
+        counts.append([*terms["loss"][1:], *sides])
+    size, nonzero, *sides = (torch.cat(numbers) for numbers in zip(*counts, strict=True))
+    total: Any = sums.totals()["loss"]
+    return Outcome({"loss": Terms(total, size, nonzero)}, *sides)
+
+
+def _outcome(pairs: Pairs, margin: Number, window: Window) -> Outcome:
     with torch.no_grad():
-        for rows, first, end in _anchor_blocks(grid):
-            _add_block(grid, rows, first, end, margin, total, counts, gradients)
-    triplets, violated = counts
-    linear = with_gradients(total.to(grid.anchors.dtype), [grid.anchors, grid.refs], gradients)
-    return Outcome({"loss": Terms(linear + margin * violated.to(linear.dtype), triplets, violated)})
+        ((_, cells),) = pairs.walk.cells(Side.POSITIVES, pairs.band)
+        scores = cells.scores if cells.dropped is None else cells.scores.sub(cells.dropped, alpha=MASKED)
+        ascending, order = scores.sort(1)
+    limit = margin.detach() if isinstance(margin, Tensor) else margin
+    (negatives,) = pairs.reduce(Violations(Side.NEGATIVES, positives=ascending, margin=limit, window=window))
+    running = negatives.counts["ends"].cumsum(1)
+    violators = running[:, -1:] - running[:, :-1]
+    weights = torch.empty_like(scores).scatter_(1, order, violators.to(scores.dtype))
+    (positives,) = pairs.reduce(Sum(Side.POSITIVES, weights=weights))
+    violated, chosen = violators.sum(1), negatives.counts.get("chosen")
+    if chosen is None:
+        chosen = _whole(positives.members) * _whole(negatives.members)
+    if "passed over" in negatives.counts:
+        chosen = chosen - negatives.counts["passed over"]
+    total = negatives.value - positives.value + margin * violated.to(scores.dtype)
+    return Outcome({"loss": Terms(total, chosen, violated)}, positives.members, negatives.members)
 
 
-def _anchor_blocks(grid: Grid) -> Iterator[tuple[slice, int, int]]:
-    """As many anchors at a time as leave room for all their positives at once."""
-    assert grid.classes is not None
-    first, end = torch.stack([grid.classes.first, grid.classes.end]).tolist()
-    start, room = 0, 2 * grid.blocks.rows * grid.blocks.columns
-    while start < len(first):
-        size = min(grid.blocks.rows, len(first) - start)
-        while size > 1 and size * (end[start + size - 1] - first[start]) > room:
-            size //= 2
-        if end[start + size - 1] > first[start]:
-            yield slice(start, start + size), first[start], end[start + size - 1]
-        start += size
+def _whole(count: Any) -> Any:
+    return count.long() if isinstance(count, Tensor) else count
 
 
-def _add_block(
-    grid: Grid,
-    rows: slice,
-    first: int,
-    end: int,
-    margin: Number,
-    total: Tensor,
-    counts: Tensor,
-    gradients: list[Tensor | None],
-) -> None:
-    closeness = grid.anchors.new_empty(rows.stop - rows.start, end - first)
-    for tile, part in zip(
-        grid.positive_tiles(rows, first, end), closeness.split(grid.blocks.columns, dim=1), strict=True
-    ):
-        torch.neg(tile.masked(tile.closeness.neg_()), out=part)  # dropped cells sort last
-    positives = (closeness < -NOTHING).sum(1)
-    farthest_first, places = closeness.topk(int(positives.max()), dim=1, largest=False)
-    limits = farthest_first - margin
-
-    histogram = positives.new_zeros(len(limits), limits.shape[1] + 1)
-    for tile in grid.negative_tiles([rows]):
-        violated = torch.searchsorted(limits, tile.masked(tile.closeness.clone()))
-        histogram.scatter_add_(1, violated, violated.new_ones(()).expand_as(violated))
-        counts[0] += (positives * tile.members()).sum()
-        weights = violated.to(closeness.dtype)
-        total += torch.linalg.vecdot(weights, tile.closeness).sum(dtype=total.dtype)
-        grid.push(tile, weights, *gradients)
-
-    violators = histogram.sum(1, keepdim=True) - histogram.cumsum(1)[:, :-1]
-    counts[1] += violators.sum()
-    total -= (violators * farthest_first.to(total.dtype)).sum()
-    if any(gradient is not None for gradient in gradients):
-        weights = torch.zeros_like(closeness).scatter_(1, places, -violators.to(closeness.dtype))
-        for tile, part in zip(
-            grid.positive_tiles(rows, first, end), weights.split(grid.blocks.columns, dim=1), strict=True
-        ):
-            grid.push(tile, part, *gradients)
+def _part(pairs: Pairs, rows: slice) -> Pairs:
+    relation, own, band = pairs.relation, pairs.own, pairs.band
+    assert isinstance(relation, Labels)
+    part = replace(
+        pairs,
+        anchors=pairs.anchors[rows],
+        relation=Labels(relation.labels[rows], relation.ref_labels),
+        layout=Layout.ROWS,
+        own=own + rows.start if isinstance(own, int) else None if own is None else own[rows],
+        band=None,
+        must_list=True,
+    )
+    if band is None:
+        return part
+    judge = replace(part, score=band.judge.grid.score).walk
+    limits: Any = band.positives_below, band.negatives_above
+    return replace(part, band=Band(judge, *(limit[rows] for limit in limits)))

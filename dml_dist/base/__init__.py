@@ -1,0 +1,1 @@
+"""What every layer may use: argument checks, autograd helpers and random state."""

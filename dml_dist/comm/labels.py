@@ -1,0 +1,27 @@
+"""Labels whose types differ between the ranks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..base.checks import LABEL_TYPES, NO_LABELS
+from ..errors import RankMismatchError
+from .absence import name_ranks
+from .channel import Channel
+
+
+def reconciled(channel: Channel, name: str, labels: Tensor, types: Sequence[float]) -> Tensor:
+    """`labels` in a dtype that holds every rank's. Empty labels have no say: `[]` has no type."""
+    if labels.dtype == torch.bool:
+        return labels
+    ranks_of: dict[torch.dtype, list[int]] = {}
+    for rank, code in zip(channel.ranks, types, strict=True):
+        if code != NO_LABELS:
+            ranks_of.setdefault(LABEL_TYPES[int(code)], []).append(rank)
+    if len(ranks_of) <= 1:
+        return labels.to(next(iter(ranks_of), torch.int64))
+    if torch.int64 not in ranks_of:
+        return labels.to(torch.float64 if torch.float64 in ranks_of else torch.float32)
+    sides = ", but ".join(f"{dtype} on {name_ranks(ranks)}" for dtype, ranks in ranks_of.items())
+    raise RankMismatchError(f"{channel.call}: the ranks disagree. {name} dtype: {sides}.")

@@ -1,0 +1,249 @@
+"""Which cells of the grid are positives, which are negatives, and which are left out."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .grid import Grid, Layout
+
+# Masks are floats, added or multiplied in: on a CPU that is many times faster than masked_fill.
+MASKED = -1e30
+LISTED_SHARE = 32  # positives are listed if no anchor has more than one in this many references
+
+
+class Side(Enum):
+    POSITIVES = 0
+    NEGATIVES = 1
+
+
+class Cells(NamedTuple):
+    """Some of the scores of a run of anchors, on one side."""
+
+    anchors: slice
+    scores: Tensor
+    dropped: Tensor | None = None  # 1 where a cell does not count. A negative may be MASKED instead
+
+
+class Split(NamedTuple):
+    """A tile's scores, by side. Positives are masked in the tile, or else taken out of it and `listed`."""
+
+    scores: Tensor
+    not_negative: Tensor | None = None
+    not_positive: Tensor | None = None
+    listed: Tensor | None = None
+
+
+class Relation:
+    """Every reference is a negative."""
+
+    lists_positives = False
+
+    def arranged(self, grid: Grid, must_list: bool = False) -> "Relation":
+        """This relation in the form that is cheapest on `grid`."""
+        return self
+
+    def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
+        return Split(scores)
+
+    def members(self, grid: Grid, side: Side) -> Tensor | int:
+        """The cells of each anchor. An integer counts the references of all ranks."""
+        return 0
+
+    def listed(self, grid: Grid, parts: list[Tensor]) -> Cells:
+        """All the positives side by side, from what `split` took out of each tile."""
+        raise NotImplementedError
+
+    def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:
+        """Add values that are laid out like the listed positives to their cells of `tile`."""
+        raise NotImplementedError
+
+    def slots(self, grid: Grid) -> Tensor:
+        """The reference in each listed cell."""
+        raise NotImplementedError
+
+
+@dataclass
+class Partners(Relation):
+    """Anchor i's only positive is reference `first + i`."""
+
+    first: int
+    lists_positives = True
+
+    def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
+        diagonal = scores.diagonal(self.first + rows.start - columns.start)
+        listed = diagonal.clone()
+        diagonal.fill_(MASKED)
+        return Split(scores, listed=listed)
+
+    def members(self, grid: Grid, side: Side) -> int:
+        return 1 if side is Side.POSITIVES else grid.shape[1] - 1
+
+    def listed(self, grid: Grid, parts: list[Tensor]) -> Cells:
+        scores = (
+            parts[0] if len(parts) == 1 else torch.cat([grid.anchors.new_empty(0).to(grid.dtype), *parts])
+        )
+        anchors, references = grid.shape
+        if grid.layout is not Layout.BOTH or anchors == references:
+            scores = torch.cat([scores, scores]) if grid.layout is Layout.BOTH else scores
+            return Cells(slice(0, grid.size), scores[:, None])
+        margins, none = (self.first, references - self.first - anchors), torch.zeros_like(scores)
+        dropped = torch.cat([none, pad(none, margins, value=1)])
+        return Cells(
+            slice(0, grid.size), torch.cat([scores, pad(scores, margins)])[:, None], dropped[:, None]
+        )
+
+    def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:
+        diagonal = tile.diagonal(self.first + rows.start - columns.start)
+        start = max(rows.start, columns.start - self.first)
+        for first in (start, grid.shape[0] + self.first + start) if grid.layout is Layout.BOTH else (start,):
+            diagonal.add_(listed[first : first + len(diagonal), 0])
+
+    def slots(self, grid: Grid) -> Tensor:
+        return torch.arange(self.first, self.first + grid.shape[0], device=grid.device)[:, None]
+
+
+class Labels(Relation):
+    """Positives share the anchor's label, and its own copy is left out. Labels keep their own dtype."""
+
+    def __init__(self, labels: Tensor, ref_labels: Tensor) -> None:
+        same_type = labels.dtype == ref_labels.dtype
+        self.labels, self.ref_labels = (part if same_type else part.double() for part in (labels, ref_labels))
+        self._matches: Tensor | None = None
+
+    def arranged(self, grid: Grid, must_list: bool = False) -> Relation:
+        # Listing asks for the size of the largest class, which would make a GPU wait.
+        if grid.shape[0] * grid.shape[1] <= grid.sizes.unlisted and len(grid.tiles) <= 1:
+            return self
+        if not must_list and (not grid.anchors.is_cpu or 0 in grid.shape):
+            return self
+        runs = [class_runs(*pair) for pair in self._directions(grid)]
+        self._matches = torch.cat([count for _, _, count in runs])
+        longest = max(1, int(self._matches.max()))
+        fits = is_sparse(longest, grid) and longest * grid.size <= grid.sizes.cells
+        return Listed(self, grid, runs, longest) if fits or must_list else self
+
+    def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
+        same = torch.eq(self.labels[rows, None], self.ref_labels[columns], out=torch.empty_like(scores))
+        if len(grid.tiles) == 1 and grid.layout is not Layout.BOTH:
+            self._matches = same.sum(1)
+        others = 1 - same
+        grid.add_to_own(others, rows, columns, 1)
+        return Split(scores, same, others)
+
+    def matches(self, grid: Grid) -> Tensor:
+        """For each anchor, the references with its label."""
+        if self._matches is None:
+            self._matches = torch.cat([class_runs(*pair)[2] for pair in self._directions(grid)])
+        return self._matches
+
+    def members(self, grid: Grid, side: Side) -> Tensor:
+        matches, (anchors, references) = self.matches(grid), grid.shape
+        if side is Side.POSITIVES:
+            copies = (grid.own >= 0).long() if isinstance(grid.own, Tensor) else int(grid.own is not None)
+            return matches - copies
+        if grid.layout is Layout.BOTH:
+            return torch.cat([references - matches[:anchors], anchors - matches[anchors:]])
+        return references - matches
+
+    def _directions(self, grid: Grid) -> list[tuple[Tensor, Tensor]]:
+        return [(self.labels, self.ref_labels), (self.ref_labels, self.labels)][
+            : 1 + (grid.layout is Layout.BOTH)
+        ]
+
+
+class Listed(Relation):
+    """Labels with few positives: they are read out of each tile by index, and no mask is made."""
+
+    lists_positives = True
+
+    def __init__(self, source: Labels, grid: Grid, runs: list[tuple[Tensor, ...]], longest: int) -> None:
+        self.source, steps = source, torch.arange(longest, device=grid.device)
+        self._slots = torch.cat(
+            [pad(order, (0, longest))[first[:, None] + steps] for order, first, _ in runs]
+        )
+        present = steps < source.matches(grid)[:, None]
+        own: Any = grid.own
+        own = torch.arange(own, own + grid.size, device=grid.device) if isinstance(own, int) else own
+        self.dropped = (~present if own is None else ~present | (self._slots == own[:, None])).to(grid.dtype)
+
+        (self.places,) = torch.where(present.view(-1))
+        rows, columns = self.places // longest, self._slots.view(-1)[self.places]
+        if grid.layout is Layout.BOTH:
+            mirrored = rows >= grid.shape[0]
+            rows, columns = columns.where(mirrored, rows), (rows - grid.shape[0]).where(mirrored, columns)
+        elif grid.layout is Layout.SYMMETRIC:
+            mirrored = rows // grid.height > columns // grid.width
+            rows, columns = columns.where(mirrored, rows), rows.where(mirrored, columns)
+        # Tiles are walked column block by column block, and the cells are put in the same order.
+        tiles, order = (columns // grid.width * len(grid.row_spans) + rows // grid.height).sort(stable=True)
+        self.places, rows, columns = self.places[order], rows[order], columns[order]
+        widths = (grid.shape[1] - columns + columns % grid.width).clamp_(max=grid.width)
+        cells = rows % grid.height * widths + columns % grid.width
+        counts = tiles.bincount(minlength=len(grid.row_spans) * -(-grid.shape[1] // grid.width)).tolist()
+        self.by_tile = list(zip(cells.split(counts), self.places.split(counts), strict=True))
+
+    def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
+        cells, _ = self._of_tile(grid, rows, columns)
+        listed = scores.view(-1).index_select(0, cells)
+        scores.view(-1).index_fill_(0, cells, MASKED)
+        return Split(scores, listed=listed)
+
+    def members(self, grid: Grid, side: Side) -> Tensor:
+        return self.source.members(grid, side)
+
+    def listed(self, grid: Grid, parts: list[Tensor]) -> Cells:
+        scores = torch.zeros_like(self.dropped)
+        scores.view(-1).index_copy_(0, self.places, torch.cat(parts))
+        return Cells(slice(0, grid.size), scores, self.dropped)
+
+    def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:
+        cells, places = self._of_tile(grid, rows, columns)
+        tile.view(-1).index_add_(0, cells, listed.view(-1).index_select(0, places))
+
+    def slots(self, grid: Grid) -> Tensor:
+        return self._slots
+
+    def _of_tile(self, grid: Grid, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
+        return self.by_tile[columns.start // grid.width * len(grid.row_spans) + rows.start // grid.height]
+
+
+def is_sparse(positives: int, grid: Grid) -> bool:
+    return positives == 1 or positives * LISTED_SHARE <= grid.shape[1]
+
+
+def class_runs(labels: Tensor, ref_labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """(order, first, count): anchor i's class is the references order[first[i] : first[i] + count[i]]."""
+    labels, ref_labels, matched = labels.contiguous(), ref_labels.contiguous(), None
+    if labels.is_cpu and 0 < 4 * len(labels) < len(ref_labels):  # most of a queue need not be sorted
+        ordered = labels.sort().values
+        nearest = torch.searchsorted(ordered, ref_labels, out_int32=True).clamp_(max=len(labels) - 1)
+        (matched,) = torch.where(ordered.index_select(0, nearest) == ref_labels)
+        ref_labels = ref_labels[matched]
+    ordered, order = ref_labels.sort(stable=True)
+    first = torch.searchsorted(ordered, labels)
+    count = torch.searchsorted(ordered, labels, right=True) - first
+    return order if matched is None else matched[order], first, count
+
+
+@dataclass
+class Band:
+    """A miner's choice: of each anchor's cells, those on the hard side of its limits, by `judge`'s scores."""
+
+    judge: Any  # a Walk over the same rows, maybe under another score
+    positives_below: Tensor | None = None
+    negatives_above: Tensor | None = None
+    negatives_up_to: Tensor | None = None
+
+    def narrowed(self, side: Side, cells: Cells, judged: Tensor) -> Cells:
+        tests = [(torch.le, self.negatives_above), (torch.gt, self.negatives_up_to)]
+        for fails, limits in [(torch.ge, self.positives_below)] if side is Side.POSITIVES else tests:
+            if limits is not None:
+                outside = fails(judged, limits[cells.anchors, None], out=torch.empty_like(judged))
+                cells = cells._replace(
+                    dropped=outside if cells.dropped is None else outside.clamp_(min=cells.dropped)
+                )
+        return cells

@@ -1,0 +1,1 @@
+"""What a loss computes, as the pipeline sees it, and the losses of our own. No pml, no collectives."""

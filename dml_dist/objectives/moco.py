@@ -1,0 +1,41 @@
+"""The InfoNCE of Momentum Contrast: a query's own key against the queue."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ..base.autograd import Number
+from ..fused.pairs import as_number
+from ..fused.reductions import LogSumExp, softplus
+from ..fused.relations import Relation, Side
+from ..fused.score import Score
+from .objective import Batch, Objective, Route, Tally
+
+TO_UNIT_ROWS = Score(normalized=True, unit_refs=True)
+
+
+class MoCo(Objective):
+    """Of "queries", and "keys" that are normalised already."""
+
+    name = "InfoNCE"
+    gathered = ("keys",)
+
+    def __init__(self, route: Route, temperature: Number) -> None:
+        self.route, self.learned = route, {"temperature": temperature}
+
+    def entries(self, batch: Batch) -> tuple[Tensor, None]:
+        return batch.all["keys"], None
+
+    def tally(self, batch: Batch, learned: Mapping[Hashable, Any]) -> Tally:
+        assert batch.queue is not None
+        queries, temperature = batch.own["queries"], as_number(learned["temperature"])
+        pairs = self.pairs(batch, queries, batch.queue.rows, TO_UNIT_ROWS, Relation())
+        (negatives,) = pairs.over(temperature).reduce(LogSumExp(Side.NEGATIVES))
+        positives = (normalize(queries.to(batch.dtype)) * batch.own["keys"]).sum(1)
+        terms = softplus(negatives.value - positives / temperature)
+        return Tally({"loss": terms.sum()}, local=sum(batch.counts["queries"]))
+
+    def finish(self, tally: Tally) -> Number:
+        return tally.sums["loss"] / max(tally.local, 1)

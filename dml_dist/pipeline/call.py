@@ -1,0 +1,79 @@
+"""The one way that a batch travels. Each decision here is taken alike on every rank."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from ..comm.agreement import agreement
+from ..comm.channel import Channel
+from ..comm.randomness import first_ranks_draw
+from . import tuples
+from .enqueueing import enqueue
+from .inputs import Inputs, Term
+from .placement import Sizes, place
+from .totals import evaluate, finish, probe_rows
+
+Reader = Callable[..., tuple[Inputs, list[Term]]]
+
+
+class Agreed(NamedTuple):
+    inputs: Inputs
+    terms: list[Term]
+    sizes: Sizes
+    unsettled: bool
+
+
+def read_and_agree(
+    channel: Channel, read: Reader, arguments: Sequence[Any], facts: dict[str, object], unsettled: bool
+) -> Agreed:
+    """`read` checks this rank's arguments and chooses the routes. All ranks hear if it raises."""
+    with agreement(channel) as header:
+        inputs, terms = read(*arguments)
+        (name, anchors), *_ = inputs.rows.items()
+        for term in terms:
+            if term.queue is not None:
+                term.queue.admit(name, anchors)
+        found = (
+            [] if inputs.indices is None else tuples.survey(inputs.indices, len(anchors), channel.size == 1)
+        )
+        header.numbers = unsettled, *inputs.numbers(), *found
+        if channel.size > 1:
+            header.facts |= inputs.all_facts() | facts | _facts(terms)
+    numbers = [[int(number) for number in row[1:]] for row in header.by_rank]
+    return Agreed(inputs, terms, Sizes.of(inputs, numbers), any(row[0] for row in header.by_rank))
+
+
+def run(channel: Channel, inputs: Inputs, terms: list[Term], sizes: Sizes) -> Any:
+    with ExitStack() as stack:
+        if torch.is_autocast_enabled(channel.device.type):
+            stack.enter_context(torch.autocast(channel.device.type, enabled=False))
+        placed = place(channel, inputs, terms, sizes)
+        if any(term.objective.random for term in terms):
+            stack.enter_context(first_ranks_draw(channel))
+        queued = stack.enter_context(enqueue(terms, placed.batches))
+        probe = probe_rows(terms, [*placed.rows, *queued.entries])
+        totals = evaluate(channel, terms, queued.batches, placed.learned, probe)
+        result = finish(terms, totals, placed, channel.size == 1)
+        queued.succeeded = totals.tallies is not None
+    return result
+
+
+def _facts(terms: Sequence[Term]) -> dict[str, object]:
+    objectives = [term.objective for term in terms]
+    facts: dict[str, object] = {
+        "loss": ", ".join(objective.name for objective in objectives),
+        "evaluation": ", ".join(f"{o.route.method} ({o.route.placement.name.lower()})" for o in objectives),
+        "learnable tensors of the loss": [
+            tuple(value.shape)
+            for objective in objectives
+            for value in objective.learned.values()
+            if isinstance(value, torch.Tensor) and value.requires_grad
+        ],
+    }
+    for number, (objective, _, queue) in enumerate(terms):
+        suffix = f" of loss {number}" if len(terms) > 1 else ""
+        own = {**objective.facts, **({} if queue is None else queue.facts())}
+        facts |= {name + suffix: value for name, value in own.items()}
+    return facts

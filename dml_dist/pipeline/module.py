@@ -1,0 +1,73 @@
+"""What all our modules share: their ranks, starting out equal on all of them, and one call."""
+
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from ..comm.channel import Channel, checked_timeout
+from ..comm.groups import Group, restore_group, save_group
+from ..errors import WholeBatchWarning
+from .call import Reader, read_and_agree, run
+from .inputs import Term
+from .settling import Marks, marks_of, settle
+
+
+class DistributedModule(nn.Module):
+    """Holds no connection: the process group is looked up at each call."""
+
+    _settled: Marks | None = None  # its state when the ranks last compared it
+
+    def __init__(self, group: ProcessGroup | None, timeout: float | None) -> None:
+        super().__init__()
+        checked_timeout(timeout)
+        self.group: Group = group
+        self.timeout = timeout
+        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"group": save_group(self.group), "_settled": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"group": restore_group(state["group"])})
+
+    def extra_repr(self) -> str:
+        options = "".join(f"{name}={value!r}, " for name, value in self._options().items())
+        routes = dict.fromkeys(
+            f"{term.objective.name}: {term.objective.route.method}" for term in self._terms()
+        )
+        return f"{options}evaluation=[{', '.join(routes)}]"
+
+    def _options(self) -> dict[str, object]:
+        """What `repr` shows, and the ranks must agree on."""
+        raise NotImplementedError
+
+    def _terms(self) -> list[Term]:
+        """Those of a plain call: with labels, and without an indices_tuple."""
+        raise NotImplementedError
+
+    def _channel(self, like: object, method: str) -> Channel:
+        return Channel(type(self).__name__ + method, self.group, self.timeout, like)
+
+    def _call(self, read: Reader, *arguments: Any, method: str = "") -> Any:
+        channel = self._channel(arguments[0], method)
+        with ExitStack() as stack:
+            if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
+            unsettled = channel.size > 1 and self._settled != marks_of(self)
+            facts = self._options() | {"mode": "train()" if self.training else "eval()"}
+            inputs, terms, sizes, unsettled = read_and_agree(channel, read, arguments, facts, unsettled)
+            if unsettled:
+                self._settled = settle(channel, self)
+            for term in terms if channel.size > 1 else ():
+                self._warn_once(term.objective.route.warning, WholeBatchWarning)
+            return run(channel, inputs, terms, sizes)
+
+    def _warn_once(self, message: str | None, category: type[Warning] = UserWarning) -> None:
+        if message is not None and message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, category, stacklevel=2)

@@ -1,0 +1,55 @@
+"""Making sure that the ranks hold the same state: on the first call, and whenever some may have changed."""
+
+from torch import nn
+
+from ..comm.agreement import agree
+from ..comm.channel import Channel
+from ..comm.payload import copy_from_first_rank
+from ..queues.ring import Ring
+
+Marks = list[tuple[int, ...]]
+LOADS = "_dml_dist_loads"
+
+
+def marks_of(module: nn.Module) -> Marks:
+    """They change when a part that has state is replaced or loaded."""
+    return [
+        (id(part), vars(part).get(LOADS, -1), *map(id, part.parameters(False))) for part in _holders(module)
+    ]
+
+
+def settle(channel: Channel, module: nn.Module) -> Marks:
+    """Queues are compared, and other state is copied from rank 0, as DDP does.
+
+    Collectives: one header, and one broadcast for each parameter and buffer.
+    """
+    rings = [part for part in module.modules() if isinstance(part, Ring)]
+    compared = {id(tensor) for ring in rings for tensor in ring.store.buffers(recurse=False)}
+    state = [tensor for tensor in (*module.parameters(), *module.buffers()) if id(tensor) not in compared]
+    facts: dict[str, object] = {
+        "state of the loss": [(tuple(tensor.shape), tensor.dtype, tensor.device.type) for tensor in state],
+        "queue contents (was it restored on some ranks only?)": ", ".join(ring.checksum() for ring in rings),
+    }
+    agree(channel, "(comparing state)", facts)
+    for tensor in state:
+        # Through .data, as the tensor may already be in this step's graph.
+        tensor.data.copy_(copy_from_first_rank(channel, tensor))
+    for part in _holders(module):
+        if LOADS not in vars(part):  # on each part, since it may be loaded by itself
+            vars(part)[LOADS] = 0
+            part.register_load_state_dict_post_hook(count_load)
+    return marks_of(module)
+
+
+def count_load(module: nn.Module, _: object) -> None:
+    vars(module)[LOADS] += 1
+
+
+def _holders(module: nn.Module) -> list[nn.Module]:
+    return [
+        part
+        for part in module.modules()
+        if part is module
+        or isinstance(part, Ring)
+        or any(True for _ in (*part.parameters(False), *part.buffers(False)))
+    ]

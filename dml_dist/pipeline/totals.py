@@ -1,0 +1,135 @@
+"""From each rank's tallies to the global value, with this rank's part of the gradient."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from operator import add
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..base.autograd import needs_grad
+from ..comm.agreement import agreement
+from ..comm.channel import Channel
+from ..comm.sums import add_up, described, stacked
+from ..fused.merging import Peers
+from ..objectives.objective import Batch, Placement, Tally
+from .inputs import Term
+from .placement import Learned, Placed
+
+STAGE = "(adding up the ranks' terms)"
+
+
+class Totals(NamedTuple):
+    tallies: list[Tally] | None  # None if some rank is known to have a non-finite row
+    probe: Tensor | None = None  # if nobody has looked: a scalar that is finite only if all the rows are
+
+
+def probe_rows(terms: Sequence[Term], rows: Sequence[Tensor]) -> Tensor | bool:
+    """Whether the rows are finite. The answer stays on a device unless the host has to act on it."""
+    dtype = torch.promote_types(rows[0].dtype, torch.float32)
+    probe = reduce(add, (part.detach().sum(dtype=dtype) for part in rows))
+    if probe.is_cpu or any(term.queue is not None or not term.objective.route.fused for term in terms):
+        return math.isfinite(probe.item())
+    return probe
+
+
+def evaluate(
+    channel: Channel, terms: Sequence[Term], batches: Sequence[Batch], learned: Sequence[Learned], probe: Any
+) -> Totals:
+    """If a tally raises on some ranks, all raise. Collectives: one header, and on a GPU one all-reduce.
+
+    There is none where every rank computes the same and writes nothing.
+    """
+    split = [channel.size > 1 and term.objective.route.placement is not Placement.ALL for term in terms]
+    may_fail = any(term.queue is not None and not term.objective.always_writes for term in terms)
+    if channel.size == 1 or not (may_fail or any(split)):
+        if probe is False:
+            return Totals(None)
+        tallies = [term.objective.tally(*given) for term, *given in zip(terms, batches, learned, strict=True)]
+        return Totals(tallies, None if probe is True else probe)
+
+    peers, tallies = Peers(channel.rank, channel.size, partial(stacked, channel, STAGE)), []
+    with agreement(channel, STAGE) as header:
+        for (objective, *_), batch, values, own in zip(terms, batches, learned, split, strict=True):
+            # pml's code may index out of range on NaN. A fused loss is safe, and its peers may count on it.
+            if probe is not False or objective.route.fused:
+                tallies.append(objective.tally(replace(batch, peers=peers) if own else batch, values))
+        shared = [tally for tally, own in zip(tallies, split, strict=False) if own and probe is not False]
+        numbers = [
+            number for tally in shared for part in (tally.sums, tally.counts) for number in part.values()
+        ]
+        numbers += [probe] if isinstance(probe, Tensor) else []
+        header.numbers = probe is False, *described(numbers)
+    if any(row[0] for row in header.by_rank):
+        return Totals(None)
+    totals = iter(add_up(channel, numbers, [row[1:] for row in header.by_rank]))
+    for number, tally in enumerate(tallies):
+        if split[number]:
+            sums = {
+                name: _global(next(totals), own, batches[number], channel) for name, own in tally.sums.items()
+            }
+            tallies[number] = Tally(sums, {name: next(totals) for name in tally.counts}, tally.local)
+    return Totals(tallies, next(totals, None))
+
+
+def finish(terms: Sequence[Term], totals: Totals, placed: Placed, alone: bool) -> Any:
+    def scalar(value: float) -> Tensor:
+        return placed.rows[0].new_full((), value, dtype=placed.batches[0].dtype)
+
+    if totals.tallies is None:
+        tied = [*placed.tied, *filter(needs_grad, (term.weight for term in terms))]
+        return terms[0].objective.spoiled(_Tied.apply(scalar(math.nan), scalar(math.nan), *tied))
+    values = [term.objective.finish(tally) for term, tally in zip(terms, totals.tallies, strict=True)]
+    if len(terms) == 1 and not isinstance(values[0], Tensor | float | int):
+        return values[0]  # a miner's tuples, or DoNothingReducer's dict
+    weights = (term.weight for term in terms)
+    value = reduce(
+        add, (v if isinstance(w, int) and w == 1 else v * w for v, w in zip(values, weights, strict=True))
+    )
+    # A fused route reaches all its inputs, and a single rank keeps nobody waiting.
+    reaches_all = all(term.objective.route.fused for term in terms) and alone
+    tied = [] if reaches_all and needs_grad(value) else placed.tied
+    value = value if isinstance(value, Tensor) else scalar(value)
+    return _Tied.apply(value, totals.probe, *tied) if tied or totals.probe is not None else value
+
+
+def _global(total: Any, own: Any, batch: Batch, channel: Channel) -> Tensor:
+    """Always a tensor, so that every rank rounds alike from here on."""
+    if isinstance(total, Tensor):
+        total = total.to(batch.dtype)
+    else:
+        total = torch.full((), total, dtype=batch.dtype, device=channel.device)
+    return _Global.apply(own, total) if needs_grad(own) else total
+
+
+class _Global(torch.autograd.Function):
+    """The sum over the ranks, with the gradient of this rank's part."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, total: Tensor) -> Tensor:
+        return total.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        return upstream, None
+
+
+class _Tied(torch.autograd.Function):
+    """`value`, with a gradient of 0 for the tied tensors: DDP and our own backward run without terms too.
+
+    If `probe` is not finite, the value and all gradients are NaN, so a GradScaler skips the step everywhere.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, probe: Tensor | None, *tied: Tensor) -> Tensor:
+        ctx.probe, ctx.layouts = probe, [(tensor.shape, tensor.dtype, tensor.device) for tensor in tied]
+        return value.clone() if probe is None else torch.add(value, probe, alpha=0).to(value.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        upstream = upstream if ctx.probe is None else torch.add(upstream, ctx.probe, alpha=0)
+        zero = (upstream if upstream.ndim == 0 else upstream.sum()) * 0 if ctx.layouts else upstream
+        return upstream, None, *(zero.to(device, dtype).expand(shape) for shape, dtype, device in ctx.layouts)

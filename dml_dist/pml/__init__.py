@@ -1,0 +1,1 @@
+"""The only door to pytorch-metric-learning: its losses and miners as objectives. No collectives."""

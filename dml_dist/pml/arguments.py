@@ -1,0 +1,75 @@
+"""Reading the arguments of a call in pml's style."""
+
+from typing import Any, NamedTuple
+
+from ..base.checks import presence, read_embeddings, read_indices, read_labels, read_mask
+from ..errors import InputError
+from ..pipeline.inputs import Inputs
+
+
+class Form(NamedTuple):
+    """Which arguments a call has. pml treats one that is the very same object as another specially."""
+
+    labels: bool = True
+    indices: bool = False
+    ref_given: bool = False
+    ref_labels: bool = False  # other than `labels`
+    same_rows: bool = True
+    same_labels: bool = True
+    mask: bool = False
+
+    @property
+    def references_lack_labels(self) -> bool:
+        return self.labels and not self.ref_labels and not self.same_labels
+
+
+PLAIN_CALL = Form()
+
+
+def read_arguments(
+    embeddings: Any,
+    labels: Any = None,
+    indices_tuple: Any = None,
+    ref_emb: Any = None,
+    ref_labels: Any = None,
+    enqueue_mask: Any = None,
+    *,
+    indices_per_row: bool = False,
+) -> tuple[Inputs, Form]:
+    """With `indices_per_row`, `indices_tuple` is one class for each row, as ManifoldLoss has it."""
+    rows = {"embeddings": read_embeddings("embeddings", embeddings)}
+    tags, indices = {"labels": read_labels("labels", labels, "embeddings", embeddings)}, None
+    if indices_per_row:
+        tags["indices_tuple"] = read_labels("indices_tuple", indices_tuple, "embeddings", embeddings)
+    elif indices_tuple is not None:
+        indices = read_indices(indices_tuple, embeddings.device)
+    same_labels = ref_emb is None or ref_labels is labels
+    if ref_emb is not None:
+        read_embeddings("ref_emb", ref_emb)
+        if ref_emb.device != embeddings.device:
+            raise InputError(f"ref_emb is on {ref_emb.device}, but embeddings is on {embeddings.device}")
+        checked = read_labels("ref_labels", ref_labels, "ref_emb", ref_emb)
+        rows |= {} if ref_emb is embeddings else {"ref_emb": ref_emb}
+        tags |= {} if same_labels else {"ref_labels": checked}
+    if enqueue_mask is not None:
+        tags["enqueue_mask"] = read_mask("enqueue_mask", enqueue_mask, embeddings)
+
+    given = {name: tag for name, tag in tags.items() if tag is not None}
+    itself = ref_emb is not None and same_labels and labels is not None
+    facts: dict[str, object] = {
+        "labels": presence(labels),
+        "indices_tuple": presence(indices_tuple) if indices is None else f"a tuple of {len(indices)}",
+        "ref_emb": "embeddings itself" if ref_emb is embeddings else presence(ref_emb),
+        "ref_labels": "labels itself" if itself else presence(given.get("ref_labels")),
+        "enqueue_mask": presence(enqueue_mask),
+    }
+    form = Form(
+        labels=labels is not None,
+        indices=indices is not None,
+        ref_given=ref_emb is not None,
+        ref_labels="ref_labels" in given,
+        same_rows="ref_emb" not in rows,
+        same_labels=same_labels,
+        mask=enqueue_mask is not None,
+    )
+    return Inputs(rows, given, indices, facts), form

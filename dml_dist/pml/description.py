@@ -1,0 +1,132 @@
+"""What the choice of a route has to know of a pml loss and its miner, read again only if they change."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pytorch_metric_learning import losses
+from torch import Tensor, nn
+
+from . import catalog, fusing, reducing
+from .catalog import MINED_COUNTS, Loss, Miner, Split, Unit, name_of
+
+REMEMBERED = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """Each reason is None where there is nothing in the way."""
+
+    name: str
+    miner: str
+    reducers: tuple[str, ...]
+    split: Split | None
+    sub_losses: dict[str, type]  # with the type of each one's innermost reducer
+    learned: tuple[tuple[int, str], ...]  # attributes, each with its owner's place in `loss.modules()`
+    random: bool
+    keeps_statistics: bool
+    records_in_forward: bool
+    whole_because: str | None
+    mined_whole_because: str | None
+    not_in_queue: str | None
+    not_fused: str | None
+    not_triton: str | None
+
+
+_known: dict[Any, Description] = {}
+
+
+def describe(loss: Loss, miner: Miner | None) -> tuple[Description, dict[tuple[nn.Module, str], Any]]:
+    """With the tensors that the loss may learn."""
+    parts = list(loss.modules())
+    key = tuple(map(_settings, parts)), None if miner is None else tuple(map(_settings, miner.modules()))
+    if key not in _known:
+        if len(_known) >= REMEMBERED:  # a scheduled margin makes a new one in every step
+            _known.clear()
+        _known[key] = _read(loss, miner)
+    description = _known[key]
+    return description, {
+        (parts[place], name): getattr(parts[place], name) for place, name in description.learned
+    }
+
+
+def _settings(module: nn.Module) -> tuple[Any, ...]:
+    """All that a description may depend on, as a value. What pml records during a call is left out."""
+    attributes = vars(module)
+    recorded = attributes.get("_record_these_stats", ())
+    return (
+        type(module),
+        catalog.opted_in(module),
+        *((name, type(child)) for name, child in attributes["_modules"].items()),
+        *(
+            (name, (value.shape, value.requires_grad) if isinstance(value, Tensor) else _setting(value))
+            for name, value in (*attributes.items(), *attributes["_parameters"].items())
+            if (name[0] != "_" or isinstance(value, Tensor))
+            and name not in recorded
+            and name not in MINED_COUNTS
+        ),
+    )
+
+
+def _setting(value: object) -> object:
+    if isinstance(value, int | float | str | None):
+        return value
+    return getattr(value, "__code__", type(value))
+
+
+def _read(loss: Loss, miner: Miner | None) -> Description:
+    split = catalog.split_of(loss)
+    whole_because = _why_whole(loss, split)
+    mined_whole_because = None if miner is None else catalog.why_mined_whole(miner)
+    not_fused = fusing.why_not_fused(loss, miner) or whole_because or mined_whole_because
+    workers = [*loss.modules(), *([] if miner is None else miner.modules())]
+    # A loss that is not known to split may keep last step's results in its attributes, with their graphs.
+    learned = [
+        (place, name)
+        for place, part in enumerate(loss.modules())
+        for name, value in (
+            *vars(part)["_parameters"].items(),
+            *(() if whole_because else vars(part).items()),
+        )
+        if isinstance(value, Tensor) and value.is_floating_point()
+        if value.requires_grad or isinstance(value, nn.Parameter)
+    ]
+    sub_losses = {} if whole_because else reducing.sub_losses(loss)
+    keeps_statistics = any(getattr(worker, "collect_stats", False) for worker in workers)
+    by_row = split is not None and split.unit is Unit.ROW
+    return Description(
+        name=name_of(loss),
+        miner="None" if miner is None else name_of(miner),
+        reducers=tuple(kind.__name__ for kind in sub_losses.values()),
+        split=split,
+        sub_losses=sub_losses,
+        learned=tuple(learned),
+        random=any(map(catalog.may_be_random, workers)),
+        keeps_statistics=keeps_statistics,
+        records_in_forward=keeps_statistics and (by_row or bool(getattr(loss, "_record_these_stats", ()))),
+        whole_because=whole_because,
+        mined_whole_because=mined_whole_because,
+        not_in_queue=_why_not_in_queue(loss, whole_because),
+        not_fused=not_fused,
+        not_triton=not_fused or fusing.why_not_triton(loss, miner),
+    )
+
+
+def _why_whole(loss: Loss, split: Split | None) -> str | None:
+    if split is None:
+        return catalog.WHOLE_BECAUSE.get(type(loss), f"it {catalog.not_opted_in()}")
+    if getattr(loss, "swap", False):
+        return "swap=True needs the distances from positives to negatives"
+    return catalog.why_distance_is_whole(loss) or reducing.why_reducer_is_whole(loss, split)
+
+
+def _why_not_in_queue(loss: Loss, whole_because: str | None) -> str | None:
+    misread = "pml reads a positive's queue slot as a row of the batch, which gives a wrong value"
+    if not catalog.compares_with_references(loss):
+        return "it does not compare anchors with labelled references"
+    if getattr(loss, "swap", False):
+        return f"with swap=True, {misread}"
+    if isinstance(loss, losses.LiftedStructureLoss):
+        return misread
+    if whole_because and reducing.reduces_per_anchor(loss):
+        return f"pml's PerAnchorReducer assumes a square matrix, and {whole_because}"
+    return None

@@ -1,0 +1,139 @@
+"""Running a pml miner so that an anchor's own copy among the references is never a candidate."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pytorch_metric_learning import distances, miners
+from torch import Tensor, nn
+
+from ..base.checks import Indices, groups, shifted
+from .catalog import TUPLE_WISE_MINERS, Miner
+from .comparison import Comparison, concatenated, no_tuples
+from .overrides import overriding
+
+
+def mine(miner: Miner, comparison: Comparison) -> Indices:
+    """The miner's tuples for all the anchors of `comparison`, in one call where possible."""
+    if len(comparison) == 0 or len(comparison.refs) == 0:
+        return no_tuples(comparison.anchors.device)
+    if comparison.own is None or comparison.labels is comparison.ref_labels:
+        return _call(miner, comparison)  # there is no own copy, or pml knows that it is the diagonal
+    if type(miner) not in _HIDE_OWN_COPY:
+        return _mine_one_by_one(miner, comparison)
+    hiding = _HIDE_OWN_COPY[type(miner)](miner, comparison.spread(comparison.own))
+    with overriding({(miner, name): value for name, value in hiding.items()}):
+        indices = comparison.without_own(_call(miner, comparison))
+    miner.output_assertion(indices)
+    return indices
+
+
+def mine_in_chunks(miner: Miner, comparison: Comparison) -> Indices:
+    """The same as `mine`, in bounded memory, for a row-wise miner."""
+    mined = [shifted(mine(miner, chunk), start) for start, chunk in chunks(comparison, miner)]
+    indices = concatenated(mined) if mined else no_tuples(comparison.anchors.device)
+    miner.output_assertion(indices)  # sets num_triplets and its kin, which training loops print
+    return indices
+
+
+def chunks(comparison: Comparison, *workers: nn.Module | None) -> Iterator[tuple[int, Comparison]]:
+    """Consecutive anchors, few enough that no loss or miner in `workers` exceeds the cell budget."""
+    cells = len(comparison.refs) * max(_cells_per_pair(worker, comparison.refs) for worker in workers)
+    step = max(1, comparison.cell_budget // max(cells, 1))
+    for start in range(0, len(comparison), step):
+        yield start, comparison.part(start, start + step)
+
+
+def _cells_per_pair(worker: nn.Module | None, refs: Tensor) -> int:
+    (references, width), distance = refs.shape, getattr(worker, "distance", None)
+    if isinstance(worker, miners.AngularMiner):
+        return references
+    if isinstance(worker, miners.TripletMarginMiner):
+        return references // 16 + 1  # pml's anchors x references x references mask takes a byte a cell
+    # CUDA's cdist, where it is no matrix product, holds every pair's difference in backward.
+    direct = isinstance(distance, distances.LpDistance) and distance.p != 2 and not refs.is_cpu
+    return width if direct or isinstance(distance, distances.SNRDistance) else 1
+
+
+def _call(miner: Miner, c: Comparison) -> Indices:
+    mined = miner(c.anchors, c.labels, c.refs, c.ref_labels)
+    return tuple(part.to(c.anchors.device) for part in mined)
+
+
+def _mine_one_by_one(miner: Miner, comparison: Comparison) -> Indices:
+    """For a miner whose insides are unknown: one call for each anchor, without its own copy."""
+    assert comparison.own is not None and comparison.ref_labels is not None
+    mined = []
+    for row, own in enumerate(comparison.spread(comparison.own).tolist()):
+        single = replace(comparison.part(row, row + 1))
+        slots = torch.arange(len(comparison.refs) - 1, device=comparison.refs.device)
+        slots[own:] += 1
+        single.refs, single.ref_labels, single.own = single.refs[slots], comparison.ref_labels[slots], None
+        found = groups(mine(miner, single))
+        mined.append(tuple(part for a, *others in found for part in (a + row, *(slots[o] for o in others))))
+    return concatenated(mined)
+
+
+class _OwnCopyOutOfReach:
+    """A distance under which the own copy is the easiest positive imaginable."""
+
+    def __init__(self, distance: Any, own: Tensor) -> None:
+        self.distance, self.own, self.is_inverted = distance, own, distance.is_inverted
+
+    def __call__(self, anchors: Tensor, refs: Tensor) -> Tensor:
+        limits = torch.finfo(anchors.dtype)
+        easiest = limits.max if self.is_inverted else limits.min
+        return self.distance(anchors, refs).scatter_(1, self.own[:, None], easiest)
+
+
+def _in_multi_similarity(miner: Miner, own: Tensor) -> dict[str, object]:
+    return {"distance": _OwnCopyOutOfReach(miner.distance, own)}
+
+
+def _in_easy_hard(miner: Miner, own: Tensor) -> dict[str, object]:
+    choose = miner.get_positives
+
+    def get_positives(matrix: Tensor, a: Tensor, p: Tensor, *thresholds: Tensor) -> Any:
+        keep = own[a] != p
+        return choose(matrix, a[keep], p[keep], *thresholds)
+
+    return {"get_positives": get_positives}
+
+
+def _in_hdc(miner: Miner, own: Tensor) -> dict[str, object]:
+    list_pairs = miner.set_idx
+
+    def set_idx(labels: Tensor, ref_labels: Tensor) -> None:
+        list_pairs(labels, ref_labels)
+        keep = own[miner.a1] != miner.p
+        miner.a1, miner.p = miner.a1[keep], miner.p[keep]
+
+    return {"set_idx": set_idx}
+
+
+def _in_histogram(miner: Miner, own: Tensor) -> dict[str, object]:
+    draw = miner.get_uniformly_distributed_pairs
+
+    def get_pairs(values: Tensor, a: Tensor, others: Tensor, count: int) -> Any:
+        keep = own[a] != others
+        return draw(values[keep], a[keep], others[keep], count) if keep.any() else (a[keep], others[keep])
+
+    return {"get_uniformly_distributed_pairs": get_pairs}
+
+
+def _afterwards(miner: Miner, own: Tensor) -> dict[str, object]:
+    """Nothing to hide: dropping a tuple leaves the choice of the others as it would have been."""
+    return {}
+
+
+_HIDE_OWN_COPY: dict[type, Callable[[Any, Tensor], dict[str, object]]] = {
+    **dict.fromkeys(TUPLE_WISE_MINERS, _afterwards),
+    miners.DistanceWeightedMiner: _afterwards,
+    miners.EmbeddingsAlreadyPackagedAsTriplets: _afterwards,
+    miners.BatchEasyHardMiner: _in_easy_hard,
+    miners.BatchHardMiner: _in_easy_hard,
+    miners.MultiSimilarityMiner: _in_multi_similarity,
+    miners.HDCMiner: _in_hdc,
+    miners.UniformHistogramMiner: _in_histogram,
+}

@@ -1,0 +1,48 @@
+"""Standing other values in for a module's attributes during one call."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+Attributes = Mapping[Any, Any]  # by (module, name)
+_UNSET = object()
+
+
+class _Shadowed(dict[str, Any]):
+    """Parameters or buffers, some of which nn.Module does not find, and so lets a loss assign anything to."""
+
+    def __init__(self, registered: Mapping[str, Any], names: set[str]) -> None:
+        super().__init__(registered)
+        self.names = names
+
+    def __contains__(self, name: object) -> bool:
+        return name not in self.names and super().__contains__(name)
+
+
+@contextmanager
+def overriding(values: Attributes) -> Iterator[None]:
+    """An instance's __dict__ is looked at before its parameters. What the body assigns is undone too."""
+    changes: dict[tuple[nn.Module, str], Any] = {}
+    for (module, name), value in values.items():
+        if isinstance(value, Tensor) and getattr(module, name) is value:
+            continue
+        changes[module, name] = value
+        for registry in ("_parameters", "_buffers"):
+            if name in vars(module)[registry].keys():  # noqa: SIM118  it may be shadowed already
+                known = changes.get((module, registry), vars(module)[registry])
+                shadowed = _Shadowed(known, {name, *getattr(known, "names", ())})
+                shadowed |= {name: value} if registry == "_parameters" and isinstance(value, Tensor) else {}
+                changes[module, registry] = shadowed
+    before = {(module, name): vars(module).get(name, _UNSET) for module, name in changes}
+    try:
+        for (module, name), value in changes.items():
+            vars(module)[name] = value
+        yield
+    finally:
+        for (module, name), value in before.items():
+            if value is _UNSET:
+                vars(module).pop(name, None)
+            else:
+                vars(module)[name] = value

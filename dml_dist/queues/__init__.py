@@ -1,0 +1,1 @@
+"""A queue's storage and saved state. No collectives."""
