@@ -9,8 +9,8 @@ demo: $(VENV)/.library
 	$(TORCHRUN) -m dml_dist.examples.digits
 
 test: $(VENV)/.dev
-	$(TORCHRUN) -m unittest discover -s tests -t .
-	$(BIN)/python -m pytest -q
+	DML_DIST_TEST_IN_TWO_HALVES=1 $(TORCHRUN) -m unittest discover -s tests -t .
+	DML_DIST_TEST_IN_TWO_HALVES=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ setup(
             "matplotlib",
             "mypy",
             "pytest",
+            "pytest-xdist",
             "ruff",
             "triton>=3.6,<3.8; sys_platform == 'linux'",
         ]

@@ -79,7 +79,7 @@ class MoCoLoss(HasQueue):
         return {"backend": self.backend}
 
     def _terms(self, inputs: Inputs | None = None) -> list[Term]:
-        route = own_route("MoCoLoss", self.backend, inputs and inputs.type)
+        route = own_route("MoCoLoss", self.backend, None if inputs is None else inputs.type)
         return [Term(MoCo(route, self.temperature), queue=self.queue)]
 
     def extra_repr(self) -> str:

@@ -18,7 +18,7 @@ from .comm.local_ranks import local_group
 from .errors import InputTypeError, WholeBatchWarning
 from .gather import all_gather
 from .miner import DistributedMinerWrapper
-from .pml.catalog import TAKES_TWO_VIEWS
+from .pml.catalog import TAKES_TWO_VIEWS, opted_in
 from .wrapper import DistributedLossWrapper
 
 __all__ = ["assert_matches_single_process"]
@@ -44,14 +44,16 @@ def assert_matches_single_process(
     Args:
         loss, miner: the unwrapped loss, and optionally a miner whose tuples it is given.
         world_size: how many ranks to spawn.
-        efficient: the mode to check. None checks both.
+        efficient: the mode to check. None checks both. So does a claim of `splits_by_anchor`, because
+            efficient=False splits a large batch too, into chunks.
         embedding_size, num_classes: of the generated batch. The width is the loss's `embedding_size`, or 8.
         batch: your own global batch instead: keyword arguments of the loss, which are split by row.
         tolerance: absolute and relative.
     """
     require_positive_int("world_size", world_size)
     width = embedding_size or getattr(loss, "embedding_size", None) or 8
-    modes = (False, True) if efficient is None else (efficient,)
+    parts = [part for module in (loss, miner) if module is not None for part in module.modules()]
+    modes = (False, True) if efficient is None or any(map(opted_in, parts)) else (efficient,)
     check = _Check(loss, miner, dict(batch or _random_batch(loss, width, num_classes)), modes, tolerance)
     if rank_and_size()[1] > 1:
         failures = check.run()

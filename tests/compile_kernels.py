@@ -66,17 +66,17 @@ def calls():
         queue.enqueue(rows(2048, 128, torch.bfloat16))
         return queue(rows(1024, 128, torch.bfloat16), rows(1024, 128, torch.bfloat16))
 
-    def towers():
+    def towers(width):
         clip = dml_dist.TwoTowerLoss(
             losses.NTXentLoss(torch.nn.Parameter(torch.tensor(0.1))), backend="triton"
         )
-        return clip(rows(40, 512, torch.bfloat16), rows(40, 512, torch.bfloat16))
+        return lambda: clip(rows(40, width, torch.bfloat16), rows(40, width, torch.bfloat16))
 
     def queue(loss, width, dtype):
         memory = dml_dist.CrossBatchMemory(loss, width, 64, backend="triton")
         return lambda: memory(rows(40, width, dtype), torch.arange(40) % 4)
 
-    yield from (moco, towers)
+    yield from (moco, towers(256))
     yield queue(losses.SupConLoss(), 256, torch.float16)
     yield queue(losses.CircleLoss(), 100, torch.float32)
     yield queue(losses.ContrastiveLoss(), 2048, torch.bfloat16)

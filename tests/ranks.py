@@ -24,12 +24,15 @@ import torch
 import torch.distributed as dist
 
 LAUNCHED = dist.is_torchelastic_launched()
-DEADLINE = 300  # seconds, after which a test counts as hung
+DEADLINE = 150  # seconds, after which a test counts as hung
 DEVICE = torch.device(os.environ.get("DML_DIST_TEST_DEVICE", "cpu"))
 BACKEND = os.environ.get("DML_DIST_TEST_BACKEND", "gloo")
+# `make test` runs both pytest and torchrun, and then each leaves out what the other runs alike.
+IN_TWO_HALVES = os.environ.get("DML_DIST_TEST_IN_TWO_HALVES") == "1"
+FRAMEWORKS = ["accelerate", "lightning", "sklearn.datasets", "torch._dynamo", "tests.oracle"]
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["tests", "dml_dist", "tests.ranks"])
+processes.set_forkserver_preload(["tests", "dml_dist", "tests.ranks", *FRAMEWORKS])
 _test_numbers = itertools.count()
 
 
@@ -45,7 +48,8 @@ class RankTestCase(unittest.TestCase):
     def __init_subclass__(cls):
         for name, test in list(vars(cls).items()):
             if LAUNCHED and name.startswith("test") and not hasattr(test, "body"):
-                setattr(cls, name, _on_first_rank(test))
+                skip = unittest.skipIf(IN_TWO_HALVES, "runs under pytest")
+                setattr(cls, name, skip(_on_first_rank(test)))
 
     @contextlib.contextmanager
     def case(self, *description):
@@ -65,7 +69,10 @@ def on_ranks(*sizes):
             if LAUNCHED:
                 _report(self, _take_part(self, body, _launcher_store(), *_launcher_place()))
                 return
-            for size in (1,) if BACKEND == "nccl" else sizes:
+            left = [size for size in sizes if size != 2 or not IN_TWO_HALVES]
+            if not left:
+                self.skipTest("runs under torchrun")
+            for size in (1,) if BACKEND == "nccl" else left:
                 _report(self, _pool(size).run(type(self).__module__, type(self).__name__, body.__name__))
 
         test.body = body

@@ -10,9 +10,9 @@ import torch
 
 from dml_dist.examples import moco as moco_example
 
+from .launching import launch, torchrun
 from .oracle import assert_close
 from .ranks import RankTestCase, starts_ranks
-from .test_frameworks import python, torchrun
 
 FAILING_TEST = """
 import torch, dml_dist
@@ -45,12 +45,12 @@ class TestExamples(RankTestCase):
 
     @starts_ranks
     def test_digits_without_a_launcher(self):
-        self.assertGreater(last_number(python("-m", "dml_dist.examples.digits", "--steps=60")), 0.7)
+        self.assertGreater(last_number(launch("dml_dist.examples.digits", "--steps=60", ranks=None)), 0.7)
 
     @starts_ranks
     def test_moco_resumes_at_another_world_size(self):
         with tempfile.TemporaryDirectory() as folder:
-            moco = ["-m", "dml_dist.examples.moco", "--checkpoint"]
+            moco = ["dml_dist.examples.moco", "--checkpoint"]
             for name, steps in (("whole", 8), ("resumed", 5)):
                 arguments = ["moco", f"--checkpoint={folder}/{name}.pt", f"--steps={steps}"]
                 with (
@@ -58,18 +58,18 @@ class TestExamples(RankTestCase):
                     mock.patch("torch.cuda.device_count", return_value=0),
                 ):
                     moco_example.main()
-            self.assertIn("resumed after step 5", torchrun(*moco, f"{folder}/resumed.pt", "--steps=8"))
+            self.assertIn("resumed after step 5", launch(*moco, f"{folder}/resumed.pt", "--steps=8"))
             resumed, whole = (torch.load(f"{folder}/{name}.pt")["modules"] for name in ("resumed", "whole"))
         assert_close(resumed, whole, tolerance=1e-5)  # float32
 
     @starts_ranks
     def test_two_towers(self):
-        self.assertGreater(last_number(torchrun("-m", "dml_dist.examples.two_towers", "--steps=30")), 0.1)
+        self.assertGreater(last_number(launch("dml_dist.examples.two_towers", "--steps=30")), 0.1)
 
     @starts_ranks
     def test_lightning_and_accelerate(self):
         for name in ("with_lightning", "with_accelerate"):
-            self.assertGreater(last_number(torchrun("-m", f"dml_dist.examples.{name}", "--epochs=3")), 0.6)
+            self.assertGreater(last_number(launch(f"dml_dist.examples.{name}", "--epochs=3")), 0.6)
 
     @starts_ranks
     def test_the_readme_s_snippets(self):
@@ -79,7 +79,7 @@ class TestExamples(RankTestCase):
         for snippet in snippets:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "train.py").write_text(snippet)
-                values = re.findall(r"loss (\d+\.\d{4})", torchrun("train.py", cwd=folder))
+                values = re.findall(r"loss (\d+\.\d{4})", launch(f"{folder}/train.py"))
             self.assertEqual((len(values), len(set(values))), (2, 1))  # both ranks print the global loss
 
     @starts_ranks

@@ -1,8 +1,6 @@
 """The Lightning and Accelerate examples, with the real packages, against plain loops in one process."""
 
 import os
-import subprocess
-import sys
 import tempfile
 
 import torch
@@ -11,27 +9,11 @@ from pytorch_metric_learning import losses
 from dml_dist import DistributedMPerClassSampler
 from dml_dist.examples.common import EMBEDDING_SIZE, digits, mlp
 
+from .launching import launch
 from .oracle import assert_close
 from .ranks import RankTestCase, starts_ranks
 
 EPOCHS = 2
-
-
-def torchrun(*arguments, cwd=None):
-    """What the command printed. Two CPU ranks meet on a free loopback port."""
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return python(*launcher, *arguments, cwd=cwd)
-
-
-def python(*arguments, cwd=None):
-    checkout = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": checkout}
-    run = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, env=environment, cwd=cwd, timeout=300
-    )
-    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-6000:]
-    return run.stdout
 
 
 def outcome(encoder, queue):
@@ -91,10 +73,16 @@ def with_accelerate(folder):
     return outcome(model["encoder"], model["loss_fn"])
 
 
+def compare(job, folder):
+    torch.set_default_dtype(torch.float64)
+    assert_close(job(folder), in_one_process())
+    print("matches one process")
+
+
 class TestFrameworks(RankTestCase):
     def assert_matches(self, job):
         with tempfile.TemporaryDirectory() as folder:
-            self.assertIn("matches one process", torchrun("-m", __name__, job.__name__, folder))
+            self.assertIn("matches one process", launch(compare, job, folder))
 
     @starts_ranks
     def test_lightning(self):
@@ -103,9 +91,3 @@ class TestFrameworks(RankTestCase):
     @starts_ranks
     def test_accelerate(self):
         self.assert_matches(with_accelerate)
-
-
-if __name__ == "__main__":
-    torch.set_default_dtype(torch.float64)
-    assert_close(globals()[sys.argv[1]](sys.argv[2]), in_one_process())
-    print("matches one process")

@@ -43,8 +43,8 @@ class TestExactness(RankTestCase):
     def test_every_metric_reducer_and_kind_of_reference(self):
         metrics = [distances.CosineSimilarity(), DOT, distances.LpDistance()]
         metrics += [distances.LpDistance(normalize_embeddings=False), distances.LpDistance(power=2)]
-        with tiny_blocks():
-            for name, distance in itertools.product(FUSED, metrics):
+        for name, distance, listed in itertools.product(FUSED, metrics, (False, True)):
+            with tiny_blocks(listed=listed):
                 if name == "CircleLoss" and distance is not metrics[0]:
                     continue
                 for reducer in (None, reducers.MeanReducer(), reducers.SumReducer()):
@@ -56,13 +56,13 @@ class TestExactness(RankTestCase):
                     assert_same_step(self, ours, theirs, labelled(13, seed=step))
 
     @on_ranks(2)
-    def test_blocks_of_anchors_whose_tiles_are_kept(self):
+    def test_tiles_that_are_kept_and_tiles_that_mirror_others(self):
         temperature = torch.nn.Parameter(torch.tensor(0.2))
         mined = losses.MultipleLosses([losses.ContrastiveLoss()], [miners.MultiSimilarityMiner()])
         for loss in (*map(make_loss, FUSED), losses.NTXentLoss(temperature), mined):
-            for kept_cells in (19 * 6, 19 * 19):
-                with tiny_blocks(kept_cells=kept_cells):
-                    self.assert_fused(loss, labelled(19))
+            for kept_cells, listed in itertools.product((0, 10**6), (False, True)):
+                with tiny_blocks(kept_cells=kept_cells, listed=listed):
+                    assert_wraps(self, loss, labelled(19), backend="blockwise")
 
     def test_backward_twice(self):
         batch = leaves(labelled())
@@ -87,15 +87,19 @@ class TestExactness(RankTestCase):
             )
 
     def test_supcon_counts_the_terms_that_pml_counts_in_float64(self):
-        # Where a term is about 1e-16, pml's count depends on the order in which it adds up a row, and so
-        # on the order of the batch. Ours must be the value of one of those orders.
-        loss = losses.SupConLoss(0.01)
-        orders = [torch.arange(24), *(torch.randperm(24) for _ in range(60))]
+        # Where a term is about 1e-16, pml's count may depend on the order in which it adds up a row. A batch
+        # is an oracle only if pml agrees with itself, and then it is compared as it is.
+        loss, compared, dropping = losses.SupConLoss(0.01), 0, 0
         for seed in range(40):
             rows, labels = clustered(24, 12, 0.15, seed).values()
-            actual = DistributedLossWrapper(loss)(rows, labels)
-            values = (loss(rows[order], labels[order]) for order in orders)
-            self.assertTrue(any(abs(actual - value) <= 1e-9 for value in values), seed)
+            expected = loss(rows, labels)
+            if all(abs(loss(rows[o], labels[o]) - expected) <= 1e-9 for o in map(torch.randperm, [24] * 30)):
+                assert_close(DistributedLossWrapper(loss)(rows, labels), expected, seed)
+                compared += 1
+                dropping += expected > 1.01 * losses.SupConLoss(0.01, reducer=reducers.MeanReducer())(
+                    rows, labels
+                )
+        self.assertGreaterEqual(min(compared, dropping), 25)
 
     def test_float32_follows_float64_pml(self):
         hard = [losses.NTXentLoss(0.01), losses.SupConLoss(0.01), losses.CircleLoss(gamma=256)]

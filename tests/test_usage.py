@@ -174,9 +174,9 @@ class TestCheckingYourOwnLoss(RankTestCase):
         assert_matches_single_process(make_loss("SelfSupervisedLoss"))
         assert_matches_single_process(make_loss("CrossBatchMemory"))
         assert_matches_single_process(make_loss("ArcFaceLoss"), embedding_size=WIDTH)
-        assert_matches_single_process(WronglySplit(), efficient=False)
-        with self.assertRaisesRegex(AssertionError, "efficient=True, rank 1: the gradient of embeddings"):
-            assert_matches_single_process(WronglySplit())
+        for efficient in (None, False):
+            with self.assertRaisesRegex(AssertionError, "efficient=True, rank 1: the gradient of embeddings"):
+                assert_matches_single_process(WronglySplit(), efficient=efficient)
 
     @starts_ranks
     def test_on_spawned_ranks(self):

@@ -49,7 +49,7 @@ class Operand(NamedTuple):
     def part(self, span: slice) -> "Operand":
         if span.stop - span.start == len(self.rows):
             return self
-        return Operand(*(None if field is None else field[span] for field in self))
+        return Operand(self.rows[span], *(None if each is None else each[span] for each in self[1:]))
 
     def scaled(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return self.rows[rows] if self.factors is None else self.rows[rows] * self.factors[rows]

@@ -98,7 +98,7 @@ class SelfWeighted(LogSumExp):
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
         logits, _ = self.logits(cells, masked=False)
-        weights = (logits / abs(self.gain)).add_(self.gap).relu_()
+        weights = (logits / abs(float(self.gain))).add_(self.gap).relu_()
         exponents = logits * weights
         if cells.dropped is not None:
             exponents.add_(cells.dropped, alpha=MASKED)

@@ -160,7 +160,7 @@ class Listed(Relation):
 
     lists_positives = True
 
-    def __init__(self, source: Labels, grid: Grid, runs: list[tuple[Tensor, ...]], longest: int) -> None:
+    def __init__(self, source: Labels, grid: Grid, runs: list[Any], longest: int) -> None:
         self.source, steps = source, torch.arange(longest, device=grid.device)
         self._slots = torch.cat(
             [pad(order, (0, longest))[first[:, None] + steps] for order, first, _ in runs]

@@ -41,10 +41,10 @@ KINDS = {
 class Rows(NamedTuple):
     """One side, as the kernels read it."""
 
-    rows: Tensor
-    scales: Tensor | None
-    squares: Tensor | None
-    labels: Tensor | None
+    rows: Any
+    scales: Any  # this and the rest: (n,) or None
+    squares: Any
+    labels: Any
 
 
 class Direction(NamedTuple):
@@ -96,8 +96,8 @@ class TritonWalk(Walk):
                 )
                 gradients[flipped][direction.order] += self._gradient(shared, options, upstream, True)
                 if sweep.reduction.side is Side.POSITIVES:
-                    first = direction.refs.labels[direction.runs[0]]  # type: ignore[index]
-                    end = torch.searchsorted(direction.anchors.labels, first, right=True)  # type: ignore[arg-type]
+                    first = direction.refs.labels[direction.runs[0]]
+                    end = torch.searchsorted(direction.anchors.labels, first, right=True)
                     shared = (*shared[:3], (direction.runs[0], first.long(), end), shared[4])
                 gradients[1 - flipped] += self._gradient(shared, options, upstream, False)
         for gradient, side in zip(gradients, self._operands, strict=True):
@@ -123,7 +123,8 @@ class TritonWalk(Walk):
 
     @cached_property
     def _directions(self) -> list[Direction]:
-        grid, relation, labels = self.grid, self.given, [None, None]
+        grid, relation = self.grid, self.given
+        labels: list[Any] = [None, None]
         numbers = torch.arange(max(grid.shape), device=grid.device)
         if isinstance(relation, Labels):
             labels = [relation.labels, relation.ref_labels]
@@ -190,7 +191,7 @@ class TritonWalk(Walk):
             else torch.full(shape, number, device=grid.device)
             for number, shape in ((reduction.gain, ()), (reduction.offset, (grid.size,)))
         )
-        gamma = abs(reduction.gain) if isinstance(reduction, SelfWeighted) else 1
+        gamma = abs(float(reduction.gain)) if isinstance(reduction, SelfWeighted) else 1
         shape = float(gamma), float(getattr(reduction, "gap", min(getattr(reduction, "cap", 0), 1e30)))
         shared = (
             (anchors.rows, refs.rows, len(anchors.rows), len(refs.rows)),
@@ -227,10 +228,10 @@ def _sorted(span: slice, anchors: Rows, refs: Rows, own: Tensor | None) -> Direc
             torch.searchsorted(ordered, classes),
             torch.searchsorted(ordered, classes, right=True),
         )
-        anchors = Rows(*(None if part is None else part[order] for part in anchors[:3]), classes)  # type: ignore[arg-type]
+        anchors = Rows(*(None if part is None else part[order] for part in anchors))._replace(labels=classes)
     anchors, refs = (
         Rows(*(None if part is None else part.contiguous() for part in side)) for side in (anchors, refs)
-    )  # type: ignore[arg-type]
+    )
     return Direction(span, order, anchors, refs, None if own is None else own[order], runs)
 
 

@@ -48,7 +48,7 @@ def evaluate(
     if channel.size == 1 or not (may_fail or any(split)):
         if probe is False:
             return Totals(None)
-        tallies = [term.objective.tally(*given) for term, *given in zip(terms, batches, learned, strict=True)]
+        tallies = [t.objective.tally(b, values) for t, b, values in zip(terms, batches, learned, strict=True)]
         return Totals(tallies, None if probe is True else probe)
 
     peers, tallies = Peers(channel.rank, channel.size, partial(stacked, channel, STAGE)), []
@@ -68,7 +68,7 @@ def evaluate(
     totals = iter(add_up(channel, numbers, [row[1:] for row in header.by_rank]))
     for number, tally in enumerate(tallies):
         if split[number]:
-            sums = {
+            sums: dict[str, Any] = {
                 name: _global(next(totals), own, batches[number], channel) for name, own in tally.sums.items()
             }
             tallies[number] = Tally(sums, {name: next(totals) for name in tally.counts}, tally.local)
@@ -80,8 +80,8 @@ def finish(terms: Sequence[Term], totals: Totals, placed: Placed, alone: bool) -
         return placed.rows[0].new_full((), value, dtype=placed.batches[0].dtype)
 
     if totals.tallies is None:
-        tied = [*placed.tied, *filter(needs_grad, (term.weight for term in terms))]
-        return terms[0].objective.spoiled(_Tied.apply(scalar(math.nan), scalar(math.nan), *tied))
+        nan, learned = scalar(math.nan), filter(needs_grad, (term.weight for term in terms))
+        return terms[0].objective.spoiled(_Tied.apply(nan, nan, *placed.tied, *learned))
     values = [term.objective.finish(tally) for term, tally in zip(terms, totals.tallies, strict=True)]
     if len(terms) == 1 and not isinstance(values[0], Tensor | float | int):
         return values[0]  # a miner's tuples, or DoNothingReducer's dict

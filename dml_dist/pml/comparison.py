@@ -85,6 +85,7 @@ class Comparison:
 def compare(view: View, batch: Batch, names: tuple[str, ...], same_labels: bool) -> Comparison:
     first, second = (names[-1], names[0]) if view is View.BACKWARD else (names[0], names[-1])
     anchors, labels, start = anchors_of(view, batch, names), batch.own.get("labels"), batch.starts[first]
+    own: Any
     if view is View.GIVEN:
         ref_labels = batch.all.get("labels" if same_labels else "ref_labels")
         own = start if same_labels and labels is not None else None

@@ -63,7 +63,9 @@ def terms_of(
         description, learned = describe(part.loss, part.miner)
         learned |= {(part.loss, name): value for name, value in replaced.items() if hasattr(part.loss, name)}
         route = choose_route(description, part.view, form, options)
-        if route.method == "triton" and (reason := why_triton_cannot_run(inputs and inputs.type)):
+        if route.method == "triton" and (
+            reason := why_triton_cannot_run(None if inputs is None else inputs.type)
+        ):
             raise UnsupportedError(f"backend='triton' cannot serve {description.name}: {reason}")
         if inputs is not None:
             _check(part, inputs, form, splits=route.method != "whole")

@@ -66,9 +66,9 @@ def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Ou
         terms, *sides = _outcome(_part(pairs, rows), sums.leaves[2], window)
         sums.add({"loss": terms["loss"].total.sum()})
         counts.append([*terms["loss"][1:], *sides])
-    size, nonzero, *sides = (torch.cat(numbers) for numbers in zip(*counts, strict=True))
+    size, nonzero, positives, negatives = (torch.cat(numbers) for numbers in zip(*counts, strict=True))
     total: Any = sums.totals()["loss"]
-    return Outcome({"loss": Terms(total, size, nonzero)}, *sides)
+    return Outcome({"loss": Terms(total, size, nonzero)}, positives, negatives)
 
 
 def _outcome(pairs: Pairs, margin: Number, window: Window) -> Outcome:
