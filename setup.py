@@ -21,6 +21,7 @@ setup(
             "mypy",
             "pytest",
             "pytest-xdist",
+            "pytrec-eval-terrier",
             "ruff",
             "triton>=3.6,<3.8; sys_platform == 'linux'",
         ]

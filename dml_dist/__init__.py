@@ -4,7 +4,7 @@ import sys
 
 from . import errors
 from .gather import all_gather
-from .grad_cache import cached_backward
+from .grad_cache import cached_backward, cached_loss
 from .memory import CrossBatchMemory
 from .miner import DistributedMinerWrapper
 from .moco import MoCoLoss
@@ -28,6 +28,7 @@ __all__ = [
     "TwoTowerLoss",
     "all_gather",
     "cached_backward",
+    "cached_loss",
     "errors",
     "evaluate_retrieval",
     "shuffle_batch",

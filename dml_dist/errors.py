@@ -1,5 +1,7 @@
 """The errors and warnings that dml_dist raises."""
 
+import torch
+
 
 class DmlDistError(RuntimeError):
     """Base of every error here. It is a RuntimeError, as torch.distributed's errors are."""
@@ -27,6 +29,10 @@ class RankMismatchError(DmlDistError, ValueError):
 
 class RankFailedError(DmlDistError):
     """The wrapped loss or miner raised on some of the ranks."""
+
+
+class RankOutOfMemoryError(RankFailedError, torch.OutOfMemoryError):
+    """Some of the ranks ran out of memory in the loss or miner."""
 
 
 class RankTimeoutError(DmlDistError, TimeoutError):

@@ -21,16 +21,16 @@ def all_gather(tensor: Tensor, *, group: ProcessGroup | None = None, timeout: fl
 
     Collectives: one header and one gather forward; one header and one all-to-all backward.
     """
-    channel = Channel("all_gather", group, timeout, tensor)
-    with agreement(channel) as header:
-        require_tensor("tensor", tensor)
-        rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor
-        header.facts |= tensor_facts("tensor", tensor) | {"grad mode": torch.is_grad_enabled()}
-        header.numbers = len(rows), tensor.requires_grad and torch.is_grad_enabled()
-    if channel.size == 1:
-        return rows
-    counts = [int(count) for count, _ in header.by_rank]
-    gathered = gather_rows(channel, [Shard(rows, counts)])
+    with Channel("all_gather", group, timeout, tensor) as channel:
+        with agreement(channel) as header:
+            require_tensor("tensor", tensor)
+            rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor
+            header.facts |= tensor_facts("tensor", tensor) | {"grad mode": torch.is_grad_enabled()}
+            header.numbers = len(rows), tensor.requires_grad and torch.is_grad_enabled()
+        if channel.size == 1:
+            return rows
+        counts = [int(count) for count, _ in header.by_rank]
+        gathered = gather_rows(channel, [Shard(rows, counts)])
     if not any(needs_grad for _, needs_grad in header.by_rank):
         return gathered[0]
     return for_split_use(channel, [Shard(requiring_grad(rows), counts)], gathered)[0][0]

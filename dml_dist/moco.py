@@ -37,7 +37,7 @@ class MoCoLoss(HasQueue):
         timeout: float | None = None,
     ) -> None:
         super().__init__(group, timeout)
-        check_temperature(temperature)
+        check_temperature(temperature, may_wait=True)
         self.temperature = temperature
         self.backend = backend
         self._make_queue(embedding_size, memory_size)

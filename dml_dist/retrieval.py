@@ -1,9 +1,8 @@
 """Retrieval metrics over every rank's rows."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,24 +13,25 @@ from .base.checks import (
     Labels,
     label_type,
     presence,
-    read_embeddings,
     read_labels,
-    require_matrix,
+    read_matrix,
     require_positive_int,
     tensor_facts,
 )
+from .base.ids import read_ids
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.labels import reconciled
 from .comm.payload import Shard, gather_rows, own_span
-from .errors import InputError, InputTypeError
+from .errors import InputError
+from .metrics.judges import ByGrades, ByLabels, read_grades
+from .metrics.ranking import metric_names, summed_metrics
 
-NEIGHBOUR_BUDGET = 2**21  # queries x neighbours held at once
+Ids = Labels | Sequence[str]
 
 
-@dataclass
-class _Set:
-    """Queries or references, on the CPU."""
+class _Set(NamedTuple):
+    """Queries or references, on the CPU. With `relevance`, the ids stand in for the labels."""
 
     rows: Tensor
     labels: Tensor
@@ -41,12 +41,13 @@ class _Set:
 @torch.compiler.disable
 def evaluate_retrieval(
     embeddings: Tensor,
-    labels: Labels,
+    labels: Labels | None = None,
     ref_emb: Tensor | None = None,
     ref_labels: Labels | None = None,
     *,
-    ids: Labels | None = None,
-    ref_ids: Labels | None = None,
+    ids: Ids | None = None,
+    ref_ids: Ids | None = None,
+    relevance: Mapping[Any, Mapping[Any, float]] | None = None,
     k: int | Sequence[int] = (1, 5, 10),
     group: ProcessGroup | None = None,
     timeout: float | None = None,
@@ -54,60 +55,71 @@ def evaluate_retrieval(
     """Search for every rank's queries by cosine similarity. All ranks get the same dict.
 
     It holds `precision_at_1`, `r_precision` and `mean_average_precision_at_r`, as pml's AccuracyCalculator
-    defines them, and `recall_at_<k>`: the share of queries with a match among their k nearest. Queries that
-    no reference matches are left out; if none remains, the values are NaN.
+    defines them; `recall_at_<k>`, the share of queries with a match among their k nearest; and `ndcg_at_<k>`
+    and `mrr_at_<k>`, as trec_eval has them. Queries without a match are left out; if none remains, the
+    values are NaN.
 
     Args:
         embeddings, labels: this rank's queries, (rows, width) and (rows,).
         ref_emb, ref_labels: this rank's references. Without them, each query searches all the others.
-        ids, ref_ids: an integer for each row. Rows that repeat an id, as samplers pad with, count once.
-        k: the cut-offs for recall.
+        ids, ref_ids: an integer or a string for each row. Rows that repeat one, as samplers pad, count once.
+        relevance: {query id: {reference id: grade}}, in place of labels, for at least this rank's queries.
+            A grade above 0 is a match.
+        k: the cut-offs.
 
     Collectives: two headers, and one gather for the queries and one for the references.
     """
-    channel = Channel("evaluate_retrieval", group, timeout, embeddings)
-    with agreement(channel) as header:
-        cutoffs = list(k) if isinstance(k, Sequence) else [k]
-        for cutoff in cutoffs:
-            require_positive_int("k", cutoff)
-        header.facts |= {"k": [int(cutoff) for cutoff in cutoffs], "ref_emb": presence(ref_emb)}
-        sets = [_read(("embeddings", "labels", "ids"), embeddings, labels, ids, header.facts)]
-        if ref_emb is not None:
-            sets.append(
-                _read(("ref_emb", "ref_labels", "ref_ids"), ref_emb, ref_labels, ref_ids, header.facts)
-            )
-            if ref_emb.shape[1] != embeddings.shape[1]:
-                raise InputError(
-                    f"ref_emb has width {ref_emb.shape[1]}, but embeddings {embeddings.shape[1]}"
+    with Channel("evaluate_retrieval", group, timeout, embeddings) as channel, torch.device("cpu"):
+        channel.await_device()
+        with agreement(channel) as header:
+            cutoffs, graded = list(k) if isinstance(k, Sequence) else [k], relevance is not None
+            for cutoff in cutoffs:
+                require_positive_int("k", cutoff)
+            facts, grades = header.facts, read_grades(relevance) if graded else {}
+            facts |= {
+                "k": [*map(int, cutoffs)],
+                "ref_emb": presence(ref_emb),
+                "relevance": presence(relevance),
+            }
+            sets = [_read(("embeddings", "labels", "ids"), embeddings, labels, ids, graded, facts)]
+            if ref_emb is not None:
+                sets.append(
+                    _read(("ref_emb", "ref_labels", "ref_ids"), ref_emb, ref_labels, ref_ids, graded, facts)
                 )
-        elif ref_labels is not None or ref_ids is not None:
-            raise InputError("ref_labels and ref_ids need ref_emb")
-        header.numbers = [number for one in sets for number in (len(one.rows), label_type(one.labels))]
-    columns = list(zip(*header.by_rank, strict=True))
-    queries, own_rows = _gather(channel, "labels", sets[0], *columns[:2])
-    references = queries if ref_emb is None else _gather(channel, "ref_labels", sets[1], *columns[2:])[0]
-
-    with agreement(channel, "(adding up the ranks' scores)") as header:
-        header.numbers = _score(queries, own_rows, references, cutoffs)
-    names = ["precision_at_1", "r_precision", "mean_average_precision_at_r"]
-    names += [f"recall_at_{cutoff}" for cutoff in cutoffs]
+                if ref_emb.shape[1] != embeddings.shape[1]:
+                    raise InputError(
+                        f"ref_emb has width {ref_emb.shape[1]}, but embeddings {embeddings.shape[1]}"
+                    )
+            elif ref_labels is not None or ref_ids is not None:
+                raise InputError("ref_labels and ref_ids need ref_emb")
+            header.numbers = [number for one in sets for number in (len(one.rows), label_type(one.labels))]
+        columns = list(zip(*header.by_rank, strict=True))
+        queries, own = _gather(channel, "labels", sets[0], *columns[:2])
+        references = queries if ref_emb is None else _gather(channel, "ref_labels", sets[1], *columns[2:])[0]
+        with agreement(channel, "(adding up the ranks' scores)") as header:
+            sides = queries.labels, references.labels, ref_emb is None
+            judge = ByGrades(grades, *sides) if graded else ByLabels(*sides)
+            header.numbers = summed_metrics(queries.rows, own, references.rows, judge, cutoffs)
     counted, *sums = map(sum, zip(*header.by_rank, strict=True))
-    return {name: total / counted if counted else math.nan for name, total in zip(names, sums, strict=True)}
+    return {
+        name: x / counted if counted else math.nan
+        for name, x in zip(metric_names(cutoffs), sums, strict=True)
+    }
 
 
-def _read(names: tuple[str, str, str], rows: Any, labels: Any, ids: Any, facts: dict[str, object]) -> _Set:
-    require_matrix(names[0], read_embeddings(names[0], rows))
-    facts |= tensor_facts(names[0], rows) | {names[2]: presence(ids)}
+def _read(
+    names: tuple[str, ...], rows: Any, labels: Any, ids: Any, graded: bool, facts: dict[str, object]
+) -> _Set:
+    facts |= tensor_facts(names[0], read_matrix(names[0], rows)) | {names[2]: presence(ids)}
     rows = rows.detach().cpu()
     if not rows.isfinite().all():
         raise InputError(f"{names[0]} has a non-finite row")
-    labels, ids = read_labels(names[1], labels, names[0], rows), read_labels(names[2], ids, names[0], rows)
-    if labels is None:
-        raise InputError(f"{names[1]} is None, but retrieval needs labels")
-    if ids is not None and len(ids) and ids.is_floating_point():
-        raise InputTypeError(f"{names[2]} must hold integers, not {ids.dtype}")
-    rows = normalize(rows.to(torch.promote_types(rows.dtype, torch.float32))).float()
-    return _Set(rows, labels, None if ids is None else ids.long())
+    ids = None if ids is None else read_ids(names[2], ids, (len(rows),), rows.device)
+    if graded and (labels is not None or ids is None):
+        raise InputError(f"relevance needs {names[2]}, and stands in for {names[1]}")
+    if (labels := ids if graded else read_labels(names[1], labels, names[0], rows)) is None:
+        raise InputError(f"{names[1]} is None, but retrieval needs labels or relevance")
+    return _Set(normalize(rows.to(torch.promote_types(rows.dtype, torch.float32))).float(), labels, ids)
 
 
 def _gather(
@@ -124,43 +136,3 @@ def _gather(
         rows, labels = rows[kept], labels[kept]
     span = own_span(counts, channel.rank)
     return _Set(rows, labels, None), torch.where((kept >= span.start) & (kept < span.stop))[0]
-
-
-def _score(queries: _Set, own_rows: Tensor, references: _Set, cutoffs: Sequence[int]) -> list[float]:
-    """The number of this rank's queries that count, and the sum of each metric over them."""
-    import faiss
-
-    in_references = int(queries is references)
-    labels, ref_labels = queries.labels, references.labels
-    if labels.dtype != ref_labels.dtype:
-        labels, ref_labels = labels.double(), ref_labels.double()
-    ordered = ref_labels.sort().values
-    matches = (
-        torch.searchsorted(ordered, labels, right=True) - torch.searchsorted(ordered, labels) - in_references
-    )
-    own_rows = own_rows[matches[own_rows] > 0]
-    sums = torch.zeros(3 + len(cutoffs), dtype=torch.float64)
-    if len(own_rows) == 0:
-        return [0, *sums.tolist()]
-
-    depth = min(max(int(matches[own_rows].max()), *cutoffs, 1), len(ref_labels) - in_references)
-    places = torch.arange(1, depth + 1)
-    for chunk in own_rows.split(max(1, min(NEIGHBOUR_BUDGET // depth, 8192))):
-        rows = queries.rows[chunk].numpy()
-        _, found = faiss.knn(rows, references.rows.numpy(), depth + in_references, faiss.METRIC_INNER_PRODUCT)
-        neighbours = torch.from_numpy(found)
-        if in_references:
-            itself = neighbours == chunk[:, None]
-            itself[:, -1] |= ~itself.any(1)  # duplicates may have crowded the query out
-            neighbours = neighbours[~itself].view(len(chunk), depth)
-        hits = ref_labels[neighbours] == labels[chunk, None]
-        relevant = (hits & (places <= matches[chunk, None])).double()
-        precision = relevant.cumsum(1) / places
-        scores = [
-            hits[:, 0],
-            relevant.sum(1) / matches[chunk],
-            (precision * relevant).sum(1) / matches[chunk],
-        ]
-        scores += [hits[:, :cutoff].any(1) for cutoff in cutoffs]
-        sums += torch.stack([score.sum(dtype=torch.float64) for score in scores])
-    return [len(own_rows), *sums.tolist()]

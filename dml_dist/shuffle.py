@@ -25,24 +25,27 @@ def shuffle_batch(
 
     Collectives: one header and one all-to-all, and the same again in `unshuffle`.
     """
-    channel = Channel("shuffle_batch", group, timeout, tensor)
-    with agreement(channel) as header:
-        header.facts |= _check("tensor", tensor)
-        header.numbers = len(tensor), int(torch.randint(2**48, (), device="cpu"))
-    counts = [int(count) for count, _ in header.by_rank]
-    generator = torch.Generator().manual_seed(int(header.by_rank[0][1]))
-    sources = torch.randperm(sum(counts), generator=generator, device="cpu")
+    with Channel("shuffle_batch", group, timeout, tensor) as channel:
+        with agreement(channel) as header:
+            header.facts |= _check("tensor", tensor)
+            header.numbers = len(tensor), int(torch.randint(2**48, (), device="cpu"))
+        counts = [int(count) for count, _ in header.by_rank]
+        generator = torch.Generator().manual_seed(int(header.by_rank[0][1]))
+        sources = torch.randperm(sum(counts), generator=generator, device="cpu")
+        shuffled = _permute(channel, tensor, counts, sources)
 
     @torch.compiler.disable
     def unshuffle(outputs: Tensor) -> Tensor:
-        back = Channel("unshuffle", group, timeout, outputs)
-        with agreement(back) as answer:
-            answer.facts |= _check("outputs", outputs) | {"shuffle": generator.initial_seed()}
-            if len(outputs) != counts[back.rank]:
-                raise InputError(f"outputs has {len(outputs)} rows, but {counts[back.rank]} were shuffled")
-        return _permute(back, outputs, counts, sources.argsort())
+        with Channel("unshuffle", group, timeout, outputs) as back:
+            with agreement(back) as answer:
+                answer.facts |= _check("outputs", outputs) | {"shuffle": generator.initial_seed()}
+                if len(outputs) != counts[back.rank]:
+                    raise InputError(
+                        f"outputs has {len(outputs)} rows, but {counts[back.rank]} were shuffled"
+                    )
+            return _permute(back, outputs, counts, sources.argsort())
 
-    return _permute(channel, tensor, counts, sources), unshuffle
+    return shuffled, unshuffle
 
 
 def _check(name: str, tensor: Tensor) -> dict[str, object]:

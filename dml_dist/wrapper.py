@@ -16,7 +16,7 @@ from .pml import catalog
 from .pml.arguments import read_arguments
 from .pml.module import PmlModule
 from .pml.terms import Part, parts_of
-from .queues.checkpoint import Keys, prepare_queue
+from .queues.checkpoint import Keys, check_shapes, prepare_own_queue, prepare_queue
 from .queues.ring import BorrowedRing, Ring
 
 WRAPPABLE = (
@@ -147,9 +147,13 @@ class DistributedLossWrapper(PmlModule):
 
 
 def _before_load(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix: str, *_: object) -> None:
-    wrapper._adopt()
+    """Everything inside is checked before anything is loaded."""
+    queues = wrapper._adopt()
     paths = {module: prefix + name for name, module in wrapper.named_modules()}
+    for queue in queues:
+        prepare_own_queue(queue.queue, state, f"{paths[queue]}.")
     for ring in wrapper._borrowed_rings():
         memory = paths[ring.store]
         keys = Keys(f"{memory}.embedding_memory", f"{memory}.label_memory", f"{paths[ring]}._extra_state")
         prepare_queue(ring, state, keys, may_be_pml=True)
+    check_shapes(wrapper, state, prefix)

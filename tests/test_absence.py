@@ -155,6 +155,9 @@ def run_until_a_rank_goes(rank, folder, port, victim, how):
         for step in range(4):
             if step == 3 and rank == victim:
                 os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+            time.sleep(
+                2 * (step == 3 and how == "kill" and (rank, victim) == (2, 1))
+            )  # busy, but not to blame
             loss(randn(4, WIDTH, seed=rank).cpu(), [0, 0, 1, 1])
     except errors.DmlDistError as error:
         Path(folder, str(rank)).write_text(json.dumps([type(error).__name__, str(error), loss.queue_idx]))

@@ -15,6 +15,8 @@ BELOW = {
     "comm": {"base", "errors"},
     "queues": {"base", "errors"},
     "fused": {"base", "errors"},
+    "metrics": {"base", "errors"},
+    "caching": {"comm", "base", "errors"},
     "objectives": {"fused", "queues", "base", "errors"},
     "pipeline": {"objectives", "fused", "queues", "comm", "base", "errors"},
     "pml": {"pipeline", "objectives", "fused", "queues", "base", "errors"},

@@ -3,12 +3,14 @@
 import math
 from unittest import mock
 
+import pytrec_eval
 import torch
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 from torch.nn.functional import normalize
 from torch.utils.data import DistributedSampler
 
-from dml_dist import errors, evaluate_retrieval, retrieval
+from dml_dist import errors, evaluate_retrieval
+from dml_dist.metrics import ranking
 
 from .allocations import Allocations
 from .oracle import assert_close, everyones, layouts, randint, randn, sharded
@@ -32,15 +34,68 @@ def expected(queries, references=None):
     if references is None:
         scores.fill_diagonal_(-2), matches.fill_diagonal_(False)
     hits = matches.gather(1, scores.argsort(1, descending=True))[matches.any(1)]
-    return metrics | {f"recall_at_{k}": hits[:, :k].any(1).double().mean().item() for k in (1, 5, 10)}
+    metrics |= {f"recall_at_{k}": hits[:, :k].any(1).double().mean().item() for k in (1, 5, 10)}
+    grades = {str(q): {str(r): 1 for r in row.nonzero().flatten().tolist()} for q, row in enumerate(matches)}
+    return metrics | by_trec_eval(scores, grades)
+
+
+def by_trec_eval(scores, grades, cutoffs=(1, 5, 10)):
+    evaluator = pytrec_eval.RelevanceEvaluator(
+        {query: each for query, each in grades.items() if any(each.values())},
+        {"recip_rank", "ndcg_cut." + ",".join(map(str, cutoffs))},
+    )
+    metrics = {}
+    for k in cutoffs:
+        run = {
+            str(q): {str(r): float(row[r]) for r in row.topk(k).indices.tolist()}
+            for q, row in enumerate(scores)
+        }
+        found = list(evaluator.evaluate(run).values())
+        for ours, theirs in ((f"ndcg_at_{k}", f"ndcg_cut_{k}"), (f"mrr_at_{k}", "recip_rank")):
+            metrics[ours] = sum(query[theirs] for query in found) / len(found)
+    return metrics
 
 
 class TestRetrieval(RankTestCase):
     @on_ranks(1, 3)
+    def test_graded_relevance_with_string_ids(self):
+        queries, references = randn(23, 6), randn(40, 6, seed=1)
+        table = randint(12, 23 * 44).view(23, 44).sub(8).clamp(min=0)  # the last four are not searched
+        table[5] = 0
+        grades = {
+            str(q): {str(r): grade for r, grade in enumerate(row)} for q, row in enumerate(table.tolist())
+        }
+        wanted = by_trec_eval((normalize(queries) @ normalize(references).T).cpu(), grades)
+        for counts in layouts(23, self.size):
+            own = sharded(self, {"embeddings": queries, "ids": torch.arange(23)}, counts)
+            own |= sharded(
+                self, {"ref_emb": references, "ref_ids": torch.arange(40)} | {"embeddings": queries}, counts
+            )
+            own |= {name: list(map(str, own[name].tolist())) for name in ("ids", "ref_ids")}
+            metrics = evaluate_retrieval(**own, relevance={query: grades[query] for query in own["ids"]})
+            assert_close({name: metrics[name] for name in wanted}, wanted)
+        for bad in ({"ids": None}, {"labels": [0] * len(own["ids"])}, {"relevance": {"0": {"1": "high"}}}):
+            self.assertRaises(errors.InputError, evaluate_retrieval, **own | {"relevance": grades} | bad)
+
+    def test_one_large_class_deepens_only_its_own_searches(self):
+        labels = torch.cat([torch.zeros(200), 1 + torch.arange(1800) // 2]).long()
+        with mock.patch.object(ranking, "_search", side_effect=ranking._search) as search:
+            evaluate_retrieval(randn(2000, 6), labels)
+        self.assertEqual(
+            sum(len(call.args[1]) * call.args[3] for call in search.mock_calls), 200 * 199 + 1800 * 10
+        )
+
+    def test_under_another_default_device(self):
+        batch = data(30, 5)
+        wanted = evaluate_retrieval(**batch)
+        with torch.device("meta"):
+            self.assertEqual(evaluate_retrieval(**batch), wanted)
+
+    @on_ranks(1, 3)
     def test_with_and_without_references(self):
         queries, references = data(61, 25), data(47, 20, seed=1)  # some queries have no match
         both = queries | {"ref_emb": references["embeddings"], "ref_labels": references["labels"]}
-        with mock.patch.object(retrieval, "NEIGHBOUR_BUDGET", 70):
+        with mock.patch.object(ranking, "NEIGHBOUR_BUDGET", 70):
             for counts in layouts(61, self.size):
                 metrics = evaluate_retrieval(**sharded(self, queries, counts))
                 assert_close(metrics, expected(queries))
@@ -67,6 +122,6 @@ class TestRetrieval(RankTestCase):
 
     def test_memory_is_bounded_with_few_classes(self):
         queries = data(3000, 2)
-        with mock.patch.object(retrieval, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
+        with mock.patch.object(ranking, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
             evaluate_retrieval(**queries)
         self.assertLess(used.peak, 3000 * 1500)

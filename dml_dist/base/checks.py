@@ -29,11 +29,13 @@ def require_positive_int(name: str, value: object) -> None:
         raise InputError(f"{name} must be a positive integer, not {value!r}")
 
 
-def check_temperature(value: object) -> None:
-    """A tensor's value is not looked at: that would wait for its device."""
+def check_temperature(value: object, may_wait: bool = False) -> None:
+    """The value of a tensor on a GPU is looked at only if this `may_wait` for it."""
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise InputError(f"temperature must have one element, but has shape {tuple(value.shape)}")
+        if (value.is_cpu or (may_wait and not value.is_meta)) and (number := value.item()) <= 0:
+            raise InputError(f"temperature must be positive, but is {number:g}")
     elif not isinstance(value, int | float | np.floating) or not value > 0:
         raise InputError(f"temperature must be a positive number or a tensor, not {value!r}")
 
@@ -133,9 +135,15 @@ def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
         tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputTypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from error
+    if isinstance(value, list) and tensor.is_floating_point() and tensor.ndim == 1:
+        for item, stored in zip(value, tensor.tolist(), strict=True):
+            if isinstance(item, int | np.integer) and int(item) != stored:
+                raise InputError(
+                    f"{name} has {item}, which no one dtype holds with the others: use int64 values"
+                )
     if tensor.is_complex():
         raise InputTypeError(f"{name} must be real, not {tensor.dtype}")
-    return tensor.detach().to(device)
+    return tensor.detach().to(device, non_blocking=tensor.is_cpu)
 
 
 def _one_per_row(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:

@@ -1,36 +1,45 @@
-"""Saving and replaying torch's random state on the CPU and on accelerators."""
+"""Saving and replaying the state of torch's, NumPy's and Python's random generators."""
 
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-RandomState = dict[torch.device, Tensor]
+
+class RandomState(NamedTuple):
+    of_torch: dict[torch.device, Tensor]
+    of_numpy: Any
+    of_python: Any
 
 
 def current_state(devices: Iterable[torch.device]) -> RandomState:
-    state = {torch.device("cpu"): torch.get_rng_state()}
+    states = {torch.device("cpu"): torch.get_rng_state()}
     for device in devices:
-        if device not in state:
-            state[device] = torch.get_device_module(device).get_rng_state(device)
-    return state
+        if device not in states:
+            states[device] = torch.get_device_module(device).get_rng_state(device)
+    return RandomState(states, np.random.get_state(), random.getstate())
+
+
+def restore(state: RandomState) -> None:
+    for device, value in state.of_torch.items():
+        if device.type == "cpu":
+            torch.set_rng_state(value)
+        else:
+            torch.get_device_module(device).set_rng_state(value, device)
+    np.random.set_state(state.of_numpy)
+    random.setstate(state.of_python)
 
 
 @contextmanager
 def replaying(state: RandomState) -> Iterator[None]:
     """Draw from `state` in the body, and leave the generators as they were."""
-    before = current_state(state)
-    _restore(state)
+    before = current_state(state.of_torch)
+    restore(state)
     try:
         yield
     finally:
-        _restore(before)
-
-
-def _restore(state: RandomState) -> None:
-    for device, value in state.items():
-        if device.type == "cpu":
-            torch.set_rng_state(value)
-        else:
-            torch.get_device_module(device).set_rng_state(value, device)
+        restore(before)

@@ -14,10 +14,12 @@ from ..errors import RankLostError, RankTimeoutError, SlowRankWarning
 Store = Any  # a dist.Store, whose type stub lacks append
 
 WARN_AFTER = 60.0
+WITNESSES, LEAVERS = "dml_dist/saw_it_fail", "dml_dist/left"
 USUAL_CAUSES = (
     "Every rank must make the same calls in the same order. The usual causes: the call sits under "
     "`if rank == 0`, a rank ran out of batches, skipped a step or its backward, or is waiting in "
-    "another collective (DDP's backward, a barrier)."
+    "another collective (DDP's backward, a barrier). Under DDP's join(), pass "
+    "throw_on_early_termination=True."
 )
 
 
@@ -77,15 +79,15 @@ def roll_call(store: Store, rank: int, size: int, call: str, timeout: float) -> 
     nonces, digests = "dml_dist/roll_call/nonces", "dml_dist/roll_call/digests"
     absent = [other for other in range(size) if other != rank]
     wait = Wait(call, timeout, lambda: absent)
-    posted = None
+    signed = None
     try:
         store.append(nonces, f"{uuid.uuid4().hex},")
         while True:
             digest = hashlib.blake2b(store.get(nonces), digest_size=8).hexdigest()
-            if digest != posted:
-                store.append(f"{digests}/{digest}", f"{rank},")
-                posted = digest
-            present = _listed_ranks(store, f"{digests}/{digest}")
+            if digest != signed:
+                store.append(f"{digests}/{digest}", f"{rank}:\n")
+                signed = digest
+            present = posted(store, f"{digests}/{digest}")
             if len(present) == size:
                 return digest
             # Ranks that time out stop posting, so a late digest must not turn them into absentees.
@@ -99,9 +101,13 @@ def roll_call(store: Store, rank: int, size: int, call: str, timeout: float) -> 
 
 
 class Attendance:
-    """Who is waiting in one collective. Only ranks that have waited for a while write to the store."""
+    """Who is waiting in one collective of a link. Only ranks that have waited for a while write to the store.
 
-    def __init__(self, store: Store, collective: int, rank: int, ranks: Sequence[int]) -> None:
+    Beside that, the link has two lists: the ranks that have seen it fail, and so are alive and not to blame,
+    and the ranks that left a call halfway, each with its reason.
+    """
+
+    def __init__(self, store: Store, collective: object, rank: int, ranks: Sequence[int]) -> None:
         self.store = store
         self.key = f"dml_dist/waiting/{collective}"
         self.rank = rank
@@ -110,25 +116,48 @@ class Attendance:
 
     def sign(self) -> None:
         if not self.signed:
-            self.store.append(self.key, f"{self.rank},")
+            self.store.append(self.key, f"{self.rank}:\n")
             self.signed = True
+
+    def unsigned(self) -> list[int]:
+        present = posted(self.store, self.key)
+        return [name for rank, name in enumerate(self.ranks) if rank not in present]
 
     def absent(self) -> list[int]:
         self.sign()
-        present = _listed_ranks(self.store, self.key)
-        return [name for rank, name in enumerate(self.ranks) if rank not in present]
+        witnesses = {self.ranks[rank] for rank in posted(self.store, WITNESSES)}
+        return [name for name in self.unsigned() if name not in witnesses]
+
+    def silent(self) -> list[int]:
+        witnesses = posted(self.store, WITNESSES)
+        return [name for rank, name in enumerate(self.ranks) if rank not in witnesses]
+
+    def departures(self) -> str:
+        left = posted(self.store, LEAVERS)
+        return "; ".join(f"rank {self.ranks[rank]} left a call halfway ({why})" for rank, why in left.items())
 
     def give_up(self, timed_out: bool, grace: float) -> bool:
-        """Leave the others time to sign, and say whether any rank ran out of time.
+        """Leave the others time to say that they are alive, and tell whether any rank ran out of time.
 
         A rank that times out closes its connections, which to the other waiting ranks looks like a death.
         """
-        self.sign()
-        if timed_out:
-            self.store.set(f"{self.key}/timed_out", "")
-        time.sleep(grace)
-        return self.store.check([f"{self.key}/timed_out"])
+        self.store.append(WITNESSES, f"{self.rank}:{'timed out' * timed_out}\n")
+        deadline = time.monotonic() + grace
+        while True:
+            time.sleep(0.25)
+            timed_out = any(posted(self.store, WITNESSES).values())
+            # A healthy rank may be busy, and notices only in its next collective.
+            if timed_out or len(self.silent()) <= 1 or self.departures() or time.monotonic() > deadline:
+                return timed_out
 
 
-def _listed_ranks(store: Store, key: str) -> set[int]:
-    return {int(rank) for rank in store.get(key).split(b",")[:-1]}
+def announce_leaving(store: Store, rank: int, error: BaseException) -> None:
+    store.append(
+        LEAVERS, f"{rank}:{type(error).__name__} {' '.join(str(error).split())[:200]}".rstrip() + "\n"
+    )
+
+
+def posted(store: Store, key: str) -> dict[int, str]:
+    """What each rank has appended to a key, as a line of "rank:text"."""
+    lines = store.get(key).decode().splitlines() if store.check([key]) else []
+    return {int(rank): text for rank, _, text in (line.partition(":") for line in lines)}

@@ -15,6 +15,7 @@ from .channel import Channel
 
 # A frame is 32 float64: a digest of the facts, a failure flag, a count, and that many numbers.
 FRAME_NUMBERS = 29
+OUT_OF_MEMORY = errors.RankOutOfMemoryError.__name__
 
 
 @dataclass
@@ -75,7 +76,7 @@ def _explain(channel: Channel, header: Header, failure: Exception | None) -> Exc
     """The same error on every rank, made from every rank's facts and failure."""
     own = {
         "facts": {name: str(value) for name, value in header.facts.items()},
-        "failure": None if failure is None else [type(failure).__name__, str(failure)],
+        "failure": None if failure is None else [_kind(failure), str(failure)],
     }
     reports = dict(zip(channel.ranks, _gather_json(channel, own), strict=True))
     facts = {rank: report["facts"] for rank, report in reports.items()}
@@ -91,6 +92,7 @@ def _explain(channel: Channel, header: Header, failure: Exception | None) -> Exc
     if not failures:
         return errors.RankMismatchError(f"{channel.call}: the ranks disagree. {_differences(facts)}")
     (kind, _), first_ranks = next(iter(failures.items()))
+    kind = OUT_OF_MEMORY if any(name == OUT_OF_MEMORY for name, _ in failures) else kind
     ours = getattr(errors, kind, None)
     if ours is None and failure is not None and len(first_ranks) == channel.size:
         return failure  # what one process would have raised
@@ -101,6 +103,10 @@ def _explain(channel: Channel, header: Header, failure: Exception | None) -> Exc
     error = (ours or errors.RankFailedError)(f"{channel.call} failed {said}")
     error.__cause__ = failure
     return error
+
+
+def _kind(failure: Exception) -> str:
+    return OUT_OF_MEMORY if isinstance(failure, torch.OutOfMemoryError) else type(failure).__name__
 
 
 def _differences(facts: dict[int, dict[str, str]]) -> str:

@@ -43,8 +43,9 @@ def for_replicated_use(channel: Channel, shard: Shard, gathered: Tensor) -> Tens
     stage, counts = _stage(channel), shard.counts
 
     def gather(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        agree(channel, f"second {stage}")
-        return gather_rows(channel, [Shard(inputs[0], counts)])
+        with channel:
+            agree(channel, f"second {stage}")
+            return gather_rows(channel, [Shard(inputs[0], counts)])
 
     def keep_own(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         return [gradients[0][own_span(counts, channel.rank)] * channel.size]
@@ -65,14 +66,16 @@ def for_split_use(
     stage, counts, n = _stage(channel), [shard.counts for shard in shards], len(shards)
 
     def gather(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        agree(channel, f"second {stage}")
-        rows = gather_rows(channel, list(map(Shard, inputs, counts)))
-        return [*rows, *(total / channel.size for total in _summed(channel, inputs[n:]))]
+        with channel:
+            agree(channel, f"second {stage}")
+            rows = gather_rows(channel, list(map(Shard, inputs, counts)))
+            return [*rows, *(total / channel.size for total in _summed(channel, inputs[n:]))]
 
     def scatter(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        agree(channel, stage)
-        rows = [sum_to_owners(channel, *pair) for pair in zip(gradients[:n], counts, strict=True)]
-        return [*rows, *_summed(channel, gradients[n:])]
+        with channel:
+            agree(channel, stage)
+            rows = [sum_to_owners(channel, *pair) for pair in zip(gradients[:n], counts, strict=True)]
+            return [*rows, *_summed(channel, gradients[n:])]
 
     inputs = [*(shard.rows for shard in shards), *parameters]
     outputs = _LinearMap.apply([*gathered, *parameters], gather, scatter, *inputs)

@@ -7,6 +7,8 @@ import torch.distributed as dist
 
 from ..errors import InputError
 
+DEFAULT_TIMEOUT = 540.0  # below the 600 s at which NCCL's watchdog ends the process
+
 _known: WeakValueDictionary[tuple[str, tuple[int, ...]], dist.ProcessGroup] = WeakValueDictionary()
 
 
@@ -35,6 +37,11 @@ def restore_group(group: Group) -> Group:
 
 def find_group(group: Group) -> dist.ProcessGroup | None:
     """The group whose ranks take part in a call made now, or None without torch.distributed."""
+    if isinstance(group, dist.ProcessGroup):
+        try:
+            dist.get_process_group_ranks(group)
+        except (KeyError, ValueError):
+            raise InputError("group has been destroyed: pass a live one, or assign `.group` again") from None
     if not dist.is_initialized():
         return None
     if group is None:
@@ -47,6 +54,16 @@ def find_group(group: Group) -> dist.ProcessGroup | None:
     if not isinstance(group, dist.ProcessGroup):
         raise InputError(f"group is {group!r}, not a process group that includes rank {dist.get_rank()}")
     return group
+
+
+def default_timeout(group: dist.ProcessGroup | None) -> float:
+    """A little below the group's own, if the user has set that longer than NCCL's default."""
+    if group is None:
+        return DEFAULT_TIMEOUT
+    own = group.get_group_store().timeout  # type: ignore[attr-defined]
+    if own == dist.default_pg_timeout and "nccl" not in dist.get_backend_config(group):
+        return DEFAULT_TIMEOUT  # gloo's default, and so nobody's choice
+    return max(DEFAULT_TIMEOUT, own.total_seconds() - 60)
 
 
 def rank_and_size() -> tuple[int, int]:

@@ -1,6 +1,9 @@
 """The process groups that our collectives run on."""
 
 import atexit
+import ctypes
+from collections import Counter
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -9,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 from .absence import roll_call
+from .connecting import connect
 
 CPU = torch.device("cpu")
+WATCHDOG_GRACE = 30  # seconds by which our own error, which names the rank, comes before NCCL's
 
 
 class Link:
@@ -26,8 +31,12 @@ class Link:
         """The group that carries a tensor of `device`, and the device on which it travels."""
         raise NotImplementedError
 
+    def prepare(self, device: torch.device, timeout: float, await_device: Callable[[], None]) -> None:
+        """Called on every rank before a tensor of `device` is routed."""
+
     def abandon(self) -> None:
-        """Called after a failed collective, which leaves its group unusable."""
+        """Called when the ranks may be out of step, after which a collective could pair with another."""
+        self.broken = True
 
     def is_accelerated(self, device: torch.device) -> bool:
         return device.type != "cpu" and self.backends.get(device.type, "gloo") != "gloo"
@@ -37,7 +46,11 @@ class GivenLink(Link):
     """The user's own group, which carries headers and payloads alike."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__(group, group.get_group_store())
+        # A group that is made again gets its old name and store, with what was said there of its end.
+        _given_before[group.group_name] += 1
+        super().__init__(
+            group, dist.PrefixStore(str(_given_before[group.group_name]), group.get_group_store())
+        )
         self.group = ref(group)
 
     def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:
@@ -61,23 +74,30 @@ class SideLink(Link):
     def __init__(self, world: dist.ProcessGroup, call: str, timeout: float) -> None:
         name = roll_call(world.get_group_store(), world.rank(), world.size(), call, timeout)
         super().__init__(world, dist.PrefixStore(f"dml_dist/{name}", world.get_group_store()))
-        connect_within = timedelta(seconds=max(timeout, 30))
-        self.gloo: Any = dist.ProcessGroupGloo(self.store, world.rank(), world.size(), connect_within)
+        self.gloo = connect(self.store, world.rank(), world.size(), call, timeout)
         self.accelerated: dist.ProcessGroup | None = None
 
     def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:
-        if not self.is_accelerated(device):
-            return self.gloo, CPU
-        if self.accelerated is None:
-            # A payload always follows a header, so every rank is known to be here.
-            self.accelerated = dist.new_group(group_desc="dml_dist")
-        return self.accelerated, device
+        return (self.accelerated, device) if self.is_accelerated(device) else (self.gloo, CPU)
+
+    def prepare(self, device: torch.device, timeout: float, await_device: Callable[[], None]) -> None:
+        # A payload always follows a header, so every rank is known to be here.
+        if self.accelerated is None and self.is_accelerated(device):
+            await_device()  # the new group may split DDP's communicator, which must be idle for that
+            limit = timedelta(seconds=timeout + WATCHDOG_GRACE)  # NCCL ignores the limit of a single call
+            self.accelerated = dist.new_group(timeout=limit, group_desc="dml_dist")
 
     def abandon(self) -> None:
         # Closing the sockets at once wakes the ranks that wait for this one.
         self.broken, self.gloo = True, None
 
 
+def never_free(*objects: object) -> None:
+    """A gloo collective cannot be cancelled, and freeing its group, even at exit, waits out its timeout."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+_given_before: Counter[str] = Counter()
 _side_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 _given_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 

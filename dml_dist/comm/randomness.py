@@ -1,41 +1,30 @@
 """One random draw for the global batch."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
 
-from ..base.random_state import current_state, replaying
+from ..base.random_state import RandomState, current_state, replaying
 from .channel import Channel
 
 
-@contextmanager
-def first_ranks_draw(channel: Channel) -> Iterator[None]:
-    """Every rank draws what rank 0 draws, from torch, NumPy and Python. Only rank 0's generators advance.
+def first_ranks_draw(channel: Channel) -> AbstractContextManager[None]:
+    """A context in which every rank draws what rank 0 draws. Only rank 0's generators advance.
 
-    Collectives: one broadcast.
+    Collectives: one broadcast, when this is called.
     """
     if channel.size == 1:
-        yield
-        return
-    own, python = current_state([channel.device]), random.getstate()
-    numpy: Any = np.random.get_state()
-    words = torch.from_numpy(np.array([*python[1], *numpy[1], *numpy[2:]], dtype=np.float64))
-    parts = [words.view(torch.uint8), *own.values()]
-    words, *shared = channel.broadcast(torch.cat(parts)).split([len(part) for part in parts])
+        return nullcontext()
+    own = current_state([channel.device])
+    (version, words, _), (kind, keys, *cursor) = own.of_python, own.of_numpy
+    numbers = torch.from_numpy(np.concatenate([words, keys, cursor], dtype=np.float64))
+    parts = [numbers.view(torch.uint8), *own.of_torch.values()]
+    numbers, *states = channel.broadcast(torch.cat(parts)).split([len(part) for part in parts])
     if channel.rank == 0:
-        yield
-        return
-    *integers, gaussian = words.view(torch.float64).tolist()
-    *integers, position, has_gaussian = map(int, integers)
-    try:
-        random.setstate((python[0], tuple(integers[: len(python[1])]), None))
-        np.random.set_state((numpy[0], integers[len(python[1]) :], position, has_gaussian, gaussian))  # type: ignore[arg-type]
-        with replaying({device: part.clone() for device, part in zip(own, shared, strict=True)}):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        return nullcontext()
+    *whole, gaussian = numbers.view(torch.float64).tolist()
+    *whole, position, has_gaussian = map(int, whole)
+    of_torch = {device: state.clone() for device, state in zip(own.of_torch, states, strict=True)}
+    of_numpy = kind, whole[len(words) :], position, has_gaussian, gaussian
+    return replaying(RandomState(of_torch, of_numpy, (version, tuple(whole[: len(words)]), None)))

@@ -86,6 +86,16 @@ class Objective:
     always_writes = False  # to its queue, also in eval mode
     random = False  # whether it may draw
     enqueues_first = False  # whether it is compared with a queue that already holds its `entries`
+    advice: str | None = None  # a likely mistake, which the user is warned of once
+    waits_for_nothing = True  # whether it reads nothing from a GPU
+
+    def temperatures(self) -> list[Tensor]:
+        """Those of `learned`, whose keys are names, or pairs that end in one."""
+        named = ((key[-1] if isinstance(key, tuple) else key, value) for key, value in self.learned.items())
+        return [v for name, v in named if name == "temperature" and isinstance(v, Tensor) and v.numel() == 1]
+
+    def look_over(self, batch: Batch) -> None:
+        """On a module's first call: set `advice`, even if that waits for the device."""
 
     def entries(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The rows and labels that all the ranks together add to its queue."""

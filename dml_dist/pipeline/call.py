@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..base.checks import check_temperature
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
 from ..comm.randomness import first_ranks_draw
 from . import tuples
-from .enqueueing import enqueue
+from .enqueueing import enqueue, refuse_activation_checkpoint
 from .inputs import Inputs, Term
 from .placement import Sizes, place
 from .totals import evaluate, finish, probe_rows
@@ -26,15 +27,26 @@ class Agreed(NamedTuple):
 
 
 def read_and_agree(
-    channel: Channel, read: Reader, arguments: Sequence[Any], facts: dict[str, object], unsettled: bool
+    channel: Channel,
+    read: Reader,
+    arguments: Sequence[Any],
+    facts: dict[str, object],
+    unsettled: bool,
+    is_first: bool,
 ) -> Agreed:
     """`read` checks this rank's arguments and chooses the routes. All ranks hear if it raises."""
+    if any(map(_is_read_on_host, arguments)):
+        channel.await_device()
     with agreement(channel) as header:
         inputs, terms = read(*arguments)
         (name, anchors), *_ = inputs.rows.items()
         for term in terms:
             if term.queue is not None:
                 term.queue.admit(name, anchors)
+                if term.queue.store.training:
+                    refuse_activation_checkpoint()
+            for temperature in term.objective.temperatures():
+                check_temperature(temperature, may_wait=is_first)
         found = (
             [] if inputs.indices is None else tuples.survey(inputs.indices, len(anchors), channel.size == 1)
         )
@@ -45,11 +57,16 @@ def read_and_agree(
     return Agreed(inputs, terms, Sizes.of(inputs, numbers), any(row[0] for row in header.by_rank))
 
 
-def run(channel: Channel, inputs: Inputs, terms: list[Term], sizes: Sizes) -> Any:
+def run(channel: Channel, inputs: Inputs, terms: list[Term], sizes: Sizes, is_first: bool) -> Any:
     with ExitStack() as stack:
         if torch.is_autocast_enabled(channel.device.type):
             stack.enter_context(torch.autocast(channel.device.type, enabled=False))
+        channel.mark_device()
         placed = place(channel, inputs, terms, sizes)
+        if any(term.queue is not None or not term.objective.waits_for_nothing for term in terms):
+            channel.await_device()
+        for term, batch in zip(terms, placed.batches, strict=True) if is_first else ():
+            term.objective.look_over(batch)
         if any(term.objective.random for term in terms):
             stack.enter_context(first_ranks_draw(channel))
         queued = stack.enter_context(enqueue(terms, placed.batches))
@@ -58,6 +75,13 @@ def run(channel: Channel, inputs: Inputs, terms: list[Term], sizes: Sizes) -> An
         result = finish(terms, totals, placed, channel.size == 1)
         queued.succeeded = totals.tallies is not None
     return result
+
+
+def _is_read_on_host(argument: object) -> bool:
+    """Index tuples and float labels are checked there."""
+    if isinstance(argument, torch.Tensor):
+        return argument.ndim == 1 and argument.is_floating_point()
+    return isinstance(argument, tuple | list)
 
 
 def _facts(terms: Sequence[Term]) -> dict[str, object]:

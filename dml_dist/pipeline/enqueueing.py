@@ -1,11 +1,15 @@
 """A step's writes to its queues, which last only if it succeeds in training mode."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
+from ..errors import UnsupportedError
 from ..objectives.objective import Batch
 from .inputs import Term
 
@@ -43,3 +47,15 @@ def enqueue(terms: Sequence[Term], batches: Sequence[Batch]) -> Iterator[Queued]
             queue.write(rows, labels)
         for restore in () if queued.succeeded else reversed(undo):
             restore()
+
+
+def refuse_activation_checkpoint() -> None:
+    """It would run the step again in backward. torch has no public way to ask about either."""
+    frame, in_backward = inspect.currentframe(), torch._C._current_graph_task_id() != -1
+    while frame is not None and frame.f_code.co_filename != torch.utils.checkpoint.__file__:
+        frame = frame.f_back
+    if frame is not None or in_backward:
+        raise UnsupportedError(
+            "a loss with a queue cannot be inside an activation checkpoint, which would enqueue twice. "
+            "Call it outside: it keeps no activations that a checkpoint could save."
+        )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..base.checks import require_positive_int
 from ..objectives.enqueue import Enqueue
-from ..queues.checkpoint import prepare_own_queue
+from ..queues.checkpoint import check_shapes, prepare_own_queue
 from ..queues.ring import OwnRing
 from .inputs import Inputs, Term
 from .module import DistributedModule
@@ -52,3 +52,4 @@ class HasQueue(DistributedModule):
 
 def _before_load(module: HasQueue, state: dict[str, Any], prefix: str, *_: object) -> None:
     prepare_own_queue(module.queue, state, prefix)
+    check_shapes(module, state, prefix)

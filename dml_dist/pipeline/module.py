@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from ..comm.channel import Channel, checked_timeout
+from ..comm.channel import Channel, check_timeout
 from ..comm.groups import Group, restore_group, save_group
 from ..errors import WholeBatchWarning
 from .call import Reader, read_and_agree, run
@@ -19,17 +19,18 @@ from .settling import Marks, marks_of, settle
 class DistributedModule(nn.Module):
     """Holds no connection: the process group is looked up at each call."""
 
+    _called = False  # some checks wait for the device, and so are made on the first call alone
     _settled: Marks | None = None  # its state when the ranks last compared it
 
     def __init__(self, group: ProcessGroup | None, timeout: float | None) -> None:
         super().__init__()
-        checked_timeout(timeout)
+        check_timeout(timeout)
         self.group: Group = group
         self.timeout = timeout
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"group": save_group(self.group), "_settled": None}
+        return super().__getstate__() | {"group": save_group(self.group), "_settled": None, "_called": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"group": restore_group(state["group"])})
@@ -53,19 +54,25 @@ class DistributedModule(nn.Module):
         return Channel(type(self).__name__ + method, self.group, self.timeout, like)
 
     def _call(self, read: Reader, *arguments: Any, method: str = "") -> Any:
-        channel = self._channel(arguments[0], method)
-        with ExitStack() as stack:
+        with self._channel(arguments[0], method) as channel, ExitStack() as stack:
             if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.no_grad())
             unsettled = channel.size > 1 and self._settled != marks_of(self)
             facts = self._options() | {"mode": "train()" if self.training else "eval()"}
-            inputs, terms, sizes, unsettled = read_and_agree(channel, read, arguments, facts, unsettled)
+            inputs, terms, sizes, unsettled = read_and_agree(
+                channel, read, arguments, facts, unsettled, not self._called
+            )
             if unsettled:
+                channel.await_device()
                 self._settled = settle(channel, self)
             for term in terms if channel.size > 1 else ():
                 self._warn_once(term.objective.route.warning, WholeBatchWarning)
-            return run(channel, inputs, terms, sizes)
+            result = run(channel, inputs, terms, sizes, not self._called)
+            self._called = True
+            for term in terms:
+                self._warn_once(term.objective.advice)
+            return result
 
     def _warn_once(self, message: str | None, category: type[Warning] = UserWarning) -> None:
         if message is not None and message not in self._warned:

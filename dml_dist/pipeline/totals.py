@@ -31,6 +31,11 @@ def probe_rows(terms: Sequence[Term], rows: Sequence[Tensor]) -> Tensor | bool:
     """Whether the rows are finite. The answer stays on a device unless the host has to act on it."""
     dtype = torch.promote_types(rows[0].dtype, torch.float32)
     probe = reduce(add, (part.detach().sum(dtype=dtype) for part in rows))
+    for temperature in (
+        () if probe.is_cpu else {id(t): t for term in terms for t in term.objective.temperatures()}.values()
+    ):
+        # Only the first call has looked at it. If it falls to 0 or below later, the step is spoiled.
+        probe = probe if temperature.is_cpu else probe + temperature.detach().reshape(()).log()
     if probe.is_cpu or any(term.queue is not None or not term.objective.route.fused for term in terms):
         return math.isfinite(probe.item())
     return probe
@@ -46,6 +51,7 @@ def evaluate(
     split = [channel.size > 1 and term.objective.route.placement is not Placement.ALL for term in terms]
     may_fail = any(term.queue is not None and not term.objective.always_writes for term in terms)
     if channel.size == 1 or not (may_fail or any(split)):
+        channel.is_halfway = False
         if probe is False:
             return Totals(None)
         tallies = [t.objective.tally(b, values) for t, b, values in zip(terms, batches, learned, strict=True)]
@@ -72,6 +78,7 @@ def evaluate(
                 name: _global(next(totals), own, batches[number], channel) for name, own in tally.sums.items()
             }
             tallies[number] = Tally(sums, {name: next(totals) for name in tally.counts}, tally.local)
+    channel.is_halfway = False
     return Totals(tallies, next(totals, None))
 
 

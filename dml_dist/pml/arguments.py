@@ -6,6 +6,8 @@ from ..base.checks import presence, read_embeddings, read_indices, read_labels, 
 from ..errors import InputError
 from ..pipeline.inputs import Inputs
 
+MINED = "_dml_dist_mined"  # an attribute of the tensors that a wrapped miner returns
+
 
 class Form(NamedTuple):
     """Which arguments a call has. pml treats one that is the very same object as another specially."""
@@ -17,6 +19,7 @@ class Form(NamedTuple):
     same_rows: bool = True
     same_labels: bool = True
     mask: bool = False
+    mined: bool = False  # the indices come from a wrapped miner
 
     @property
     def references_lack_labels(self) -> bool:
@@ -71,5 +74,6 @@ def read_arguments(
         same_rows="ref_emb" not in rows,
         same_labels=same_labels,
         mask=enqueue_mask is not None,
+        mined=indices is not None and hasattr(indices_tuple[0], MINED),
     )
     return Inputs(rows, given, indices, facts), form

@@ -13,12 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ..base.autograd import GradientSums, Number
 from ..base.checks import Indices, as_pairs
+from ..base.overrides import Attributes, overriding
 from ..objectives.objective import Tally
 from .catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Split, Unit
 from .comparison import Comparison, as_triplets, between, joined
 from .description import Description
 from .mining import chunks, mine
-from .overrides import Attributes, overriding
 from .reducing import mined_counts, reduces_per_anchor, tally_terms
 
 

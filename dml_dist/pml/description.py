@@ -88,7 +88,7 @@ def _read(loss: Loss, miner: Miner | None) -> Description:
             *(() if whole_because else vars(part).items()),
         )
         if isinstance(value, Tensor) and value.is_floating_point()
-        if value.requires_grad or isinstance(value, nn.Parameter)
+        if value.requires_grad or isinstance(value, nn.Parameter) or name == "temperature"
     ]
     sub_losses = {} if whole_because else reducing.sub_losses(loss)
     keeps_statistics = any(getattr(worker, "collect_stats", False) for worker in workers)

@@ -10,6 +10,7 @@ from pytorch_metric_learning import distances, losses, miners, reducers
 from torch import Tensor
 
 from ..base.checks import Indices
+from ..base.overrides import Attributes
 from ..fused import miners as fused_miners
 from ..fused.grid import Layout
 from ..fused.losses.circle import circle
@@ -24,7 +25,6 @@ from ..fused.score import Score
 from ..objectives.objective import Batch, Tally
 from .catalog import Gate, Loss, Miner, name_of, samples_triplets
 from .comparison import Comparison, View
-from .overrides import Attributes
 from .reducing import reducers_of, sub_losses
 
 if TYPE_CHECKING:
@@ -110,6 +110,13 @@ def why_not_triton(loss: Loss, miner: Miner) -> str | None:
 def mirrors(loss: Loss, miner: Miner) -> bool:
     """Whether one walk serves both directions of this fused loss."""
     return miner is None and FUSED[type(loss)].by_sums
+
+
+def waits(loss: Loss, miner: Miner) -> bool:
+    """Whether this fused loss may read from a GPU: to find duplicate rows, or the size of a class."""
+    measures = (score_of(owner.distance) for owner in (loss, miner) if owner is not None)
+    lists = not FUSED[type(loss)].by_sums or isinstance(miner, miners.BatchHardMiner)
+    return lists or any(score is None or score.euclidean for score in measures)
 
 
 def counts_each_direction(loss: Loss, description: "Description") -> bool:

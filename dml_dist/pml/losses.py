@@ -8,6 +8,7 @@ from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 from torch import Tensor
 
 from ..base.checks import Indices
+from ..base.overrides import Attributes, overriding
 from ..objectives.objective import Batch, Objective, Placement, Route, Tally
 from . import fusing, reducing
 from .arguments import Form
@@ -16,7 +17,6 @@ from .catalog import MINED_COUNTS, Loss, Miner, name_of, samples_triplets
 from .comparison import Comparison, View, anchors_of, compare, joined, restricted
 from .description import Description
 from .mining import mine, mine_in_chunks
-from .overrides import Attributes, overriding
 from .routes import why_mined_whole
 from .statistics import record_statistics
 
@@ -39,6 +39,12 @@ class PmlLoss(Objective):
         self.mines_whole = why_mined_whole(description, self.view, self.form) is not None
         self.facts = {"miner": description.miner, "reducer": description.reducers, "compared": self.view.name}
         self.hides_references = isinstance(self.loss, losses.CrossBatchMemory)
+        self.waits_for_nothing = self.route.fused and not fusing.waits(self.loss, self.miner)
+        if self.form.mined and (self.view is View.QUEUE or self.hides_references):
+            self.advice = (
+                "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a "
+                "queue reads them as its own slots. Give the unwrapped miner to the queue, as `miner=`."
+            )
         self.reads_all_indices = self.route.method == "by row" or description.keeps_statistics
         if self.route.method == "by row":
             self.gathered = None if self.miner is not None or description.keeps_statistics else ()
@@ -50,6 +56,21 @@ class PmlLoss(Objective):
                 and not self.reads_all_indices
             ):
                 self.gathered = (second, "labels")
+
+    def look_over(self, batch: Batch) -> None:
+        form = self.form
+        if (
+            self.view is View.GIVEN
+            and form.labels
+            and form.same_labels
+            and not (form.same_rows or form.indices)
+        ):
+            labels = batch.all.get("labels", ())
+            if isinstance(labels, Tensor) and 1 < len(labels) == len(labels.unique()):
+                self.advice = (
+                    "ref_labels is the same object as labels, so pml drops each row's partner, and no label "
+                    "occurs twice: there are no positives. Pass labels.clone(), or use TwoTowerLoss."
+                )
 
     def entries(self, batch: Batch) -> tuple[Tensor, Tensor]:
         rows, labels, mask = (

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..base.checks import Indices, groups, shifted
 from ..objectives.objective import Batch, Objective, Placement, Route, Tally
-from .arguments import Form
+from .arguments import MINED, Form
 from .catalog import Miner, may_be_random, name_of, why_mined_whole
 from .comparison import View, between, compare, no_tuples
 from .mining import mine, mine_in_chunks
@@ -17,6 +17,7 @@ from .routes import why_call_is_mined_whole
 class PmlMiner(Objective):
     def __init__(self, miner: Miner, efficient: bool, form: Form) -> None:
         self.miner, self.name, self.form, self.learned = miner, name_of(miner), form, {}
+        self.waits_for_nothing = False
         self.random = any(map(may_be_random, miner.modules()))
         reason = why_call_is_mined_whole(self.name, form) or why_mined_whole(miner)
         warning = f"With efficient=True, every rank still mines the whole batch for {self.name}: {reason}."
@@ -47,6 +48,10 @@ class PmlMiner(Objective):
             for part in (_own_first(anchors, own), *(_own_first(other, own_refs) for other in others))
         )
         return Tally(local=tuple(parts))
+
+    def finish(self, tally: Tally) -> Indices:
+        setattr(tally.local[0], MINED, True)
+        return tally.local
 
     def spoiled(self, nan: Tensor) -> Indices:
         return no_tuples(nan.device)  # the loss will be NaN whatever is selected

@@ -9,9 +9,9 @@ from pytorch_metric_learning import distances, miners
 from torch import Tensor, nn
 
 from ..base.checks import Indices, groups, shifted
+from ..base.overrides import overriding
 from .catalog import TUPLE_WISE_MINERS, Miner
 from .comparison import Comparison, concatenated, no_tuples
-from .overrides import overriding
 
 
 def mine(miner: Miner, comparison: Comparison) -> Indices:

@@ -2,12 +2,12 @@
 
 import torch
 
+from ..base.overrides import Attributes
 from .by_anchor import tally_by_anchor
 from .catalog import Loss, Miner, Unit
 from .comparison import Comparison
 from .description import Description
 from .mining import mine
-from .overrides import Attributes
 from .reducing import reducers_of
 
 

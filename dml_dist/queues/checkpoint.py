@@ -4,7 +4,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import CheckpointError
 from .ring import FORMAT_VERSION, Ring
@@ -80,3 +80,16 @@ def _infer_position(rows: Tensor) -> Tensor:
             stacklevel=2,
         )
     return torch.tensor([FORMAT_VERSION, filled % len(rows), filled])
+
+
+def check_shapes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """torch would load all the other entries before it raised."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        saved = state.get(prefix + name)
+        if not isinstance(saved, Tensor) or nn.parameter.is_lazy(tensor):
+            continue
+        if saved.shape != tensor.shape and (
+            tensor.ndim or saved.shape != (1,)
+        ):  # torch takes that for a scalar
+            shapes = f"saved as {tuple(saved.shape)}, but {tuple(tensor.shape)} here"
+            raise CheckpointError(f"size mismatch for {prefix}{name}: {shapes}")

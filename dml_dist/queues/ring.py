@@ -133,6 +133,17 @@ class Ring(nn.Module):
         return [(slots, entries) for slots, entries in runs if entries.stop > entries.start]
 
 
+def allocate(size: int, width: int) -> tuple[Tensor, Tensor]:
+    try:
+        with torch.inference_mode(False):
+            return torch.zeros(size, width), torch.zeros(size, dtype=torch.int64)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"a queue of memory_size={size} and embedding_size={width} needs "
+            f"{size * (4 * width + 8) / 2**30:,.0f} GiB, which could not be allocated"
+        ) from error
+
+
 class _Unbuffered(nn.Module):
     """A tensor that is saved and follows `.to()` like a buffer, but that DDP does not broadcast."""
 
@@ -162,9 +173,7 @@ class OwnRing(Ring):
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        with torch.inference_mode(False):
-            self.rows = _Unbuffered(torch.zeros(size, width))
-            self.labels = _Unbuffered(torch.zeros(size, dtype=torch.int64))
+        self.rows, self.labels = (_Unbuffered(tensor) for tensor in allocate(size, width))
         self.queue_idx = 0
         self.has_been_filled = False
 

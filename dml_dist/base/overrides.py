@@ -11,7 +11,7 @@ _UNSET = object()
 
 
 class _Shadowed(dict[str, Any]):
-    """Parameters or buffers, some of which nn.Module does not find, and so lets a loss assign anything to."""
+    """Parameters or buffers. nn.Module does not find the `names`, and so lets anything be assigned."""
 
     def __init__(self, registered: Mapping[str, Any], names: set[str]) -> None:
         super().__init__(registered)
@@ -33,7 +33,8 @@ def overriding(values: Attributes) -> Iterator[None]:
             if name in vars(module)[registry].keys():  # noqa: SIM118  it may be shadowed already
                 known = changes.get((module, registry), vars(module)[registry])
                 shadowed = _Shadowed(known, {name, *getattr(known, "names", ())})
-                shadowed |= {name: value} if registry == "_parameters" and isinstance(value, Tensor) else {}
+                if registry == "_parameters" and isinstance(value, Tensor):
+                    shadowed[name] = value
                 changes[module, registry] = shadowed
     before = {(module, name): vars(module).get(name, _UNSET) for module, name in changes}
     try:

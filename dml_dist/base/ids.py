@@ -1,0 +1,45 @@
+"""Ids as int64, alike in every process and run."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError, InputTypeError
+
+NO_ID = -(2**63)
+
+
+def id_number(name: str, value: Any) -> int:
+    """A string is hashed to 64 bits: among a million of them, two collide with a chance of 3e-8."""
+    if isinstance(value, str):
+        digest = hashlib.blake2b(value.encode(errors="surrogatepass"), digest_size=8).digest()
+        return int.from_bytes(digest, "little", signed=True)
+    if isinstance(value, int | np.integer) and NO_ID + 1 < int(value) < 2**64:
+        return (int(value) - NO_ID) % 2**64 + NO_ID
+    if value is None:
+        return NO_ID
+    raise InputTypeError(f"{name} must hold 64-bit integers or strings, not {value!r}")
+
+
+def read_ids(name: str, value: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """One for each row, flattened. None, in place of one or of all, is NO_ID."""
+    if value is None:
+        return torch.full(shape, NO_ID, device=device).flatten()
+    if isinstance(value, Tensor):
+        if value.numel() and (value.is_floating_point() or value.is_complex()):
+            raise InputTypeError(f"{name} must hold integers or strings, not {value.dtype}")
+        ids = value.detach().long()
+    else:
+        listed = isinstance(value, list | tuple)
+        items = np.array(
+            [x.tolist() if isinstance(x, Tensor) else x for x in value] if listed else value, object
+        )
+        ids = torch.from_numpy(
+            np.array([id_number(name, x) for x in items.flat], np.int64).reshape(items.shape)
+        )
+    if ids.shape != shape and (ids.numel() or 0 not in shape):
+        raise InputError(f"{name} has shape {tuple(ids.shape)}, but there are {tuple(shape)} rows")
+    return ids.flatten().to(device, non_blocking=ids.is_cpu)

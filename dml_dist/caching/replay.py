@@ -1,0 +1,169 @@
+"""The encoders' outputs as one autograd function of their weights.
+
+The replay accumulates into stand-ins, so each weight gets one gradient, as in a plain step. That is all that
+DDP, a framework or a hook on the weight ever sees.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ..base.autograd import refuse_double_backward
+from ..base.overrides import overriding
+from ..comm import wrappers
+from ..comm.agreement import agree
+from ..comm.channel import Channel
+from ..errors import UnsupportedError
+from .towers import Tower
+
+
+class Encoders:
+    """The modules that the encoders are, or that they call if they are plain functions."""
+
+    def __init__(self, towers: Sequence[Tower]) -> None:
+        self.towers = towers
+        self.roots: list[nn.Module] = []
+        self.modules: dict[nn.Module, None] = {}
+        self.ddps: list[DistributedDataParallel] = []
+
+    def outputs(self, call: str, runs_backward: bool) -> list[Any]:
+        """Each encoder's output for all its rows."""
+        with ExitStack() as stack:
+            found = []
+            for tower in self.towers:
+                with self._watching(tower, call, stack):
+                    found.append(tower.embed())
+        tensors = [tensor for output in found for tensor in output]
+        self.counts = [len(output) for output in found]
+        if torch.is_grad_enabled():
+            torch.clear_autocast_cache()  # it now holds casts of the weights that have no graph
+            self._refuse_unreduced(call, runs_backward)
+            inputs = [tensor for tower in self.towers for tensor in tower.tensors.values()]
+            anything = torch.empty(0, device="cpu", requires_grad=True)  # a function may hide its weights
+            tensors = _Replay.apply(self, tensors, anything, *inputs, *self._weights())
+            for ddp in self.ddps:
+                tensors = wrappers.as_output_of(ddp, tensors)
+        rest = iter(tensors)
+        return [
+            tower.rebuilt(list(islice(rest, n))) for tower, n in zip(self.towers, self.counts, strict=True)
+        ]
+
+    def replay(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The gradients of the inputs' tensors, then of the weights."""
+        stand_ins = {id(weight): nn.Parameter(weight.detach()) for weight in self.weights}
+        changes: dict[Any, Any] = {(ddp, "forward"): wrappers.without_collectives(ddp) for ddp in self.ddps}
+        for module in self.modules:
+            named = module.named_parameters(recurse=False, remove_duplicate=False)
+            changes |= {
+                (module, name): stand_ins[id(weight)] for name, weight in named if id(weight) in stand_ins
+            }
+        found: list[Tensor | None] = []
+        rest = iter(gradients)
+        with overriding(changes):
+            for tower, count in zip(self.towers, self.counts, strict=True):
+                own = list(islice(rest, count))
+                found += (
+                    tower.replay(own)
+                    if any(each is not None for each in own)
+                    else [None] * len(tower.tensors)
+                )
+        torch.clear_autocast_cache()
+        grads = [weight.grad for weight in stand_ins.values()]
+        for weight in stand_ins.values():
+            weight.grad = None  # so that autograd can keep them without a copy
+        return [*found, *grads]
+
+    def is_frozen(self, tower: Tower) -> bool:
+        weights = tower.encoder.parameters() if isinstance(tower.encoder, nn.Module) else None
+        return weights is not None and not any(t.requires_grad for t in (*weights, *tower.tensors.values()))
+
+    @contextmanager
+    def _watching(self, tower: Tower, call: str, bypasses: ExitStack) -> Iterator[None]:
+        """A DDP module runs its own forward once, which shares its buffers. After that it is passed by."""
+        seen: set[nn.Module] = set()
+
+        def bypass(ddp: Any, *_: object) -> None:  # a hook is too late for the call that runs it
+            if ddp not in self.ddps:
+                self.ddps.append(ddp)
+                bypasses.enter_context(overriding({(ddp, "forward"): wrappers.without_collectives(ddp)}))
+
+        def add(root: nn.Module, *_: object) -> None:
+            if root in seen:
+                return
+            parts = list(root.modules())
+            seen.update(parts)
+            self.roots.append(root)
+            self.modules |= dict.fromkeys(parts)
+            tower.remember(root)
+            for ddp in (part for part in parts if isinstance(part, DistributedDataParallel)):
+                hooks.enter_context(ddp.register_forward_pre_hook(bypass))
+                if ddp is root and root is not tower.encoder:
+                    bypass(ddp)
+            if any(map(wrappers.calls_ranks_in_forward, parts)):
+                fact = (
+                    "chunks of an input (FSDP and SyncBatchNorm need equally many: give the ranks equal rows)"
+                )
+                with Channel(call, None, None) as channel:
+                    agree(channel, "", {fact: len(tower.spans)})
+
+        with ExitStack() as hooks:
+            if isinstance(tower.encoder, nn.Module):
+                add(tower.encoder)
+            else:
+                if isinstance(owner := getattr(tower.encoder, "__self__", None), nn.Module):
+                    add(owner)
+                hooks.enter_context(register_module_forward_pre_hook(add))
+            yield
+
+    def _weights(self) -> list[Tensor]:
+        """FSDP's are left out: it takes their gradients from each chunk's own backward."""
+        sharded = {part for m in self.modules if isinstance(m, wrappers.SHARDING) for part in m.modules()}
+        weights = (weight for m in self.modules if m not in sharded for weight in m.parameters(recurse=False))
+        self.weights = list({id(weight): weight for weight in weights if weight.requires_grad}.values())[::-1]
+        return list(self.weights)
+
+    def _refuse_unreduced(self, call: str, runs_backward: bool) -> None:
+        running = wrappers.running_ddp()
+        for root in self.roots:
+            if any(isinstance(part, DistributedDataParallel) for part in root.modules()):
+                continue
+            if running is not None and wrappers.shares_weights([running], root):
+                if runs_backward:
+                    raise UnsupportedError(
+                        "cached_backward was called inside the forward of a DDP module, such as Lightning's "
+                        "training_step, where gradients are not yet reduced. Return cached_loss(...) instead."
+                    )
+            elif not wrappers.shares_weights(self.ddps, root) and wrappers.is_inside_a_ddp(root):
+                raise UnsupportedError(
+                    f"{call}: the encoder {type(root).__name__} is part of a DDP module that it does not "
+                    "run, so its gradients would never be reduced. Pass the DDP module itself, with inputs "
+                    "that choose the tower, or call cached_loss inside that module's forward."
+                )
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, encoders: Encoders, outputs: list[Tensor], *inputs: Tensor) -> Any:
+        ctx.encoders, rest = encoders, iter(outputs)
+        ctx.set_materialize_grads(False)
+        # So that autograd notices if an input or a weight is changed before the replay.
+        ctx.save_for_backward(*inputs)
+        runs = [
+            (tower, list(islice(rest, n))) for tower, n in zip(encoders.towers, encoders.counts, strict=True)
+        ]
+        ctx.mark_non_differentiable(
+            *(each for tower, run in runs if encoders.is_frozen(tower) for each in run)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        refuse_double_backward()
+        with torch.autocast(ctx.saved_tensors[1].device.type, enabled=False):
+            return None, None, None, *ctx.encoders.replay(gradients)

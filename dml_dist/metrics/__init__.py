@@ -1,0 +1,1 @@
+"""Retrieval metrics on given rows. No collectives."""
