@@ -12,7 +12,7 @@ from dml_dist.comm.channel import Channel
 
 from .contenders import Shape
 from .measure import assert_agree, median_seconds, on_ranks
-from .report import against, ms, table
+from .report import ms, table
 
 HOP_SECONDS, BYTES_PER_SECOND = 50e-6, 10e9  # the projection's assumptions
 MESSAGE_SECONDS = 10e-6
@@ -43,31 +43,13 @@ def _race(loss, rows, rounds, streak):
 
 def speed():
     def rows():
-        _, efficient, pml = on_ranks(2, _race, losses.SupConLoss(), 2048, 7, 1)[0]
-        ratio = pml / efficient
-        yield (
-            "SupCon, 2,048 rows each",
-            True,
-            ms(efficient),
-            ms(pml),
-            f"{ratio:.1f}x faster",
-            against(ratio, 8),
-        )
+        _, efficient, pml = on_ranks(2, _race, losses.SupConLoss(), 2048, 5, 1)[0]
+        yield "SupCon, 2,048 rows each", True, ms(efficient), ms(pml), f"{pml / efficient:.2f}x"
         *ours, pml = on_ranks(2, _race, losses.ContrastiveLoss(), 32, 31, 40)[0]
-        for flag, seconds, target in zip((False, True), ours, (1.5, 2), strict=True):
-            ratio = seconds / pml
-            yield (
-                "Contrastive, 32 rows each",
-                flag,
-                ms(seconds),
-                ms(pml),
-                f"{ratio:.2f}x the time",
-                against(ratio, target, True),
-            )
+        for flag, seconds in zip((False, True), ours, strict=True):
+            yield "Contrastive, 32 rows each", flag, ms(seconds), ms(pml), f"{pml / seconds:.2f}x"
 
-    return table(
-        "Two ranks", ("Case", "efficient", "Ours", "pml, efficient=False", "Ratio", "Target"), rows()
-    )
+    return table("Two ranks", ("Case", "efficient", "Ours", "pml's wrapper", "Peer's time over ours"), rows())
 
 
 def _count_traffic():

@@ -104,11 +104,11 @@ def hand_written_moco(shape, enqueue_first=False, compiled=False):
     starts = itertools.count(0, shape.anchors)
 
     def in_queue(rows, keys, slots):
-        return cross_entropy(normalize(rows) @ queue.T / TEMPERATURE, slots)
+        return cross_entropy((normalize(rows) / TEMPERATURE) @ queue.T, slots)
 
     def beside_queue(rows, keys, slots):
-        queries = normalize(rows)
-        logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ queue.T], dim=1) / TEMPERATURE
+        queries = normalize(rows) / TEMPERATURE
+        logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ queue.T], dim=1)
         return cross_entropy(logits, torch.zeros_like(slots))
 
     formula = in_queue if enqueue_first else beside_queue
@@ -131,3 +131,22 @@ def hand_written_moco(shape, enqueue_first=False, compiled=False):
 def our_batch(shape, loss):
     wrapper = dml_dist.DistributedLossWrapper(loss)
     return shape.stepper(lambda rows, labels, _: wrapper(rows, labels), batches=2)
+
+
+def soft_nearest(scores, positive, negative):
+    logits = scores / TEMPERATURE
+    wrong = logits.masked_fill(~negative, -torch.inf).logsumexp(1)
+    return wrong - (logits * positive).sum(1) / positive.sum(1).clamp(min=1)
+
+
+def function_on_whole_queue(shape):
+    queue = losses.CrossBatchMemory(losses.NTXentLoss(), shape.width, shape.references)
+    queue.add_to_memory(*shape.draw(shape.references, 0), shape.references)
+
+    def loss(rows, labels, _):
+        queue.add_to_memory(rows, labels, len(rows))
+        same = labels[:, None] == queue.label_memory
+        positive = same.scatter(1, queue.curr_batch_idx[:, None], False)
+        return soft_nearest(normalize(rows) @ normalize(queue.embedding_memory).T, positive, ~same).mean()
+
+    return shape.stepper(loss)

@@ -14,6 +14,7 @@ import torch
 from dml_dist.comm.local_ranks import local_group
 
 MIB = 2**20
+RACE_SECONDS = 2  # quick steps get more rounds
 MEMORY_CAP = 12 * 1024 * MIB
 
 processes = multiprocessing.get_context("forkserver")
@@ -64,7 +65,7 @@ def race(ours, peer, others, rounds):
     steps = [build() for build in (ours, peer, *others)]
     first = [step() for step in steps]
     assert_agree(first[0], first[1])
-    return median_seconds(steps, rounds)
+    return median_seconds(steps, max(rounds, min(400, int(RACE_SECONDS / sum(median_seconds(steps, 1))))))
 
 
 def time_alone(builders, rounds):
@@ -81,9 +82,9 @@ def footprint(build):
     try:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = _status("VmRSS")
-        step()
+        (seconds,) = median_seconds([step], 1)
         peak = (_status("VmHWM") - before) / MIB
-        return median_seconds([step], 1)[0], peak
+        return (seconds if seconds > RACE_SECONDS else median_seconds([step], 1)[0]), peak
     except RuntimeError as error:
         if "allocate" not in str(error):
             raise

@@ -12,17 +12,16 @@ import dml_dist
 from . import contenders as c
 from .contenders import Shape
 from .measure import MEMORY_CAP, MIB, footprint, in_fresh_process, race, time_alone
-from .report import against, ms, table
+from .report import ms, table
 
 MOCO, QUEUE, SMALL = Shape(256, 65536), Shape(256, 16384), Shape(64, 4096)
 OVER_CAP = f"over {MEMORY_CAP // 1024 // MIB} GiB"
-PML_TARGETS = [
-    (losses.ContrastiveLoss(), QUEUE, 3),
-    (losses.SupConLoss(), QUEUE, 4),
-    (losses.MultiSimilarityLoss(), QUEUE, 6),
-    (losses.CircleLoss(), QUEUE, 8),
-    (losses.NTXentLoss(), SMALL, 300),
-    (losses.TripletMarginLoss(), SMALL, 10),
+FUSED = [
+    *(
+        (kind(), QUEUE)
+        for kind in (losses.ContrastiveLoss, losses.SupConLoss, losses.MultiSimilarityLoss, losses.CircleLoss)
+    ),
+    *((kind(), SMALL) for kind in (losses.NTXentLoss, losses.TripletMarginLoss)),
 ]
 
 
@@ -30,46 +29,38 @@ def _name(*modules):
     return " + ".join(type(module).__name__.removesuffix("Loss") for module in modules if module is not None)
 
 
-def _speed_rows():
-    def against_pml(loss, shape, target, miner=None):
+def speed(matching=""):
+    def against_pml(loss, shape, miner=None):
         builders = (partial(build, shape, loss, miner) for build in (c.our_queue, c.pml_queue))
-        return _name(loss, miner), shape, *builders, "pml", target
+        return _name(loss, miner), shape, *builders, "pml"
 
-    masked_peer = partial(c.hand_written_moco, MOCO, enqueue_first=True)
+    def by_hand(name, shape, ours, peer):
+        return name, shape, partial(ours, shape), partial(peer, shape), "hand-written"
+
+    function = partial(c.our_queue, loss=dml_dist.AnchorLoss(c.soft_nearest))
     cases = [
-        (
-            "MoCoLoss",
-            MOCO,
-            partial(c.our_moco, MOCO),
-            partial(c.hand_written_moco, MOCO),
-            "hand-written",
-            2.5,
+        *(by_hand("MoCoLoss", shape, c.our_moco, c.hand_written_moco) for shape in (MOCO, Shape(32, 65536))),
+        by_hand(
+            "NTXent + enqueue_mask", MOCO, c.our_masked_moco, partial(c.hand_written_moco, enqueue_first=True)
         ),
-        ("NTXent + enqueue_mask", MOCO, partial(c.our_masked_moco, MOCO), masked_peer, "hand-written", 2.5),
-        *(against_pml(*case) for case in PML_TARGETS),
-        against_pml(losses.ContrastiveLoss(), QUEUE, 1, miners.PairMarginMiner(1.3, 1.3)),
+        by_hand("AnchorLoss", Shape(128, 32768), function, c.function_on_whole_queue),
+        *(against_pml(*case) for case in FUSED),
+        against_pml(losses.ContrastiveLoss(), QUEUE, miners.PairMarginMiner(1.3, 1.3)),
+        against_pml(losses.TripletMarginLoss(0.2), SMALL, miners.TripletMarginMiner(0.2, "semihard")),
     ]
     for classes in (2, 10):
-        for loss, shape, _ in PML_TARGETS:
+        for loss, shape in FUSED:
             size = (256, 16384) if shape is QUEUE else (16, 1024)  # pml's cost is cubic in the other two
-            cases.append(against_pml(loss, Shape(*size, classes), 1))
-    for name, shape, ours, peer, peer_name, target in cases:
-        mine, theirs, floor = in_fresh_process(race, ours, peer, [partial(c.matmul_floor, shape)], 7)
-        ratio = theirs / mine
-        yield (
-            name,
-            shape,
-            ms(mine),
-            ms(floor),
-            f"{peer_name}, {ms(theirs)}",
-            f"{ratio:.1f}x",
-            against(ratio, target),
-        )
+            cases.append(against_pml(loss, Shape(*size, classes)))
 
+    def rows():
+        for name, shape, ours, peer, peer_name in cases:
+            if matching in f"{name}, {shape}":
+                mine, theirs, floor = in_fresh_process(race, ours, peer, [partial(c.matmul_floor, shape)], 5)
+                yield name, shape, ms(mine), ms(floor), f"{peer_name}, {ms(theirs)}", f"{theirs / mine:.2f}x"
 
-def speed():
-    header = "Case", "Anchors x queue", "Ours", "Matmul floor", "Peer", "Speed-up", "Target"
-    return table("Speed", header, _speed_rows())
+    header = "Case", "Anchors x queue", "Ours", "Matmul floor", "Peer", "Peer's time over ours"
+    return table("Speed with a queue", header, rows())
 
 
 def memory():
@@ -107,11 +98,11 @@ def memory():
         for name, shape, *builders in cases:
             (seconds, peak), peer = (in_fresh_process(footprint, build) for build in builders)
             theirs = OVER_CAP if peer is None else f"{peer[1]:,.0f} MiB, {ms(peer[0])}"
-            yield name, shape, f"{peak:.0f} MiB, {ms(seconds)}", theirs, against(peak, 256, True, " MiB")
+            yield name, shape, f"{peak:.0f} MiB, {ms(seconds)}", theirs
 
     return table(
         "Peak memory above the inputs and the queue",
-        ("Case", "Anchors x references", "Ours", "Peer", "Target"),
+        ("Case", "Anchors x references", "Ours", "Peer"),
         rows(),
     )
 
@@ -158,10 +149,9 @@ def scaling(plot):
                 ms(small),
                 ms(large),
                 f"{large / small:.1f}x",
-                against(large / small, 11, at_most=True),
             )
 
-    text = table("Ten times the queue", ("Case", "65,536 rows", "655,360 rows", "Ratio", "Target"), rows())
+    text = table("Ten times the queue", ("Case", "65,536 rows", "655,360 rows", "Ratio"), rows())
     return f"{text}\n\n![Time and memory against queue size]({plot.name})"
 
 
@@ -197,7 +187,6 @@ def gradient_caching():
         f"{ms(cached)}, {peaks[0]}",
         f"{ms(plain)}, {peaks[1]}",
         f"{cached / plain:.2f}x",
-        against(cached / plain, 1.4, True),
     )
     title = "cached_backward: 4,096 rows in chunks of 256, an 8-layer MLP of width 512"
-    return table(title, ("Cached", "One large batch", "Time ratio", "Target"), [row])
+    return table(title, ("Cached", "One large batch", "Time ratio"), [row])

@@ -3,8 +3,10 @@
 import sys
 
 from . import errors
+from .anchor_loss import AnchorLoss
 from .gather import all_gather
 from .grad_cache import cached_backward, cached_loss
+from .infonce import InfoNCELoss
 from .memory import CrossBatchMemory
 from .miner import DistributedMinerWrapper
 from .moco import MoCoLoss
@@ -13,6 +15,7 @@ from .queues import ring as _ring
 from .retrieval import evaluate_retrieval
 from .sampler import DistributedMPerClassSampler
 from .shuffle import shuffle_batch
+from .siglip import SigLIPLoss
 from .two_tower import TwoTowerLoss
 from .wrapper import DistributedLossWrapper
 
@@ -20,11 +23,14 @@ from .wrapper import DistributedLossWrapper
 sys.modules.update({"dml_dist.has_queue": _has_queue, "dml_dist.ring": _ring})
 
 __all__ = [
+    "AnchorLoss",
     "CrossBatchMemory",
     "DistributedLossWrapper",
     "DistributedMPerClassSampler",
     "DistributedMinerWrapper",
+    "InfoNCELoss",
     "MoCoLoss",
+    "SigLIPLoss",
     "TwoTowerLoss",
     "all_gather",
     "cached_backward",

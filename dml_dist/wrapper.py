@@ -35,6 +35,7 @@ class DistributedLossWrapper(PmlModule):
     Args:
         loss: any pml loss, including MultipleLosses, SelfSupervisedLoss and CrossBatchMemory.
         efficient: evaluate only this rank's anchors. The results are the same either way.
+        miner: a pml miner, run on the same global batch. Where both are fused, no tuples are listed.
         backend: "auto", "pml", "blockwise" or "triton".
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -45,6 +46,7 @@ class DistributedLossWrapper(PmlModule):
         loss: nn.Module,
         efficient: bool = False,
         *,
+        miner: nn.Module | None = None,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -53,9 +55,10 @@ class DistributedLossWrapper(PmlModule):
         if not isinstance(loss, WRAPPABLE):
             raise InputTypeError(
                 "loss must extend pml's BaseMetricLossFunction, MultipleLosses, SelfSupervisedLoss or "
-                f"CrossBatchMemory, not be a {type(loss).__name__}"
+                f"CrossBatchMemory, not be a {type(loss).__name__}. A function goes in AnchorLoss."
             )
         self.loss = loss
+        self.miner = miner
         self.register_load_state_dict_pre_hook(_before_load)
         self._adopt()
         self._terms()
@@ -81,6 +84,9 @@ class DistributedLossWrapper(PmlModule):
         references and one all-reduce for the loss's parameters, if it has any, backward.
         """
         return self._call(self._read, embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state if "miner" in state["_modules"] else {"miner": None} | state)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._adopt()
@@ -109,7 +115,15 @@ class DistributedLossWrapper(PmlModule):
         return super()._options() | ({"backend": self.loss.backend} if inherits else {})
 
     def _parts(self) -> list[Part]:
-        return list(parts_of(Part(self.loss), self._ring_of))
+        if self.miner is not None:
+            catalog.require_miner(self.miner)
+            if any(isinstance(part, (catalog.QUEUE, CrossBatchMemory)) for part in self.loss.modules()):
+                raise UnsupportedError(
+                    "a queue would read the miner's rows as slots: give `miner=` to the queue"
+                )
+            if isinstance(self.loss, catalog.SELF_SUPERVISED) or getattr(self.loss, "miners", None):
+                raise UnsupportedError(f"this {type(self.loss).__name__} takes no tuples, and so no miner")
+        return list(parts_of(Part(self.loss, miner=self.miner), self._ring_of))
 
     def _ring_of(self, module: nn.Module) -> Ring | None:
         if isinstance(module, CrossBatchMemory):

@@ -128,9 +128,10 @@ def assert_wraps(case, loss, batch, counts=None, *, miner=None, modes=(False, Tr
 
 
 @contextlib.contextmanager
-def tiny_blocks(cells=40, kept_cells=0, listed=False):
+def tiny_blocks(cells=40, kept_cells=0, listed=False, tile=None):
     """Make a batch of a few rows span several chunks and tiles, with positives masked or `listed`."""
     blocks = grid.Sizes(rows=5, columns=7, cells=400 if listed else 35, kept=kept_cells, unlisted=0)
+    blocks = blocks if tile is None else blocks._replace(rows=tile, columns=tile, cells=tile * tile)
     with (
         mock.patch.multiple(comparison, CPU_CELLS=cells, GPU_CELLS=cells),
         mock.patch.multiple(grid, CPU_SIZES=blocks, GPU_SIZES=blocks),

@@ -4,11 +4,10 @@ import itertools
 
 import torch
 from pytorch_metric_learning import distances, losses, miners, reducers
-from torch.utils.flop_counter import FlopCounterMode
 
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss
 
-from .allocations import Allocations
+from .allocations import Allocations, counting_products
 from .oracle import (
     assert_close,
     assert_same_step,
@@ -196,11 +195,7 @@ class TestMemory(RankTestCase):
         queue.enqueue(randn(5000, 16))
         with (
             Allocations(),
-            FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: addmm_flops}) as counter,
+            counting_products() as counter,
         ):
             queue(randn(8, 16).requires_grad_(), randn(8, 16, seed=1)).backward()
         self.assertEqual(counter.get_total_flops(), 2 * (2 * 8 * 5000 * 16))
-
-
-def addmm_flops(_, left, right, **__):
-    return 2 * left[0] * left[1] * right[1]

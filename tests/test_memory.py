@@ -70,6 +70,21 @@ class NearestPositive(miners.BatchEasyHardMiner):
     pass
 
 
+class Nearest(miners.BaseMiner):
+    """Each anchor's nearest positive, with all its negatives."""
+
+    def __init__(self, masks):
+        super().__init__()
+        self.masks, self.calls = masks, 0
+
+    def mine(self, embeddings, labels, ref_emb, ref_labels):
+        self.calls += 1
+        positive, negative = self.masks(labels, ref_labels)
+        nearest = self.distance(embeddings, ref_emb).masked_fill(~positive.bool(), torch.inf).min(1)
+        (anchors,) = torch.where(nearest.values.isfinite())
+        return anchors, nearest.indices[anchors], *torch.where(negative)
+
+
 class TestAgainstPml(RankTestCase):
     @on_ranks(1, 3)
     def test_every_supported_loss(self):
@@ -188,6 +203,22 @@ class TestCorrections(RankTestCase):
                 with self.case(name, miner, backend, step), tiny_blocks():
                     batch = labelled(10, classes=7 - 4 * step, seed=step)
                     assert_same_step(self, ours, theirs, batch, call_theirs=compared_without_own_copy(theirs))
+
+    @on_ranks(2)
+    def test_a_user_s_miner_is_called_once_if_its_masks_can_hide_the_own_copy(self):
+        for masks, once in (
+            (lmu.get_matches_and_diffs, True),
+            (lambda y, z: (same := y[:, None] == z[None, :], ~same), True),
+            (lambda y, z: (y.unsqueeze(1) == z.unsqueeze(0), y[:, None] != z), True),
+            (lambda y, z: (same := y[:, None] == z, 1 - same.float()), False),
+            (lambda y, z: (same := (y[:, None] - z) == 0, ~same), False),
+        ):
+            ours, theirs = queues(losses.ContrastiveLoss(), miner=Nearest(masks))
+            theirs.miner = Nearest(masks)
+            for step in range(3):
+                batch = labelled(10, classes=7, seed=step)
+                assert_same_step(self, ours, theirs, batch, call_theirs=compared_without_own_copy(theirs))
+            self.assertEqual(ours.miner.calls == 3, once)
 
     @on_ranks(2)
     def test_miners_over_the_whole_batch_never_see_the_own_copy(self):

@@ -1,10 +1,11 @@
 """Wrapped miners, and index tuples from any source."""
 
+import copy
 import itertools
 import warnings
 
 import torch
-from pytorch_metric_learning import distances, losses, miners
+from pytorch_metric_learning import distances, losses, miners, reducers
 
 from dml_dist import DistributedLossWrapper, DistributedMinerWrapper, errors
 
@@ -19,7 +20,8 @@ from .oracle import (
     uneven,
     with_references,
 )
-from .ranks import RankTestCase, on_ranks
+from .ranks import DEVICE, RankTestCase, on_ranks
+from .test_memory import queues
 from .zoo import BY_ANCHOR, BY_ROW, exported, make_loss, make_miner
 
 
@@ -98,6 +100,51 @@ class TestMiners(RankTestCase):
             for name, miner in itertools.product(("NTXentLoss", "TripletMarginLoss"), exported(miners)):
                 assert_wraps(self, make_loss(name), labelled(), miner=make_miner(miner))
         assert_wraps(self, losses.NTXentLoss(), with_references(labelled()), miner=miners.BatchHardMiner())
+
+    def assert_mines_inside(self, loss, miner, batch, counts=None, **options):
+        theirs = copy.deepcopy(loss).to(DEVICE, torch.float64)
+        for efficient in (False, True):
+            ours = DistributedLossWrapper(
+                copy.deepcopy(theirs), efficient, miner=copy.deepcopy(miner), **options
+            )
+            call = lambda **b: theirs(b["embeddings"], b["labels"], miner(**b), *[*b.values()][2:])  # noqa: E731
+            with self.case(loss, miner, efficient):
+                assert_same_step(self, ours, theirs, batch, counts, call_theirs=call)
+        return ours
+
+    @on_ranks(1, 3)
+    def test_a_miner_inside_the_wrapper(self):
+        several = losses.MultipleLosses([losses.TripletMarginLoss(), make_loss("ArcFaceLoss")])
+        for name in exported(miners):
+            for loss in (losses.MultiSimilarityLoss(), losses.TripletMarginLoss(), losses.NCALoss(), several):
+                miner = make_miner(name)
+                ours = self.assert_mines_inside(loss, miner, labelled(), layouts(18, self.size)[-1])
+                for count in ("num_triplets", "num_pos_pairs", "num_neg_pairs"):
+                    self.assertEqual(
+                        getattr(ours.miner, count, 0), getattr(miner, count, 0), (name, loss, count)
+                    )
+        for name in ("MultiSimilarityMiner", "BatchHardMiner", "TripletMarginMiner"):
+            self.assert_mines_inside(
+                losses.TripletMarginLoss(), make_miner(name), with_references(labelled())
+            )
+        with self.assertRaisesRegex(errors.InputError, "indices_tuple"):
+            ours(**sharded(self, labelled()), indices_tuple=([0], [1], [2]))
+        with self.assertRaisesRegex(errors.UnsupportedError, "to the queue"):
+            DistributedLossWrapper(make_loss("CrossBatchMemory"), miner=miner)
+
+    @on_ranks(2)
+    def test_the_triplet_miner_is_fused_in_all_its_modes(self):
+        modes, cosine = ("all", "hard", "semihard", "easy"), {"distance": distances.CosineSimilarity()}
+        settings = [(0.05, None, {}), (0.4, reducers.MeanReducer(), cosine), (0.2, reducers.SumReducer(), {})]
+        for mode, (margin, reducer, options), listed in itertools.product(modes, settings, (False, True)):
+            loss = losses.TripletMarginLoss(margin, reducer=reducer, **options)
+            miner = miners.TripletMarginMiner(0.2, mode, **options)
+            with tiny_blocks(listed=listed):
+                ours = self.assert_mines_inside(loss, miner, labelled(), backend="blockwise")
+                self.assertEqual(ours.miner.num_triplets, miner.num_triplets)
+                pair = queues(loss, miner=miner, backend="blockwise")
+                for step in range(2):
+                    assert_same_step(self, *pair, labelled(13, seed=step))
 
     @on_ranks(3)
     def test_the_two_efficient_flags_need_not_match(self):

@@ -10,7 +10,19 @@ from torch.nn.functional import cross_entropy, normalize
 
 from dml_dist import TwoTowerLoss, errors
 
-from .oracle import WIDTH, assert_close, assert_same_step, labelled, layouts, randn, sharded, tiny_blocks
+from .allocations import counting_products
+from .oracle import (
+    WIDTH,
+    assert_close,
+    assert_same_step,
+    labelled,
+    layouts,
+    leaves,
+    randn,
+    shard,
+    sharded,
+    tiny_blocks,
+)
 from .ranks import DEVICE, RankTestCase, on_ranks
 from .zoo import BY_ANCHOR, make_loss
 
@@ -61,6 +73,18 @@ class TestTwoTowers(RankTestCase):
         with self.assertRaisesRegex(errors.InputError, "ContrastiveLoss has none"):
             TwoTowerLoss(losses.ContrastiveLoss())(*own, temperature=0.1)
 
+    @on_ranks(1, 2)
+    def test_both_directions_take_three_products_and_hold_at_a_scale_of_100(self):
+        whole = leaves(towers(40))
+        own = leaves({name: rows.float() for name, rows in sharded(self, whole).items()})
+        with tiny_blocks(kept_cells=10**6), counting_products() as counter:
+            actual = TwoTowerLoss(losses.NTXentLoss(0.01))(*own.values())
+            actual.backward()
+        self.assertEqual(counter.get_total_flops(), 3 * 2 * len(own["embeddings"]) * 40 * WIDTH)
+        (expected := clip_loss(*whole.values(), 0.01)).backward()
+        assert_close(actual, expected, tolerance=1e-5)
+        assert_close(own["ref_emb"].grad, self.size * shard(self, whole["ref_emb"].grad), tolerance=1e-4)
+
     @on_ranks(3)
     def test_any_pair_or_triplet_loss(self):
         for name, labels in itertools.product(
@@ -77,4 +101,10 @@ class TestTwoTowers(RankTestCase):
 
             with self.case(name, labels):
                 call = lambda embeddings, ref_emb, ours=ours, **rest: ours(embeddings, ref_emb, **rest)  # noqa: E731
-                assert_same_step(self, ours, loss, towers() | labels, call_ours=call, call_theirs=both_ways)
+                calls = {"call_ours": call, "call_theirs": both_ways}
+                assert_same_step(self, ours, loss, towers() | labels, **calls)
+                for listed in (False, True):
+                    with tiny_blocks(listed=listed):
+                        assert_same_step(
+                            self, ours, loss, towers() | labels, layouts(11, self.size)[-1], **calls
+                        )

@@ -29,11 +29,18 @@ def require_positive_int(name: str, value: object) -> None:
         raise InputError(f"{name} must be a positive integer, not {value!r}")
 
 
+def check_number(name: str, value: object) -> None:
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise InputError(f"{name} must have one element, but has shape {tuple(value.shape)}")
+    elif not isinstance(value, int | float | np.number) or value != value:
+        raise InputError(f"{name} must be a number or a tensor, not {value!r}")
+
+
 def check_temperature(value: object, may_wait: bool = False) -> None:
     """The value of a tensor on a GPU is looked at only if this `may_wait` for it."""
     if isinstance(value, Tensor):
-        if value.numel() != 1:
-            raise InputError(f"temperature must have one element, but has shape {tuple(value.shape)}")
+        check_number("temperature", value)
         if (value.is_cpu or (may_wait and not value.is_meta)) and (number := value.item()) <= 0:
             raise InputError(f"temperature must be positive, but is {number:g}")
     elif not isinstance(value, int | float | np.floating) or not value > 0:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError, InputTypeError
 
-NO_ID = -(2**63)
+NO_ID = -(2**63)  # the numbers just above it stand in for rows without an id
 
 
 def id_number(name: str, value: Any) -> int:
@@ -17,7 +17,7 @@ def id_number(name: str, value: Any) -> int:
     if isinstance(value, str):
         digest = hashlib.blake2b(value.encode(errors="surrogatepass"), digest_size=8).digest()
         return int.from_bytes(digest, "little", signed=True)
-    if isinstance(value, int | np.integer) and NO_ID + 1 < int(value) < 2**64:
+    if isinstance(value, int | np.integer) and NO_ID < int(value) < 2**64:
         return (int(value) - NO_ID) % 2**64 + NO_ID
     if value is None:
         return NO_ID

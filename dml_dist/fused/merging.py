@@ -1,7 +1,7 @@
 """Merging the results of ranks that each saw a part of the same anchors' cells."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ def merge_across(
     peers: Peers, walk: Walk, sweeps: Sequence[Sweep], results: Sequence[Partial], shared: int
 ) -> list[Partial]:
     """`results`, with those of the last `shared` anchors over every rank's cells. One gather for all."""
-    first, fields = walk.grid.size - shared, []
+    some: Any = results[0].sums.get("total", results[0].peak)
+    first, fields = len(some) - shared, []
     for sweep, result in zip(sweeps, results, strict=True):
         if "members" not in result.counts:
             members = walk.members(sweep.reduction.side)

@@ -134,7 +134,12 @@ class Pairs:
         temperature = self.temperature if self._divides_rows else None
         of_anchors = needs_grad(self.anchors) or needs_grad(temperature)
         wanted = of_anchors, of_anchors if self.refs is self.anchors else needs_grad(self.refs)
-        one_pass = not wanted[1] and self.layout is Layout.ROWS and self.refs is not self.anchors
+        one_pass = (
+            self.walk.has_directions
+            and not wanted[1]
+            and self.layout is Layout.ROWS
+            and self.refs is not self.anchors
+        )
         tape = _Tape(self.walk.grid, None if one_pass else self.walk, wanted)
         return _Rows.apply(tape, self.anchors, refs, temperature) if any(wanted) else None, tape
 

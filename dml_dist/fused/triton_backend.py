@@ -74,7 +74,7 @@ class TritonWalk(Walk):
         results = []
         for sweep in sweeps:
             parts = {direction.span.start: self._reduce(sweep, direction) for direction in self._directions}
-            results.append(result := self._joined(sweep, parts))
+            results.append(result := self.joined(sweep, parts))
             sweep.peak = result.peak
             if "direction" in sweep.wanted and not self.narrow:
                 result.sums["direction"] = self._direction_by_tiles(sweep)

@@ -41,6 +41,8 @@ class Walk:
     last makes backward unnecessary where the references need no gradient, so a queue is free to change.
     """
 
+    has_directions = True
+
     def __init__(self, grid: Grid, relation: Relation, must_list: bool = False) -> None:
         self.grid, self.relation = grid, relation.arranged(grid, must_list)
         self._only_tile: Split | None = None
@@ -54,22 +56,20 @@ class Walk:
         keeps = cells * len(in_tiles) <= grid.sizes.kept
         for place, split in self._walk(in_tiles=bool(in_tiles)):
             for sweep, partials in zip(sweeps, found, strict=True):
-                for partial, slopes in self._reduced(sweep, place, split):
+                for partial, slopes in self.reduced(sweep, place, split):
                     if "direction" in sweep.wanted:
                         partial.sums["direction"] = self._direction(sweep, place, slopes)
                     elif "backward" in sweep.wanted and (keeps or place is None):
                         sweep.kept.setdefault(_key(place), []).append(slopes)
-                    start = slopes.anchors.start
-                    earlier = partials.get(start)
-                    partials[start] = partial if earlier is None else sweep.reduction.add(earlier, partial)
-        return [self._joined(sweep, partials) for sweep, partials in zip(sweeps, found, strict=True)]
+                    self.add(sweep, partials, slopes.anchors, partial)
+        return [self.joined(sweep, partials) for sweep, partials in zip(sweeps, found, strict=True)]
 
     def backward(self, sweeps: Sequence[tuple[Sweep, Tensor]], wanted: Sequence[bool]) -> list[Any]:
         """The gradients, not yet projected, of the sum of factor * slope * score for anchors and references.
 
         Where they are the same rows, the first holds both.
         """
-        grid, listed = self.grid, self._weights(sweeps, None)
+        grid, listed = self.grid, self.weights(sweeps, None)
         same = grid.refs is grid.anchors
         gradients: list[Any] = [None, None]
         if len(grid.tiles) != 1:
@@ -79,7 +79,7 @@ class Walk:
             ]
         for rows, columns in grid.tiles:
             anchors, refs = grid.left.part(rows), grid.right(columns)
-            weights = self._weights(sweeps, (rows, columns))
+            weights = self.weights(sweeps, (rows, columns))
             if weights is None:
                 weights = anchors.rows.new_zeros(len(anchors.rows), len(refs.rows), dtype=grid.dtype)
             if listed is not None:
@@ -152,7 +152,7 @@ class Walk:
             cells = Cells(mirror, split.scores.T, None if dropped is None else dropped.T)
             yield cells if band is None else band.narrowed(side, cells, judged.T), True
 
-    def _reduced(self, sweep: Sweep, place: Place, split: Any) -> Iterator[tuple[Partial, Slopes]]:
+    def reduced(self, sweep: Sweep, place: Place, split: Any) -> Iterator[tuple[Partial, Slopes]]:
         for cells, mirrored in self._cells(sweep.reduction.side, sweep.band, place, split):
             partial, slopes = sweep.reduction.reduce(cells)
             if sweep.band is not None and cells.dropped is not None:
@@ -165,7 +165,11 @@ class Walk:
                 slopes = self.grid.score.product_weights(slopes, cells.scores)
             yield partial, Slopes(cells.anchors, slopes, partial.peak, mirrored)
 
-    def _joined(self, sweep: Sweep, partials: dict[int, Partial]) -> Partial:
+    def add(self, sweep: Sweep, partials: dict[int, Partial], anchors: slice, partial: Partial) -> None:
+        earlier = partials.get(anchors.start)
+        partials[anchors.start] = partial if earlier is None else sweep.reduction.add(earlier, partial)
+
+    def joined(self, sweep: Sweep, partials: dict[int, Partial]) -> Partial:
         """One result for all the anchors, from those of their runs."""
         grid, parts = self.grid, [partials[start] for start in sorted(partials)]
         if not parts:
@@ -207,9 +211,11 @@ class Walk:
         factors = torch.ones(self.grid.size, dtype=self.grid.dtype, device=self.grid.device)
         return self.backward([(sweep, factors if own is None else factors / own[:, 0])], (True, False))[0]
 
-    def _weights(self, sweeps: Sequence[tuple[Sweep, Tensor]], place: Place) -> Tensor | None:
+    def weights(
+        self, sweeps: Sequence[tuple[Sweep, Tensor]], place: Place, split: Any = None
+    ) -> Tensor | None:
         """The sum of all the sweeps' slopes at one place, each times its anchor's factor."""
-        weights, split = None, None
+        weights = None
         for sweep, factors in sweeps:
             if self._is_listed(sweep) != (place is None):
                 continue
@@ -217,7 +223,7 @@ class Walk:
             if found is None:
                 split = split or (place and self.split(*place))
                 again = Sweep(sweep.reduction, sweep.band, frozenset(["backward"]))
-                found = [slopes for _, slopes in self._reduced(again, place, split)]
+                found = [slopes for _, slopes in self.reduced(again, place, split)]
             for anchors, slopes, peak, mirrored in found:
                 factor = factors[anchors, None]
                 if sweep.peak is not None and peak is not None:

@@ -81,7 +81,7 @@ def _is_read_on_host(argument: object) -> bool:
     """Index tuples and float labels are checked there."""
     if isinstance(argument, torch.Tensor):
         return argument.ndim == 1 and argument.is_floating_point()
-    return isinstance(argument, tuple | list)
+    return isinstance(argument, tuple | list) and any(isinstance(part, torch.Tensor) for part in argument[:1])
 
 
 def _facts(terms: Sequence[Term]) -> dict[str, object]:

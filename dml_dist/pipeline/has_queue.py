@@ -40,11 +40,12 @@ class HasQueue(DistributedModule):
 
     @property
     def memory_size(self) -> int:
-        return self.queue.size
+        return self.queue.size if "queue" in vars(self)["_modules"] else 0
 
     def reset_queue(self) -> None:
         """Empty the queue in place. Call it on every rank. Collectives: none."""
-        self.queue.reset()
+        if self.memory_size:
+            self.queue.reset()
 
     def _enqueueing(self, inputs: Inputs) -> tuple[Inputs, list[Term]]:
         return inputs, [Term(Enqueue(f"{type(self).__name__}.enqueue", *inputs.rows), queue=self.queue)]

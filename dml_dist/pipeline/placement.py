@@ -79,7 +79,11 @@ def place(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes)
         batches[Placement.ALL] = replace(batches[Placement.ALL], own=whole, all=whole)
     if not alone and split:
         own = own | {name: times_ranks(channel, own[name]) for name in trained}
-        names = [name for name in trained if any(name in objectives[number].references for number in split)]
+        names = [
+            name
+            for name in trained
+            if any(sizes.counts[name]) and any(name in objectives[number].references for number in split)
+        ]
         keys = [
             (number, key) for number in split for key, value in learned[number].items() if needs_grad(value)
         ]

@@ -1,6 +1,6 @@
 """The general path: the loss's own `compute_loss` on some anchors, in pieces of bounded size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from pytorch_metric_learning import losses
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
-from ..base.autograd import GradientSums, Number
+from ..base.autograd import GradientSums, Number, needs_grad
 from ..base.checks import Indices, as_pairs
 from ..base.overrides import Attributes, overriding
+from ..errors import UnsupportedError
 from ..objectives.objective import Tally
-from .catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Split, Unit
+from .anchor_function import AnchorFunction
+from .catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Split, Unit, name_of
 from .comparison import Comparison, as_triplets, between, joined
 from .description import Description
 from .mining import chunks, mine
@@ -36,15 +39,22 @@ def tally_by_anchor(
     learned: Attributes,
     miner: Miner | None = None,
     mined: Indices | None = None,
+    alone: bool = True,
 ) -> Tally:
-    """The tuples are `mined`, or come from the row-wise `miner`, or else from the labels."""
+    """The tuples are `mined`, or come from the row-wise `miner`, or else from the labels.
+
+    `alone` says that no other rank has other anchors.
+    """
     assert description.split is not None
     with overriding(_distances_in_blocks(comparison, loss, miner)):
         pieces = _pieces(loss, description.split, comparison, miner, mined)
         head = list(islice(pieces, 2))
         if len(head) == 1 and not comparison.queue:
             with overriding(learned):
-                return _tally_piece(loss, description, comparison, head[0])
+                tally = _tally_piece(loss, description, comparison, head[0])
+            if description.random and not alone:
+                refuse_other_leaves(loss, tally, [comparison.anchors, comparison.refs, *learned.values()])
+            return tally
         # Kept graphs would add up to the whole matrix, and a queue's rows change before backward.
         sums, counts = (
             GradientSums([comparison.anchors, comparison.refs, *learned.values()]),
@@ -55,10 +65,28 @@ def tally_by_anchor(
         with overriding(dict(zip(learned, leaves, strict=True))):
             for piece in chain(head, pieces):
                 tally = _tally_piece(loss, description, cut, piece)
+                if description.random:
+                    refuse_other_leaves(loss, tally, sums.leaves)
                 sums.add(tally.sums)
                 counts |= {name: counts.get(name, 0) + count for name, count in tally.counts.items()}
                 del tally  # with its graph, before the next is made
         return Tally(sums.totals(), counts)
+
+
+def refuse_other_leaves(loss: Loss, tally: Tally, known: Sequence[Any]) -> None:
+    """A user's code may reach a tensor that is neither a row nor the loss's own, and so gets no stand-in."""
+    seen = {get_gradient_edge(tensor).node for tensor in known if needs_grad(tensor)}
+    nodes: list[Any] = [getattr(total, "grad_fn", None) for total in tally.sums.values()]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if hasattr(node, "variable"):
+                raise UnsupportedError(
+                    f"{name_of(loss)} uses a tensor of shape {tuple(node.variable.shape)} that is not its "
+                    "own, and whose gradient would be wrong. Make the function a module, and the tensor "
+                    "its Parameter."
+                )
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
 
 
 def _distances_in_blocks(
@@ -95,6 +123,9 @@ def _pieces(
             indices = mine(miner, chunk)
         elif given is not None and not chunk.queue:
             indices, given = given, None
+        elif isinstance(loss, AnchorFunction) and given is None:
+            yield Piece(start, start + len(chunk), (), {})
+            continue
         else:
             indices = chunk.all_pairs()
         counts, indices = mined_counts(indices), joined(indices, given)
@@ -143,6 +174,10 @@ def _tally_piece(loss: Loss, description: Description, comparison: Comparison, p
     part = replace(comparison, indices=None).part(start, stop)
     anchors = shown = part.anchors
     labels = shown_labels = part.labels
+    if not indices:
+        own = None if part.own is None else part.spread(part.own)
+        found = loss.of_labels(anchors, labels, part.refs, part.ref_labels, own)
+        return tally_terms(loss, description, found, anchors, labels)
     if split.unit is Unit.TRIPLET:
         indices = as_triplets(indices)
     elif split.gate is not Gate.NEVER and len(indices[2]) < 2:

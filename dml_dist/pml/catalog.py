@@ -9,6 +9,7 @@ from pytorch_metric_learning.reducers.per_anchor_reducer import aggregation_func
 from torch import nn
 
 from ..errors import InputTypeError
+from .anchor_function import AnchorFunction
 
 # pml ships no type information.
 Loss = Any
@@ -149,6 +150,8 @@ def split_of(loss: Loss) -> Split | None:
         return SPLITS[type(loss)]
     if not opted_in(loss) or type(loss).forward is not losses.BaseMetricLossFunction.forward:
         return None
+    if isinstance(loss, AnchorFunction):
+        return Split(Unit.ANCHOR)
     ancestor = pml_ancestor(loss)
     generic = {
         losses.GenericPairLoss: Split(Unit.PAIR, Gate.FEW_PAIRS),

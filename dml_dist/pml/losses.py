@@ -152,7 +152,11 @@ class PmlLoss(Objective):
             else:
                 mined = mine(miner, whole)
             mined = restricted(mined, whole, own)
-        return Tally() if is_empty else tally_by_anchor(loss, self.description, own, learned, miner, mined)
+        return (
+            Tally()
+            if is_empty
+            else tally_by_anchor(loss, self.description, own, learned, miner, mined, batch.peers is None)
+        )
 
     def _by_row(self, batch: Batch, learned: Attributes) -> Tally:
         """A classification loss needs this rank's rows only. Tuples give each row a weight."""

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from ..base.checks import Indices, groups, shifted
 from ..base.overrides import overriding
-from .catalog import TUPLE_WISE_MINERS, Miner
+from .anchor_function import AnchorFunction
+from .catalog import TUPLE_WISE_MINERS, Miner, pml_ancestor
 from .comparison import Comparison, concatenated, no_tuples
+from .own_copy import HidingLabels
 
 
 def mine(miner: Miner, comparison: Comparison) -> Indices:
@@ -20,9 +22,12 @@ def mine(miner: Miner, comparison: Comparison) -> Indices:
         return no_tuples(comparison.anchors.device)
     if comparison.own is None or comparison.labels is comparison.ref_labels:
         return _call(miner, comparison)  # there is no own copy, or pml knows that it is the diagonal
-    if type(miner) not in _HIDE_OWN_COPY:
-        return _mine_one_by_one(miner, comparison)
-    hiding = _HIDE_OWN_COPY[type(miner)](miner, comparison.spread(comparison.own))
+    known: Any = pml_ancestor(miner)
+    if known not in _HIDE_OWN_COPY or type(miner).mine is not known.mine:
+        indices = _mine_with_hiding_labels(miner, comparison) or _mine_one_by_one(miner, comparison)
+        miner.output_assertion(indices)
+        return indices
+    hiding = _HIDE_OWN_COPY[known](miner, comparison.spread(comparison.own))
     with overriding({(miner, name): value for name, value in hiding.items()}):
         indices = comparison.without_own(_call(miner, comparison))
     miner.output_assertion(indices)
@@ -40,7 +45,11 @@ def mine_in_chunks(miner: Miner, comparison: Comparison) -> Indices:
 def chunks(comparison: Comparison, *workers: nn.Module | None) -> Iterator[tuple[int, Comparison]]:
     """Consecutive anchors, few enough that no loss or miner in `workers` exceeds the cell budget."""
     cells = len(comparison.refs) * max(_cells_per_pair(worker, comparison.refs) for worker in workers)
-    step = max(1, comparison.cell_budget // max(cells, 1))
+    # Given tuples are listed already, and masks take far less room than lists: fewer chunks serve for those.
+    roomy = isinstance(workers[0], AnchorFunction) or (
+        comparison.indices is not None and not comparison.queue
+    )
+    step = max(1, comparison.cell_budget * (4 if roomy else 1) // max(cells, 1))
     for start in range(0, len(comparison), step):
         yield start, comparison.part(start, start + step)
 
@@ -61,8 +70,20 @@ def _call(miner: Miner, c: Comparison) -> Indices:
     return tuple(part.to(c.anchors.device) for part in mined)
 
 
+def _mine_with_hiding_labels(miner: Miner, comparison: Comparison) -> Indices | None:
+    """For a miner whose insides are unknown. None unless it is seen to have left the own copies out."""
+    own = comparison.spread(comparison.own)
+    labels = HidingLabels(comparison.ref_labels, own)
+    try:
+        indices = _call(miner, replace(comparison, ref_labels=labels))
+    except (AttributeError, IndexError, TypeError):  # if the error is its own, the next way raises it again
+        return None
+    chosen = [(own[anchors] == part).any() for anchors, *others in groups(indices) for part in others]
+    return indices if labels.was_understood and not torch.stack(chosen).any() else None
+
+
 def _mine_one_by_one(miner: Miner, comparison: Comparison) -> Indices:
-    """For a miner whose insides are unknown: one call for each anchor, without its own copy."""
+    """One call for each anchor, without its own copy."""
     assert comparison.own is not None and comparison.ref_labels is not None
     mined = []
     for row, own in enumerate(comparison.spread(comparison.own).tolist()):

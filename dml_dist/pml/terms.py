@@ -35,10 +35,10 @@ class Part(NamedTuple):
 def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _: None) -> Iterator[Part]:
     """`ring_of` gives the ring of a module that is a queue, and None for any other."""
     loss = part.loss
-    if type(loss) is losses.MultipleLosses and part.miner is None:
+    if type(loss) is losses.MultipleLosses and (part.miner is None or _each_can_mine(loss, part.miner)):
         for key, child in loss.losses.items() if loss.is_dict else enumerate(loss.losses):
             mined = loss.miners and (not loss.is_dict or key in loss.miners)
-            miner, weight = loss.miners[key] if mined else None, part.weight * loss.weights[key]
+            miner, weight = loss.miners[key] if mined else part.miner, part.weight * loss.weights[key]
             yield from parts_of(part._replace(loss=child, miner=miner, weight=weight), ring_of)
     elif type(loss) is losses.SelfSupervisedLoss:
         yield part._replace(loss=loss.loss, view=View.STACKED if loss.symmetric else View.FORWARD)
@@ -46,6 +46,15 @@ def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _:
         yield part._replace(loss=loss.loss, view=View.QUEUE, miner=loss.miner, queue=ring)
     else:
         yield part
+
+
+def _each_can_mine(loss: Loss, miner: Miner) -> bool:
+    """Whether the parts of a MultipleLosses, which share a miner's tuples, may each run it alone."""
+    inside = [*loss.modules()]
+    has_own = any(
+        isinstance(part, losses.CrossBatchMemory) or getattr(part, "miners", None) for part in inside
+    )
+    return not has_own and not any(map(catalog.may_be_random, miner.modules()))
 
 
 def terms_of(

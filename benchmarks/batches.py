@@ -1,0 +1,235 @@
+"""Losses over one batch, each beside the fastest plain form that a user would write, or beside pml."""
+
+import copy
+from functools import partial
+
+import torch
+from pytorch_metric_learning import losses, miners
+from torch.nn.functional import cross_entropy, logsigmoid, normalize
+
+import dml_dist
+
+from .measure import footprint, in_fresh_process, median_seconds, race
+from .report import ms, table
+
+DIMS = (768, 512, 256, 128, 64)
+
+
+def stepper(loss, *shapes, dtype=torch.float32):
+    """`loss` takes one tensor for each shape, and a learned temperature."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [*(torch.randn(shape, generator=generator).to(dtype) for shape in shapes), torch.tensor(0.07)]
+
+    def step():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        value = loss(*leaves)
+        value.backward()
+        return value.detach(), leaves[0].grad
+
+    return step
+
+
+def towers(ours, rows, dtype=torch.float32):
+    clip, partners = dml_dist.TwoTowerLoss(losses.NTXentLoss()), torch.arange(rows)
+
+    def by_hand(a, b, temperature):
+        logits = ((normalize(a) / temperature) @ normalize(b).T).to(torch.promote_types(dtype, torch.float32))
+        return (cross_entropy(logits, partners) + cross_entropy(logits.T, partners)) / 2
+
+    loss = (lambda a, b, t: clip(a, b, temperature=t)) if ours else by_hand
+    return stepper(loss, (rows, 512), (rows, 512), dtype=dtype)
+
+
+def two_views(ours, rows):
+    wrapper, partners = (
+        dml_dist.DistributedLossWrapper(losses.NTXentLoss()),
+        torch.arange(rows).roll(rows // 2),
+    )
+    labels = torch.arange(rows // 2).repeat(2)
+
+    def by_hand(x, _):
+        x = normalize(x)
+        return cross_entropy(((x / 0.07) @ x.T).fill_diagonal_(-torch.inf), partners)
+
+    return stepper((lambda x, _: wrapper(x, labels)) if ours else by_hand, (rows, 128))
+
+
+def documents(ours, queries, count):
+    wrapper, labels = (
+        dml_dist.DistributedLossWrapper(losses.NTXentLoss()),
+        (torch.arange(queries), torch.arange(count)),
+    )
+
+    def by_hand(q, d, _):
+        return cross_entropy((normalize(q) / 0.07) @ normalize(d).T, labels[0])
+
+    loss = (lambda q, d, _: wrapper(q, labels[0], None, d, labels[1])) if ours else by_hand
+    return stepper(loss, (queries, 768), (count, 768))
+
+
+def of_pml(ours, loss, rows, width=128, miner=None, wrapped=False):
+    labels, loss, miner = torch.arange(rows) // 4, *copy.deepcopy((loss, miner))
+    if ours and wrapped:
+        loss, miner = dml_dist.DistributedLossWrapper(loss), dml_dist.DistributedMinerWrapper(miner)
+    elif ours:
+        loss, miner = dml_dist.DistributedLossWrapper(loss, miner=miner), None
+    return stepper(lambda x, _: loss(x, labels, miner and miner(x, labels)), (rows, width))
+
+
+def given_tuples(ours, loss, rows):
+    labels = torch.arange(rows) // 4
+    tuples = miners.PairMarginMiner(0, 1.4)(
+        torch.randn(rows, 128, generator=torch.Generator().manual_seed(1)), labels
+    )
+    loss = dml_dist.DistributedLossWrapper(loss) if ours else loss
+    return stepper(lambda x, _: loss(x, labels, tuples), (rows, 128))
+
+
+def infonce(ours, queries, each, width, filtered=False, dims=None):
+    ids = torch.randint(4 * queries, (queries * (1 + each),), generator=torch.Generator().manual_seed(1))
+    loss, rows = (
+        dml_dist.InfoNCELoss(false_negative_margin=0.1 if filtered else None, dims=dims),
+        torch.arange(queries),
+    )
+    named = {"ids": ids[:queries], "negative_ids": ids[queries:]} if filtered else {}
+
+    def by_hand(q, d, n, _):
+        candidates, total = torch.cat([d, n]), 0
+        for cut in dims or (width,):
+            logits = (normalize(q[:, :cut]) / 0.05) @ normalize(candidates[:, :cut]).T
+            if filtered:
+                left_out = (ids[:queries, None] == ids) | (logits > logits.diagonal()[:, None] + 0.1 / 0.05)
+                logits = logits.masked_fill(left_out.fill_diagonal_(False), -torch.inf)
+            total = total + cross_entropy(logits, rows)
+        return total
+
+    shapes = (queries, width), (queries, width), (queries * each, width)
+    return stepper((lambda q, d, n, _: loss(q, d, n, **named)) if ours else by_hand, *shapes)
+
+
+def siglip(ours, rows):
+    loss, bias = dml_dist.SigLIPLoss(), torch.tensor(-10.0, requires_grad=True)
+    signs = None if ours else 2 * torch.eye(rows) - 1
+
+    def by_hand(a, b, t):
+        return -logsigmoid(signs * torch.addmm(bias, normalize(a) / t, normalize(b).T)).sum() / rows
+
+    return stepper(
+        (lambda a, b, t: loss(a, b, scale=1 / t, bias=bias)) if ours else by_hand, (rows, 512), (rows, 512)
+    )
+
+
+def cases():
+    fused = ("NTXent", "SupCon", "Contrastive", "MultiSimilarity", "Circle", "TripletMargin")
+    similarity = partial(
+        of_pml, loss=losses.MultiSimilarityLoss(), rows=2048, width=512, miner=miners.MultiSimilarityMiner()
+    )
+    semihard = partial(
+        of_pml, loss=losses.TripletMarginLoss(0.2), rows=512, miner=miners.TripletMarginMiner(0.2, "semihard")
+    )
+    retrieval = partial(infonce, queries=1024, each=7, width=768)
+    return [
+        *(
+            (f"TwoTowerLoss(NTXent), {n:,} x 512", "hand-written", partial(towers, rows=n))
+            for n in (4096, 256)
+        ),
+        *(
+            (f"NTXent, two views, {n:,} x 128", "hand-written", partial(two_views, rows=n))
+            for n in (512, 8192)
+        ),
+        *(
+            (
+                f"NTXent, {q:,} queries x {d:,} documents x 768",
+                "hand-written",
+                partial(documents, queries=q, count=d),
+            )
+            for q, d in ((64, 512), (1024, 8192))
+        ),
+        *(
+            (f"{n}, 128 x 128", "pml", partial(of_pml, loss=getattr(losses, f"{n}Loss")(), rows=128))
+            for n in fused
+        ),
+        ("MultiSimilarity with its wrapped miner, 2,048 x 512", "pml", partial(similarity, wrapped=True)),
+        ("MultiSimilarity with its `miner=`, 2,048 x 512", "pml", similarity),
+        ("TripletMargin with a semi-hard `miner=`, 512 x 128", "pml", semihard),
+        *(
+            (
+                f"Contrastive with an `indices_tuple`, {n:,} x 128",
+                "pml",
+                partial(given_tuples, loss=losses.ContrastiveLoss(), rows=n),
+            )
+            for n in (128, 2048)
+        ),
+        ("InfoNCELoss, 1,024 queries, 7 negatives each, width 768", "hand-written", retrieval),
+        ("The same with ids and a margin", "hand-written", partial(retrieval, filtered=True)),
+        (
+            "The same as Matryoshka, at 768, 512, 256, 128 and 64",
+            "hand-written",
+            partial(retrieval, dims=DIMS),
+        ),
+        (
+            "InfoNCELoss, 64 queries, 1 negative each, width 384",
+            "hand-written",
+            partial(infonce, queries=64, each=1, width=384),
+        ),
+        ("SigLIPLoss, 4,096 x 512", "hand-written", partial(siglip, rows=4096)),
+    ]
+
+
+def speed(matching=""):
+    def rows():
+        for name, peer, build in cases():
+            if matching in name:
+                ours, theirs = in_fresh_process(race, partial(build, True), partial(build, False), [], 5)
+                yield name, ms(ours), f"{peer}, {ms(theirs)}", f"{theirs / ours:.2f}x"
+
+    return table(
+        "Speed on one batch (rows x width)", ("Case", "Ours", "Peer", "Peer's time over ours"), rows()
+    )
+
+
+def _in_bfloat16(rows):
+    steps = [towers(ours, rows, torch.bfloat16) for ours in (True, False)]
+    generator = torch.Generator().manual_seed(0)
+    a, b = (
+        torch.randn(rows, 512, generator=generator).bfloat16().double().requires_grad_() for _ in range(2)
+    )
+    logits, partners = normalize(a) @ normalize(b).T / 0.07, torch.arange(rows)
+    exact = (cross_entropy(logits, partners) + cross_entropy(logits.T, partners)) / 2
+    exact.backward()
+    errors = [
+        [
+            float((found - truth).norm() / truth.norm())
+            for found, truth in zip(step(), (exact.detach(), a.grad), strict=True)
+        ]
+        for step in steps
+    ]
+    return list(zip(median_seconds(steps, 3), errors, strict=True))
+
+
+def bfloat16():
+    found = zip(("TwoTowerLoss(NTXent)", "hand-written"), in_fresh_process(_in_bfloat16, 256), strict=True)
+    rows = ((name, ms(seconds), *(f"{error:.1e}" for error in errors)) for name, (seconds, errors) in found)
+    header = "Loss", "Time", "Error of the value", "Error of the gradient"
+    return table("Two towers of bfloat16 rows, 256 x 512, with errors relative to float64", header, rows)
+
+
+def _large_infonce():
+    loss = dml_dist.InfoNCELoss(symmetric=True)
+    return stepper(lambda q, d, _: loss(q, d), (32768, 128), (32768, 128))
+
+
+def _large_siglip():
+    loss = dml_dist.SigLIPLoss()
+    return stepper(lambda a, b, t: loss(a, b, scale=1 / t, bias=-10), (32768, 128), (32768, 128))
+
+
+def memory():
+    def rows():
+        for name, build in (("InfoNCELoss(symmetric=True)", _large_infonce), ("SigLIPLoss", _large_siglip)):
+            seconds, peak = in_fresh_process(footprint, build)
+            yield name, f"{peak:.0f} MiB", ms(seconds)
+
+    return table(
+        "Peak memory at 32,768 x 128, with the 32 MiB of gradients", ("Loss", "Memory", "Time"), rows()
+    )

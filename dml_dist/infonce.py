@@ -1,0 +1,156 @@
+"""InfoNCE for retrieval: queries, their documents, and hard negatives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .base.checks import (
+    check_number,
+    check_temperature,
+    presence,
+    read_embeddings,
+    read_matrix,
+    require_aligned,
+    require_positive_int,
+)
+from .base.ids import read_ids
+from .errors import InputError
+from .fused.score import COSINE, DOT
+from .objectives.infonce import InfoNCE
+from .objectives.objective import own_route
+from .pipeline.has_queue import HasQueue
+from .pipeline.inputs import Inputs, Term
+
+Ids = Tensor | Sequence[Any]
+
+
+class InfoNCELoss(HasQueue):
+    """The mean cross-entropy of score / temperature over all queries. Document i is right for query i.
+
+    The other candidates are every rank's documents and negatives, and the queue.
+
+    Args:
+        temperature: a positive number, or a Parameter with one element to learn it.
+        symmetric: the mean of that and its mirror image, in which each document picks its query.
+        normalize: scores are cosines, or else dot products.
+        false_negative_margin: a candidate whose score is above the right answer's plus this is left out.
+        dims: Matryoshka widths. The loss is summed over these leading widths, each normalised anew.
+        embedding_size, memory_size: the width and rows of a queue of earlier documents and negatives.
+        backend: "auto", "blockwise" or "triton".
+        group: the ranks that make up the batch. None is all of them, on a side group.
+        timeout: how many seconds to wait for the other ranks. None is 540.
+    """
+
+    def __init__(
+        self,
+        temperature: float | Tensor = 0.05,
+        *,
+        symmetric: bool = False,
+        normalize: bool = True,
+        false_negative_margin: float | None = None,
+        dims: Sequence[int] | None = None,
+        embedding_size: int | None = None,
+        memory_size: int = 0,
+        backend: str = "auto",
+        group: ProcessGroup | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(group, timeout)
+        check_temperature(temperature, may_wait=True)
+        self.temperature, self.symmetric, self.normalize = temperature, symmetric, normalize
+        self.false_negative_margin, self.dims, self.backend = false_negative_margin, dims, backend
+        if memory_size != 0:
+            self._make_queue(embedding_size, memory_size)  # type: ignore[arg-type]
+        self._terms()
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        queries: Tensor,
+        documents: Tensor,
+        negatives: Tensor | None = None,
+        *,
+        ids: Ids | None = None,
+        negative_ids: Ids | None = None,
+        temperature: float | Tensor | None = None,
+    ) -> Tensor:
+        """(rows, width) twice -> the global loss, a scalar. Rows may differ between ranks.
+
+        `negatives` is (rows, n, width) or (any count, width); ranks may have different counts, or none.
+        `ids` and `negative_ids` are integers or strings, shaped like the rows: a candidate with document i's
+        id is neither right nor wrong for query i. `temperature` replaces the module's for this call.
+        In training mode, the documents and then the negatives are enqueued after scoring.
+
+        Collectives: two headers and one gather forward, and with `symmetric` one more header and one gather
+        of a number for each document; one header, one all-to-all each for documents and negatives, and one
+        all-reduce if the temperature is learned, backward.
+        """
+        return self._call(self._read, queries, documents, negatives, ids, negative_ids, temperature)
+
+    @torch.compiler.disable
+    def enqueue(self, documents: Tensor, ids: Ids | None = None) -> None:
+        """Write every rank's documents (rows, embedding_size), in any mode.
+
+        Collectives: one header and one gather.
+        """
+        self._call(self._read_entries, documents, ids, method=".enqueue")
+
+    def _read(
+        self, queries: Any, documents: Any, negatives: Any, ids: Any, negative_ids: Any, temperature: Any
+    ) -> tuple[Inputs, list[Term]]:
+        require_aligned(
+            "queries and documents", read_matrix("queries", queries), read_matrix("documents", documents)
+        )
+        device, width = queries.device, queries.shape[1]
+        negatives = (
+            documents.new_empty(0, width) if negatives is None else read_embeddings("negatives", negatives)
+        )
+        if negatives.ndim > 3 or negatives.shape[-1] != width:
+            raise InputError(f"negatives has shape {tuple(negatives.shape)}, but queries has width {width}")
+        if max(self.dims or (0,)) > width:
+            raise InputError(f"dims has {max(self.dims or ())}, but queries has width {width}")
+        rows = {
+            "queries": queries,
+            "documents": documents.to(device),
+            "negatives": negatives.flatten(0, -2).to(device),
+        }
+        given = {"ids": (ids, documents), "negative_ids": (negative_ids, negatives)}
+        tags = {
+            n: read_ids(n, v, (0,) if v is None else of.shape[:-1], device) for n, (v, of) in given.items()
+        }
+        inputs = Inputs(rows, tags, facts={"temperature": presence(temperature)})
+        return inputs, self._terms(inputs, temperature)
+
+    def _read_entries(self, documents: Any, ids: Any) -> tuple[Inputs, list[Term]]:
+        if self.memory_size == 0:
+            raise InputError("this InfoNCELoss has no queue: give it embedding_size and memory_size")
+        rows = read_matrix("documents", documents).detach()
+        return self._enqueueing(
+            Inputs({"documents": rows}, {"labels": read_ids("ids", ids, (len(rows),), rows.device)})
+        )
+
+    def _options(self) -> dict[str, object]:
+        names = "symmetric", "normalize", "false_negative_margin", "dims", "memory_size", "backend"
+        return {name: getattr(self, name) for name in names}
+
+    def _terms(self, inputs: Inputs | None = None, temperature: Any = None) -> list[Term]:
+        temperature, margin = (
+            self.temperature if temperature is None else temperature,
+            self.false_negative_margin,
+        )
+        check_temperature(temperature)
+        if margin is not None:
+            check_number("false_negative_margin", margin)
+        if self.dims is not None and (not isinstance(self.dims, Sequence) or not self.dims):
+            raise InputError(f"dims must be a sequence of widths, not {self.dims!r}")
+        for width in self.dims or ():
+            require_positive_int("each of dims", width)
+        not_triton = "the kernels take no dims and no margin" if self.dims or margin is not None else None
+        route = own_route("InfoNCELoss", self.backend, None if inputs is None else inputs.type, not_triton)
+        score, widths = COSINE if self.normalize else DOT, tuple(sorted(self.dims or ()))
+        margin = None if margin is None else float(margin)
+        objective = InfoNCE(route, {"temperature": temperature}, bool(self.symmetric), score, margin, widths)
+        return [Term(objective, queue=self.queue if self.memory_size else None)]

@@ -1,0 +1,65 @@
+"""A function of each anchor's scores and masks, as a pml loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pytorch_metric_learning import distances, losses
+from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
+from torch import Tensor
+
+from ..base.checks import as_pairs
+from ..errors import InputError, InputTypeError
+
+
+class AnchorFunction(losses.BaseMetricLossFunction):
+    splits_by_anchor = True
+
+    def __init__(self, function: Callable[[Tensor, Tensor, Tensor], Tensor], distance: Any = None) -> None:
+        if not callable(function):
+            raise InputTypeError(f"function must be callable, not a {type(function).__name__}")
+        if distance is not None and not isinstance(distance, distances.BaseDistance):
+            raise InputTypeError(
+                f"distance must extend pml's BaseDistance, not be a {type(distance).__name__}"
+            )
+        super().__init__(distance=distances.CosineSimilarity() if distance is None else distance)
+        self.function = function
+
+    def compute_loss(self, anchors: Tensor, labels: Any, indices: Any, refs: Tensor, ref_labels: Any) -> Any:
+        if indices is None and labels is None:
+            raise InputError("labels is None, but an AnchorLoss needs labels or an indices_tuple")
+        if indices is None:
+            return self.of_masks(
+                anchors, refs, *(mask.bool() for mask in lmu.get_matches_and_diffs(labels, ref_labels))
+            )
+        a1, p, a2, n = as_pairs(indices)
+        positive, negative = torch.zeros(2, len(anchors), len(refs), dtype=torch.bool, device=anchors.device)
+        positive[a1, p] = negative[a2, n] = positive.new_ones(())
+        return self.of_masks(anchors, refs, positive, negative)
+
+    def of_labels(self, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor, own: Any) -> Any:
+        """As `compute_loss`, without listing the pairs. `own` is each anchor's own copy, or None."""
+        positive = labels[:, None] == ref_labels
+        negative = ~positive
+        return self.of_masks(
+            anchors, refs, positive if own is None else positive.scatter_(1, own[:, None], False), negative
+        )
+
+    def of_masks(self, anchors: Tensor, refs: Tensor, positive: Tensor, negative: Tensor) -> Any:
+        terms = self.function(self._scores(anchors, refs), positive, negative)
+        if not isinstance(terms, Tensor) or terms.shape != (len(anchors),):
+            found = (
+                f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else f"a {type(terms).__name__}"
+            )
+            raise InputError(f"an AnchorLoss's function must return one value for each anchor, not {found}")
+        rows = torch.arange(len(anchors), device=anchors.device)
+        return {"loss": {"losses": terms, "indices": rows, "reduction_type": "element"}}
+
+    def _scores(self, anchors: Tensor, refs: Tensor) -> Tensor:
+        distance = self.distance
+        plain = type(distance) is distances.CosineSimilarity and (distance.p, distance.power) == (2, 1)
+        if not plain or refs.requires_grad or distance.collect_stats:
+            return distance(anchors, refs)
+        # pml would normalise a copy of a whole queue for each chunk.
+        norms = torch.linalg.vector_norm(refs, dim=1).clamp_(min=1e-12)
+        return (distance.normalize(anchors) @ refs.T).mul_(norms.reciprocal_())

@@ -1,0 +1,66 @@
+"""The sigmoid loss for image-text training (Zhai et al., 2023)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .base.checks import Labels, check_number, presence, read_labels, read_matrix, require_aligned
+from .objectives.objective import own_route
+from .objectives.siglip import SigLIP
+from .pipeline.inputs import Inputs, Term
+from .pipeline.module import DistributedModule
+
+
+class SigLIPLoss(DistributedModule):
+    """The sum over all pairs of softplus(-z * (scale * cosine + bias)), over the global number of rows.
+
+    z is 1 for a row's partner and for rows with its label, and -1 elsewhere.
+
+    Args:
+        backend: "auto", "blockwise" or "triton".
+        group: the ranks that make up the batch. None is all of them, on a side group.
+        timeout: how many seconds to wait for the other ranks. None is 540.
+    """
+
+    def __init__(
+        self, *, backend: str = "auto", group: ProcessGroup | None = None, timeout: float | None = None
+    ) -> None:
+        super().__init__(group, timeout)
+        self.backend = backend
+        self._terms()
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        a: Tensor,
+        b: Tensor,
+        labels: Labels | None = None,
+        *,
+        scale: float | Tensor,
+        bias: float | Tensor,
+    ) -> Tensor:
+        """(rows, width) twice -> the global loss, a scalar. Rows may differ between ranks.
+
+        `scale` and `bias` must be equal on all ranks, and a tensor gets the single-process gradient.
+
+        Collectives: two headers and one gather of `b` forward; one header, one all-to-all, and one
+        all-reduce if `scale` or `bias` is learned, backward.
+        """
+        return self._call(self._read, a, b, labels, scale, bias)
+
+    def _read(self, a: Any, b: Any, labels: Any, scale: Any, bias: Any) -> tuple[Inputs, list[Term]]:
+        require_aligned("a and b", read_matrix("a", a), read_matrix("b", b))
+        check_number("scale", scale)
+        check_number("bias", bias)
+        tags = {} if (checked := read_labels("labels", labels, "a", a)) is None else {"labels": checked}
+        inputs = Inputs({"a": a, "b": b.to(a.device)}, tags, facts={"labels": presence(labels)})
+        return inputs, self._terms(inputs, scale, bias)
+
+    def _options(self) -> dict[str, object]:
+        return {"backend": self.backend}
+
+    def _terms(self, inputs: Inputs | None = None, scale: Any = 1.0, bias: Any = 0.0) -> list[Term]:
+        route = own_route("SigLIPLoss", self.backend, None if inputs is None else inputs.type)
+        return [Term(SigLIP(route, scale, bias))]
