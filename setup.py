@@ -2,6 +2,9 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+TRANSFORMERS = ["accelerate", "transformers>=5.27"]
+SENTENCE_TRANSFORMERS = [*TRANSFORMERS, "datasets", "sentence-transformers>=6.3"]
+
 setup(
     name="dml_dist",
     version="0.1.0",
@@ -13,8 +16,10 @@ setup(
     package_data={"dml_dist": ["py.typed"]},
     install_requires=["torch>=2.11", "pytorch-metric-learning>=2.9,<2.10", "faiss-cpu>=1.8"],
     extras_require={
+        "transformers": TRANSFORMERS,
+        "sentence-transformers": SENTENCE_TRANSFORMERS,
         "dev": [
-            "accelerate",
+            *SENTENCE_TRANSFORMERS,
             "hypothesis",
             "lightning",
             "matplotlib",
@@ -24,6 +29,6 @@ setup(
             "pytrec-eval-terrier",
             "ruff",
             "triton>=3.6,<3.8; sys_platform == 'linux'",
-        ]
+        ],
     },
 )

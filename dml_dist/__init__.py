@@ -2,7 +2,7 @@
 
 import sys
 
-from . import errors
+from . import errors, integrations
 from .anchor_loss import AnchorLoss
 from .gather import all_gather
 from .grad_cache import cached_backward, cached_loss
@@ -14,6 +14,7 @@ from .pipeline import has_queue as _has_queue
 from .queues import ring as _ring
 from .retrieval import evaluate_retrieval
 from .sampler import DistributedMPerClassSampler
+from .sharding import gather_state
 from .shuffle import shuffle_batch
 from .siglip import SigLIPLoss
 from .two_tower import TwoTowerLoss
@@ -37,5 +38,7 @@ __all__ = [
     "cached_loss",
     "errors",
     "evaluate_retrieval",
+    "gather_state",
+    "integrations",
     "shuffle_batch",
 ]

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
+from .base.trainers import running_trainer
 from .caching.replay import Encoders
 from .caching.towers import read_towers
+from .errors import UnsupportedError
 
 Encoder = Callable[..., Any]
 Batch = Tensor | Mapping[str, Any]
@@ -50,7 +52,13 @@ def cached_backward(
     scaler: GradScaler | None = None,
 ) -> Tensor:
     """`cached_loss` and its backward, scaled by `scaler`. Returns the loss, detached and unscaled."""
+    running = running_trainer() if torch.is_grad_enabled() else None
+    if running is not None and running.trainer.args.gradient_accumulation_steps > 1:
+        raise UnsupportedError(
+            "the Trainer scales the loss for accumulation: return cached_loss(...) to it instead"
+        )
     loss = loss_fn(*Encoders(read_towers(encoders, inputs, chunk_size)).outputs("cached_backward", True))
-    with torch.autocast(loss.device.type, enabled=False):
-        torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
+    if torch.is_grad_enabled():
+        with torch.autocast(loss.device.type, enabled=False):
+            torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
     return loss.detach()

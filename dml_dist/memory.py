@@ -26,6 +26,7 @@ class CrossBatchMemory(PmlModule, HasQueue):
         memory_size: the number of rows in the queue.
         miner: a pml miner, run between the anchors and the queue.
         efficient: evaluate only this rank's anchors. The results are the same either way.
+        sharded: keep about 1/W of the queue on each rank. The results are the same either way.
         backend: "auto", "pml", "blockwise" or "triton".
         group: the ranks that share the queue. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -39,6 +40,7 @@ class CrossBatchMemory(PmlModule, HasQueue):
         miner: nn.Module | None = None,
         *,
         efficient: bool = True,
+        sharded: bool = False,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -50,7 +52,7 @@ class CrossBatchMemory(PmlModule, HasQueue):
             require_miner(miner)
         self.loss = loss
         self.miner = miner
-        self._make_queue(embedding_size, memory_size)
+        self._make_queue(embedding_size, memory_size, sharded)
         self._terms()
 
     @torch.compiler.disable
@@ -68,7 +70,8 @@ class CrossBatchMemory(PmlModule, HasQueue):
         In eval mode the value is the same, and the queue is left as it was.
 
         Collectives: two headers and one gather forward. None backward, unless the loss has parameters
-        and `efficient` is on: then one header and one all-reduce.
+        and `efficient` is on: then one header and one all-reduce. A sharded queue adds one header and one
+        gather of a few numbers for each anchor to each walk, and one header and one all-to-all backward.
         """
         return self._call(self._read, embeddings, labels, indices_tuple, enqueue_mask)
 
@@ -89,6 +92,9 @@ class CrossBatchMemory(PmlModule, HasQueue):
         if (labels := read_labels("labels", labels, "embeddings", rows)) is None:
             raise InputError("labels is None, but a CrossBatchMemory needs labels")
         return self._enqueueing(Inputs({"embeddings": rows}, {"labels": whole_labels(labels)}))
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | ({"sharded": True} if self.queue.is_sharded else {})
 
     def _parts(self) -> list[Part]:
         return [Part(self.loss, View.QUEUE, self.miner, queue=self.queue)]

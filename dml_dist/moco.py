@@ -21,6 +21,7 @@ class MoCoLoss(HasQueue):
         embedding_size: the width of a query and a key.
         memory_size: the number of keys in the queue.
         temperature: a positive number, or a Parameter with one element to learn it.
+        sharded: keep about 1/W of the queue on each rank. The results are the same either way.
         backend: "auto", "blockwise" or "triton".
         group: the ranks that share the queue. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -32,6 +33,7 @@ class MoCoLoss(HasQueue):
         memory_size: int = 65536,
         temperature: float | Tensor = 0.07,
         *,
+        sharded: bool = False,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -40,7 +42,7 @@ class MoCoLoss(HasQueue):
         check_temperature(temperature, may_wait=True)
         self.temperature = temperature
         self.backend = backend
-        self._make_queue(embedding_size, memory_size)
+        self._make_queue(embedding_size, memory_size, sharded)
         self._terms()
 
     @torch.compiler.disable
@@ -51,7 +53,8 @@ class MoCoLoss(HasQueue):
         call; in training mode, every rank's keys are then enqueued. With an empty queue the loss is 0.
 
         Collectives: two headers and one gather forward. None backward, unless the temperature is
-        learned: then one header and one all-reduce.
+        learned: then one header and one all-reduce. A sharded queue adds one header and one gather of a few
+        numbers for each query forward, and one header and one all-to-all backward.
         """
         return self._call(self._read, queries, keys)
 
@@ -76,10 +79,12 @@ class MoCoLoss(HasQueue):
         return self._enqueueing(Inputs({"keys": normalize(keys.detach().to(wide))}))
 
     def _options(self) -> dict[str, object]:
-        return {"backend": self.backend}
+        return {"backend": self.backend} | ({"sharded": True} if self.queue.is_sharded else {})
 
     def _terms(self, inputs: Inputs | None = None) -> list[Term]:
-        route = own_route("MoCoLoss", self.backend, None if inputs is None else inputs.type)
+        route = own_route(
+            "MoCoLoss", self.backend, None if inputs is None else inputs.type, sharded=self.queue.is_sharded
+        )
         return [Term(MoCo(route, self.temperature), queue=self.queue)]
 
     def extra_repr(self) -> str:

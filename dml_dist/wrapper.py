@@ -8,15 +8,20 @@ from torch.distributed import ProcessGroup
 
 from .base.checks import Labels
 from .comm.channel import Channel
+from .comm.groups import rank_and_size
+from .comm.pieces import Piece, own_part
 from .errors import InputError, InputTypeError, UnsupportedError
 from .memory import CrossBatchMemory
+from .pipeline import class_shard
+from .pipeline.has_queue import checked_state
 from .pipeline.inputs import Inputs, Term
 from .pipeline.module import DistributedModule
+from .pipeline.settling import watch_loads
 from .pml import catalog
 from .pml.arguments import read_arguments
 from .pml.module import PmlModule
 from .pml.terms import Part, parts_of
-from .queues.checkpoint import Keys, check_shapes, prepare_own_queue, prepare_queue
+from .queues.checkpoint import Keys, check_shapes, prepare_queue
 from .queues.ring import BorrowedRing, Ring
 
 WRAPPABLE = (
@@ -36,10 +41,14 @@ class DistributedLossWrapper(PmlModule):
         loss: any pml loss, including MultipleLosses, SelfSupervisedLoss and CrossBatchMemory.
         efficient: evaluate only this rank's anchors. The results are the same either way.
         miner: a pml miner, run on the same global batch. Where both are fused, no tuples are listed.
+        sharded: for ArcFace, CosFace and NormalizedSoftmax, keep in `loss.W` only this rank's run of rank 0's
+            columns. Build it on every rank, and keep it outside DDP. The results are the same either way.
         backend: "auto", "pml", "blockwise" or "triton".
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
     """
+
+    sharded = False
 
     def __init__(
         self,
@@ -47,6 +56,7 @@ class DistributedLossWrapper(PmlModule):
         efficient: bool = False,
         *,
         miner: nn.Module | None = None,
+        sharded: bool = False,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -60,8 +70,13 @@ class DistributedLossWrapper(PmlModule):
         self.loss = loss
         self.miner = miner
         self.register_load_state_dict_pre_hook(_before_load)
+        self.sharded = sharded
         self._adopt()
         self._terms()
+        if self._shards_classes:
+            watch_loads(loss)
+            with self._channel(None, "") as channel:
+                class_shard.deal(channel, loss)
 
     @torch.compiler.disable
     def forward(
@@ -90,11 +105,26 @@ class DistributedLossWrapper(PmlModule):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._adopt()
-        return super().state_dict(*args, **kwargs)
+        state = super().state_dict(*args, **kwargs)
+        if (cut := class_shard.cut_of(self.loss)) is not None:
+            key = kwargs.get("prefix", "".join(args[1:2])) + "loss.W"
+            state[key] = Piece(state[key].detach(), cut)
+        return state
+
+    @property
+    def _shards_classes(self) -> bool:
+        return self.sharded and not isinstance(self.loss, CrossBatchMemory)
+
+    def _settle(self, channel: Channel) -> None:
+        if self._shards_classes:
+            class_shard.deal(channel, self.loss)
+        super()._settle(channel)
 
     def _read(self, embeddings: Any, labels: Any, *rest: Any) -> tuple[Inputs, list[Term]]:
         if isinstance(self.loss, catalog.SELF_SUPERVISED) and labels is not None:
             raise InputError("SelfSupervisedLoss takes no labels: pass the second view as ref_emb=")
+        if self._shards_classes or class_shard.cut_of(self.loss) is not None:
+            class_shard.check(self.loss, *rank_and_size(self.group), self.sharded)
         per_row = isinstance(self.loss, catalog.TAKES_INDICES_PER_ROW)
         inputs, form = read_arguments(embeddings, labels, *rest, indices_per_row=per_row)
         return inputs, self._terms(inputs, form)
@@ -107,14 +137,27 @@ class DistributedLossWrapper(PmlModule):
             raise UnsupportedError(
                 "a CrossBatchMemory inside has its own group: give the wrapper the same one"
             )
+        if groups and any(queue.queue.is_sharded and queue.group is None for queue in queues):
+            raise UnsupportedError("a sharded CrossBatchMemory inside needs the wrapper's group as its own")
         timeouts = (module.timeout for module in (self, *queues) if module.timeout is not None)
         return Channel(type(self).__name__, next(iter(groups), None), next(timeouts, None), like)
 
     def _options(self) -> dict[str, Any]:
         inherits = self.backend == "auto" and isinstance(self.loss, CrossBatchMemory)
-        return super()._options() | ({"backend": self.loss.backend} if inherits else {})
+        options = super()._options() | ({"backend": self.loss.backend} if inherits else {})
+        return options | ({"sharded": True} if self.sharded else {})
 
     def _parts(self) -> list[Part]:
+        is_container = not isinstance(self.loss, catalog.PLAIN_LOSS)
+        if (
+            self.sharded
+            and is_container
+            and not (isinstance(self.loss, CrossBatchMemory) and self.loss.queue.is_sharded)
+        ):
+            raise UnsupportedError(
+                f"sharded=True cannot serve a {type(self.loss).__name__}: wrap one classification loss, "
+                "or use dml_dist.CrossBatchMemory(..., sharded=True)"
+            )
         if self.miner is not None:
             catalog.require_miner(self.miner)
             if any(isinstance(part, (catalog.QUEUE, CrossBatchMemory)) for part in self.loss.modules()):
@@ -165,7 +208,9 @@ def _before_load(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix:
     queues = wrapper._adopt()
     paths = {module: prefix + name for name, module in wrapper.named_modules()}
     for queue in queues:
-        prepare_own_queue(queue.queue, state, f"{paths[queue]}.")
+        checked_state(queue, state, f"{paths[queue]}.")
+    if (cut := class_shard.cut_of(wrapper.loss)) is not None and (key := f"{prefix}loss.W") in state:
+        state[key] = own_part(cut, state[key], key)
     for ring in wrapper._borrowed_rings():
         memory = paths[ring.store]
         keys = Keys(f"{memory}.embedding_memory", f"{memory}.label_memory", f"{paths[ring]}._extra_state")

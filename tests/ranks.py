@@ -29,7 +29,16 @@ DEVICE = torch.device(os.environ.get("DML_DIST_TEST_DEVICE", "cpu"))
 BACKEND = os.environ.get("DML_DIST_TEST_BACKEND", "gloo")
 # `make test` runs both pytest and torchrun, and then each leaves out what the other runs alike.
 IN_TWO_HALVES = os.environ.get("DML_DIST_TEST_IN_TWO_HALVES") == "1"
-FRAMEWORKS = ["accelerate", "lightning", "sklearn.datasets", "torch._dynamo", "tests.oracle"]
+FRAMEWORKS = [
+    "sentence_transformers",
+    "transformers.trainer",
+    "transformers.models.bert.modeling_bert",
+    "accelerate",
+    "lightning",
+    "sklearn.datasets",
+    "torch._dynamo",
+    "tests.oracle",
+]
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["tests", "dml_dist", "tests.ranks", *FRAMEWORKS])

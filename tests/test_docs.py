@@ -43,7 +43,7 @@ class TestDocs(RankTestCase):
 
     def test_the_reference_has_every_public_name_and_argument(self):
         reference = (ROOT / "docs/api.md").read_text()
-        for name in set(dml_dist.__all__) - {"errors"}:
+        for name in set(dml_dist.__all__) - {"errors", "integrations"}:
             (arguments,) = re.findall(rf"[`\n]{name}\((.*?)\)[`\n]", reference, re.DOTALL)
             parameters = list(inspect.signature(getattr(dml_dist, name)).parameters)
             self.assertEqual(re.findall(r"(?:^|,\s+)([a-z_]+)", arguments), parameters)

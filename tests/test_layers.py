@@ -54,6 +54,8 @@ class TestLayers(RankTestCase):
         self.assertEqual(importers("torch.distributed"), {"comm"})
 
     def test_the_top_of_the_package_is_public(self):
-        homes = {getattr(dml_dist, name).__module__ for name in set(dml_dist.__all__) - {"errors"}}
+        homes = {
+            getattr(dml_dist, name).__module__ for name in set(dml_dist.__all__) - {"errors", "integrations"}
+        }
         files = {f"dml_dist.{file.stem}" for file in PACKAGE.glob("*.py")}
         self.assertEqual(files - homes, {"dml_dist.__init__", "dml_dist.errors", "dml_dist.testing"})

@@ -66,5 +66,6 @@ def default_timeout(group: dist.ProcessGroup | None) -> float:
     return max(DEFAULT_TIMEOUT, own.total_seconds() - 60)
 
 
-def rank_and_size() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+def rank_and_size(group: Group = None) -> tuple[int, int]:
+    members = find_group(group)
+    return (0, 1) if members is None else (members.rank(), members.size())

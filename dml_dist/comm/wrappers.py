@@ -54,7 +54,7 @@ def is_inside_a_ddp(module: nn.Module) -> bool:
 
     def is_found() -> bool:
         ddps = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-        return any(shares_weights(vars(ddp).get("_modules", {}).values(), module) for ddp in ddps)
+        return any(shares_weights([ddp], module) for ddp in ddps if "_module_parameters" in vars(ddp))
 
     if is_found() and (gc.collect() == 0 or is_found()):
         return True
@@ -62,6 +62,11 @@ def is_inside_a_ddp(module: nn.Module) -> bool:
     return False
 
 
-def shares_weights(owners: Iterable[nn.Module], module: nn.Module) -> bool:
-    owned = {id(weight) for owner in owners for weight in owner.parameters() if weight.requires_grad}
+def is_reduced(module: nn.Module) -> bool:
+    running = running_ddp()
+    return (running is not None and shares_weights([running], module)) or is_inside_a_ddp(module)
+
+
+def shares_weights(owners: Iterable[DistributedDataParallel], module: nn.Module) -> bool:
+    owned = {id(weight) for owner in owners for weight in owner._module_parameters if weight.requires_grad}
     return any(id(weight) in owned for weight in module.parameters())

@@ -1,6 +1,6 @@
 """The contract between a loss and the pipeline."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from types import MappingProxyType
@@ -27,6 +27,7 @@ class Placement(Enum):
 
     ALL = auto()
     OWN_ANCHORS = auto()
+    OWN_REFERENCES = auto()  # all the anchors, against this rank's shard of a queue or of the classes
 
 
 class Route(NamedTuple):
@@ -81,6 +82,7 @@ class Objective:
     references: Collection[str] = ()  # those of them that it differentiates, unless it evaluates all anchors
     learned: Mapping[Hashable, Any]  # tensors that are equal on all ranks. `tally` gets stand-ins
     facts: Mapping[str, object] = MappingProxyType({})  # what else the ranks must agree on
+    own_weights: Sequence[Tensor] = ()  # tensors of which this rank has a part of its own
     reads_all_indices = False
     hides_references = False  # whether given tuples refer to rows that only the loss knows
     always_writes = False  # to its queue, also in eval mode
@@ -127,7 +129,9 @@ def check_backend(backend: str) -> None:
         raise InputError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
 
 
-def own_route(name: str, backend: str, rows: RowType | None, not_triton: str | None = None) -> Route:
+def own_route(
+    name: str, backend: str, rows: RowType | None, not_triton: str | None = None, sharded: bool = False
+) -> Route:
     """For a loss of our own, which is always fused."""
     check_backend(backend)
     reason = "it wraps no pml loss" if backend == "pml" else None
@@ -135,4 +139,5 @@ def own_route(name: str, backend: str, rows: RowType | None, not_triton: str | N
         reason = not_triton or why_triton_cannot_run(rows)
     if reason:
         raise UnsupportedError(f"backend={backend!r} cannot serve {name}: {reason}")
-    return Route("triton" if backend == "triton" else "blockwise", Placement.OWN_ANCHORS)
+    placement = Placement.OWN_REFERENCES if sharded else Placement.OWN_ANCHORS
+    return Route("triton" if backend == "triton" else "blockwise", placement)

@@ -10,11 +10,13 @@ from ..base.checks import check_temperature
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
 from ..comm.randomness import first_ranks_draw
+from ..queues.sharded import ShardedRing
 from . import tuples
 from .enqueueing import enqueue, refuse_activation_checkpoint
 from .inputs import Inputs, Term
 from .placement import Sizes, place
 from .totals import evaluate, finish, probe_rows
+from .under_trainer import check_trainer
 
 Reader = Callable[..., tuple[Inputs, list[Term]]]
 
@@ -40,8 +42,11 @@ def read_and_agree(
     with agreement(channel) as header:
         inputs, terms = read(*arguments)
         (name, anchors), *_ = inputs.rows.items()
+        check_trainer(terms, is_first)
         for term in terms:
             if term.queue is not None:
+                if isinstance(term.queue, ShardedRing):
+                    term.queue.assign(channel.rank, channel.size)
                 term.queue.admit(name, anchors)
                 if term.queue.store.training:
                     refuse_activation_checkpoint()

@@ -65,7 +65,7 @@ class DistributedModule(nn.Module):
             )
             if unsettled:
                 channel.await_device()
-                self._settled = settle(channel, self)
+                self._settle(channel)
             for term in terms if channel.size > 1 else ():
                 self._warn_once(term.objective.route.warning, WholeBatchWarning)
             result = run(channel, inputs, terms, sizes, not self._called)
@@ -73,6 +73,9 @@ class DistributedModule(nn.Module):
             for term in terms:
                 self._warn_once(term.objective.advice)
             return result
+
+    def _settle(self, channel: Channel) -> None:
+        self._settled = settle(channel, self)
 
     def _warn_once(self, message: str | None, category: type[Warning] = UserWarning) -> None:
         if message is not None and message not in self._warned:

@@ -65,6 +65,7 @@ def place(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes)
     tied = [own[name] for name in trained] + [
         v for o in objectives for v in o.learned.values() if needs_grad(v)
     ]
+    tied += filter(needs_grad, [_moved(weight, inputs) for o in objectives for weight in o.own_weights])
 
     starts = dict.fromkeys(sizes.counts, 0)
     batches = dict.fromkeys(
@@ -100,12 +101,13 @@ def place(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes)
         batches[Placement.OWN_ANCHORS] = replace(
             batches[Placement.OWN_ANCHORS], own=own, all=shared, starts=starts
         )
+        batches[Placement.OWN_REFERENCES] = replace(batches[Placement.OWN_REFERENCES], own=shared, all=shared)
 
     def batch_of(term: Term) -> Batch:
         placement, slots = term.objective.route.placement, term.queue is not None
         if inputs.indices is None:
             return batches[placement]
-        indices = (all_indices if placement is Placement.ALL else own_indices)[slots]
+        indices = (own_indices if placement is Placement.OWN_ANCHORS else all_indices)[slots]
         return replace(batches[placement], indices=indices, all_indices=all_indices.get(slots))
 
     rows = [everything.get(name, own[name]) for name in inputs.rows]
@@ -146,11 +148,17 @@ def _gather(
 
 
 def _cast(value: Any, inputs: Inputs) -> Any:
-    """A parameter keeps its dtype, which pml would change for good. It moves to the rows, as in pml."""
+    """A copy, since pml would change a parameter's dtype for good."""
     if not isinstance(value, Tensor):
         return value
+    return _moved(value, inputs).to(inputs.type.device, inputs.compute_dtype, non_blocking=value.is_cpu)
+
+
+def _moved(value: Tensor, inputs: Inputs) -> Tensor:
+    """Class weights follow the rows to their device once, as in pml."""
     device = inputs.type.device
     if isinstance(value, torch.nn.Parameter) and value.device != device and value.numel() > 1:
+        gradient, value.grad = value.grad, None
         value.data = value.data.to(device)
-        value.grad = None if value.grad is None else value.grad.to(device)
-    return value.to(device, inputs.compute_dtype, non_blocking=value.is_cpu)
+        value.grad = None if gradient is None else gradient.to(device)
+    return value

@@ -6,9 +6,10 @@ from ..comm.agreement import agree
 from ..comm.channel import Channel
 from ..comm.payload import copy_from_first_rank
 from ..queues.ring import Ring
+from .class_shard import cut_of
 
 Marks = list[tuple[int, ...]]
-LOADS = "_dml_dist_loads"
+LOADS, UNSEEN_LOAD = "_dml_dist_loads", "_dml_dist_unseen_load"
 
 
 def marks_of(module: nn.Module) -> Marks:
@@ -24,25 +25,36 @@ def settle(channel: Channel, module: nn.Module) -> Marks:
     Collectives: one header, and one broadcast for each parameter and buffer.
     """
     rings = [part for part in module.modules() if isinstance(part, Ring)]
-    compared = {id(tensor) for ring in rings for tensor in ring.store.buffers(recurse=False)}
-    state = [tensor for tensor in (*module.parameters(), *module.buffers()) if id(tensor) not in compared]
+    shards = [
+        part for part in module.modules() if cut_of(part) is not None or getattr(part, "is_sharded", False)
+    ]
+    left_out = {id(tensor) for ring in rings for tensor in ring.store.buffers(recurse=False)}
+    left_out |= {id(part.W) for part in shards if cut_of(part) is not None}
+    state = [tensor for tensor in (*module.parameters(), *module.buffers()) if id(tensor) not in left_out]
     facts: dict[str, object] = {
         "state of the loss": [(tuple(tensor.shape), tensor.dtype, tensor.device.type) for tensor in state],
         "queue contents (was it restored on some ranks only?)": ", ".join(ring.checksum() for ring in rings),
+        "shards restored since the last call": [vars(part).get(UNSEEN_LOAD, False) for part in shards],
     }
     agree(channel, "(comparing state)", facts)
     for tensor in state:
         # Through .data, as the tensor may already be in this step's graph.
         tensor.data.copy_(copy_from_first_rank(channel, tensor))
     for part in _holders(module):
-        if LOADS not in vars(part):  # on each part, since it may be loaded by itself
-            vars(part)[LOADS] = 0
-            part.register_load_state_dict_post_hook(count_load)
+        watch_loads(part)  # on each part, since it may be loaded by itself
+        vars(part)[UNSEEN_LOAD] = False
     return marks_of(module)
+
+
+def watch_loads(module: nn.Module) -> None:
+    if LOADS not in vars(module):
+        vars(module)[LOADS] = 0
+        module.register_load_state_dict_post_hook(count_load)
 
 
 def count_load(module: nn.Module, _: object) -> None:
     vars(module)[LOADS] += 1
+    vars(module)[UNSEEN_LOAD] = True
 
 
 def _holders(module: nn.Module) -> list[nn.Module]:

@@ -30,6 +30,8 @@ class Description:
     not_in_queue: str | None
     not_fused: str | None
     not_triton: str | None
+    not_sharded_in_queue: str | None
+    not_sharded_by_class: str | None
 
 
 _known: dict[Any, Description] = {}
@@ -93,6 +95,7 @@ def _read(loss: Loss, miner: Miner | None) -> Description:
     sub_losses = {} if whole_because else reducing.sub_losses(loss)
     keeps_statistics = any(getattr(worker, "collect_stats", False) for worker in workers)
     by_row = split is not None and split.unit is Unit.ROW
+    unseen = "collect_stats needs all the references" if keeps_statistics else None
     return Description(
         name=name_of(loss),
         miner="None" if miner is None else name_of(miner),
@@ -108,6 +111,8 @@ def _read(loss: Loss, miner: Miner | None) -> Description:
         not_in_queue=_why_not_in_queue(loss, whole_because),
         not_fused=not_fused,
         not_triton=not_fused or fusing.why_not_triton(loss, miner),
+        not_sharded_in_queue=not_fused or fusing.why_not_merged(loss, miner) or unseen,
+        not_sharded_by_class=fusing.why_classes_are_not_sharded(loss) or whole_because or unseen,
     )
 
 

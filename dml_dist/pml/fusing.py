@@ -21,8 +21,8 @@ from ..fused.losses.supcon import supcon
 from ..fused.losses.triplet import Window, triplet_margin
 from ..fused.pairs import Outcome, Pairs, as_number
 from ..fused.relations import Labels, Partners
-from ..fused.score import Score
-from ..objectives.objective import Batch, Tally
+from ..fused.score import COSINE, Score
+from ..objectives.objective import Batch, Placement, Tally
 from .catalog import Gate, Loss, Miner, name_of, samples_triplets
 from .comparison import Comparison, View
 from .reducing import reducers_of, sub_losses
@@ -107,6 +107,25 @@ def why_not_triton(loss: Loss, miner: Miner) -> str | None:
     return None if miner is None else "the Triton kernels do not mine"
 
 
+def why_not_merged(loss: Loss, miner: Miner) -> str | None:
+    """Why the results of a fused loss over shards of its references do not add up."""
+    if not FUSED[type(loss)].by_sums:
+        return "each negative is compared with all of its anchor's positives, which other ranks hold"
+    if isinstance(miner, miners.BatchHardMiner):
+        return "BatchHardMiner picks rows, which other ranks hold"
+    return None
+
+
+def why_classes_are_not_sharded(loss: Loss) -> str | None:
+    if type(loss) not in (losses.ArcFaceLoss, losses.CosFaceLoss, losses.NormalizedSoftmaxLoss):
+        return (
+            "the wrapper shards ArcFaceLoss, CosFaceLoss and NormalizedSoftmaxLoss, and our queues themselves"
+        )
+    if score_of(loss.distance) != COSINE:
+        return "its distance is not the cosine"
+    return None if loss.weight_regularizer is None else "a weight_regularizer needs all the classes"
+
+
 def mirrors(loss: Loss, miner: Miner) -> bool:
     """Whether one walk serves both directions of this fused loss."""
     return miner is None and FUSED[type(loss)].by_sums
@@ -115,7 +134,9 @@ def mirrors(loss: Loss, miner: Miner) -> bool:
 def waits(loss: Loss, miner: Miner) -> bool:
     """Whether this fused loss may read from a GPU: to find duplicate rows, or the size of a class."""
     measures = (score_of(owner.distance) for owner in (loss, miner) if owner is not None)
-    lists = not FUSED[type(loss)].by_sums or isinstance(miner, miners.BatchHardMiner)
+    lists = (
+        type(loss) not in FUSED or not FUSED[type(loss)].by_sums or isinstance(miner, miners.BatchHardMiner)
+    )
     return lists or any(score is None or score.euclidean for score in measures)
 
 
@@ -199,6 +220,8 @@ def _pairs(objective: "PmlLoss", batch: Batch, c: Comparison, distance: Any) -> 
     pairs = objective.pairs(batch, c.anchors, c.refs, score, relation, own=c.own)
     if objective.view is View.BOTH:
         pairs.layout, pairs.peers, pairs.shared = Layout.BOTH, batch.peers, len(c.refs)
+    elif objective.route.placement is Placement.OWN_REFERENCES:
+        pairs.peers, pairs.shared = batch.peers, len(c)
     elif c.refs is c.anchors and c.ref_labels is c.labels and not c.partners:
         pairs.layout = Layout.SYMMETRIC
     return pairs

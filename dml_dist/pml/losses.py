@@ -48,6 +48,8 @@ class PmlLoss(Objective):
         self.reads_all_indices = self.route.method == "by row" or description.keeps_statistics
         if self.route.method == "by row":
             self.gathered = None if self.miner is not None or description.keeps_statistics else ()
+        elif self.route.placement is Placement.OWN_REFERENCES:
+            self.references = (first,)
         elif self.view is not View.QUEUE:
             self.references = {View.BACKWARD: (first,), View.STACKED: self.names}.get(self.view, (second,))
             if (
@@ -136,6 +138,8 @@ class PmlLoss(Objective):
     def _by_anchor(self, batch: Batch, learned: Attributes) -> Tally:
         loss, miner, own, mined = self.loss, self.miner, self._compare(batch), None
         is_empty = len(own.refs) == 0 or (len(own) == 0 and self.view is not View.BOTH)
+        if self.route.placement is Placement.OWN_REFERENCES:  # a rank without references still merges
+            is_empty = len(own) == 0
         if self.route.fused and not isinstance(miner, miners.BatchHardMiner):
             return Tally() if is_empty else fusing.tally_fused(self, batch, own, learned)
         if self.route.fused and not is_empty:
@@ -158,22 +162,29 @@ class PmlLoss(Objective):
             else tally_by_anchor(loss, self.description, own, learned, miner, mined, batch.peers is None)
         )
 
+    def _all_indices(self, batch: Batch) -> Indices | None:
+        if self.miner is None:
+            return batch.all_indices
+        return self._mined(self._compare(batch.whole()).for_pml(batch.dtype))
+
+    def _row_weights(self, indices: Indices, batch: Batch) -> Tensor:
+        """pml's weight for each of the global rows: how often the tuples use it, over the largest count."""
+        rows, anchors_only = (
+            batch.own["labels"].new_empty(sum(batch.counts["labels"])),
+            isinstance(self.loss, losses.ProxyNCALoss),
+        )
+        return lmu.convert_to_weights(indices, rows, batch.dtype, using_ref=anchors_only)
+
     def _by_row(self, batch: Batch, learned: Attributes) -> Tally:
         """A classification loss needs this rank's rows only. Tuples give each row a weight."""
         loss, rows, labels = self.loss, batch.own["embeddings"], batch.own["labels"]
-        indices = batch.all_indices
-        if self.miner is not None:
-            indices = self._mined(self._compare(batch.whole()).for_pml(batch.dtype))
+        indices = self._all_indices(batch)
         if len(rows) == 0:
             return Tally()
         with overriding(learned):
             found = loss.compute_loss(rows, labels, None, rows, labels)
             if indices is not None:
-                everyone, anchors_only = (
-                    rows.new_empty(sum(batch.counts["labels"])),
-                    isinstance(loss, losses.ProxyNCALoss),
-                )
-                weights = lmu.convert_to_weights(indices, everyone, rows.dtype, using_ref=anchors_only)
+                weights = self._row_weights(indices, batch)
                 entry = found["loss"]
                 entry["losses"] = entry["losses"] * weights[batch.starts["labels"] + entry["indices"]]
             tally = reducing.tally_terms(loss, self.description, found, rows, labels)

@@ -16,6 +16,7 @@ LACKS_LABELS = "the call has ref_emb but no ref_labels"
 class Options(NamedTuple):
     efficient: bool
     backend: str
+    sharded: bool = False
 
 
 @lru_cache(REMEMBERED)
@@ -26,6 +27,8 @@ def choose_route(loss: Description, view: View, form: Form, options: Options) ->
     not_fused = loss.not_fused or whole_because or mined_whole_because
     if form.indices:
         not_fused = not_fused or "the call has an indices_tuple (a miner belongs in `miner=`)"
+    if options.sharded:
+        return _sharded_route(loss, view, form, options.backend)
     placement = Placement.OWN_ANCHORS if options.efficient else Placement.ALL
 
     if options.backend in ("blockwise", "triton"):
@@ -45,6 +48,19 @@ def choose_route(loss: Description, view: View, form: Form, options: Options) ->
     return Route(
         "by row" if by_row else "by anchor", placement, warning("mines", loss.miner, mined_whole_because)
     )
+
+
+def _sharded_route(loss: Description, view: View, form: Form, backend: str) -> Route:
+    reason = loss.not_sharded_in_queue if view is View.QUEUE else loss.not_sharded_by_class
+    if backend == "pml":
+        reason = reason or "pml's own code needs all the references"
+    if backend == "triton" and view is View.QUEUE:
+        reason = reason or loss.not_triton
+    if form.ref_given or (form.indices and view is View.QUEUE):
+        reason = reason or f"the call has {'a ref_emb' if form.ref_given else 'an indices_tuple'}"
+    if reason:
+        raise UnsupportedError(f"sharded=True cannot serve {loss.name}: {reason}")
+    return Route("triton" if backend == "triton" else "blockwise", Placement.OWN_REFERENCES)
 
 
 def why_mined_whole(loss: Description, view: View, form: Form) -> str | None:

@@ -16,6 +16,7 @@ from ..queues.ring import Ring
 from . import catalog, fusing
 from .arguments import PLAIN_CALL, Form
 from .catalog import Loss, Miner
+from .classifiers import ShardedClassifier
 from .comparison import View
 from .description import describe
 from .losses import PmlLoss, Regularization
@@ -71,7 +72,9 @@ def terms_of(
     for part in parts:
         description, learned = describe(part.loss, part.miner)
         learned |= {(part.loss, name): value for name, value in replaced.items() if hasattr(part.loss, name)}
-        route = choose_route(description, part.view, form, options)
+        sharded = options.sharded if part.queue is None else part.queue.is_sharded
+        route = choose_route(description, part.view, form, options._replace(sharded=sharded))
+        kind = ShardedClassifier if sharded and part.queue is None else PmlLoss
         if route.method == "triton" and (
             reason := why_triton_cannot_run(None if inputs is None else inputs.type)
         ):
@@ -79,14 +82,14 @@ def terms_of(
         if inputs is not None:
             _check(part, inputs, form, splits=route.method != "whole")
         directions = [View.FORWARD, View.BACKWARD] if part.view is View.BOTH else [part.view]
-        one_walk = route.fused and fusing.mirrors(part.loss, part.miner)
+        one_walk = route.fused and part.view is View.BOTH and fusing.mirrors(part.loss, part.miner)
         share = 1 / len(directions)
         for view in [part.view] if one_walk else directions:
-            objective = PmlLoss(part.loss, part.miner, view, names, form, description, route, learned, share)
+            objective = kind(part.loss, part.miner, view, names, form, description, route, learned, share)
             terms.append(Term(objective, part.weight, part.queue))
         if route.method != "whole" and part.loss.embedding_regularizer is not None:
             for view in directions:
-                regularization = Regularization(part.loss, view, names, description, learned, share)
+                regularization = Regularization(part.loss, view, names, description, objective.learned, share)
                 terms.append(Term(regularization, part.weight))
     return terms
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..base.cuts import COLLECT
 from ..errors import CheckpointError
 from .ring import FORMAT_VERSION, Ring
 
@@ -18,9 +19,12 @@ class Keys(NamedTuple):
     position: str
 
 
+def own_keys(prefix: str) -> Keys:
+    return Keys(*(f"{prefix}queue.{part}_extra_state" for part in ("rows.", "labels.", "")))
+
+
 def prepare_own_queue(ring: Ring, state: dict[str, Any], prefix: str) -> None:
-    parts = ("queue.rows.", "queue.labels.", "queue.")
-    keys = Keys(*(f"{prefix}{part}_extra_state" for part in parts))
+    keys = own_keys(prefix)
     from_pml = f"{prefix}embedding_memory" in state and keys.rows not in state
     if from_pml:
         for theirs, ours in (("embedding_memory", keys.rows), ("label_memory", keys.labels)):
@@ -40,12 +44,14 @@ def prepare_queue(ring: Ring, state: dict[str, Any], keys: Keys, *, may_be_pml: 
         raise CheckpointError(f"the saved queue is incomplete: it lacks {', '.join(missing)}")
 
     rows, labels = state[keys.rows], state[keys.labels]
+    if not isinstance(rows, Tensor) or not isinstance(labels, Tensor):
+        raise CheckpointError(f"the saved queue is only one rank's part of a sharded one. {COLLECT}")
     if rows.shape != (ring.size, ring.width) or labels.shape != (ring.size,):
         raise CheckpointError(
             f"the saved queue has rows of shape {tuple(rows.shape)} and {len(labels)} labels, but this one "
             f"has memory_size={ring.size} and embedding_size={ring.width}"
         )
-    if (labels != labels.long()).any():
+    if labels.is_floating_point() and (labels != labels.long()).any():
         raise CheckpointError("the saved queue has labels that are not whole numbers")
     if missing:
         state[keys.position] = _infer_position(rows)
@@ -86,8 +92,10 @@ def check_shapes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """torch would load all the other entries before it raised."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         saved = state.get(prefix + name)
-        if not isinstance(saved, Tensor) or nn.parameter.is_lazy(tensor):
+        if saved is None or nn.parameter.is_lazy(tensor):
             continue
+        if type(saved) not in (Tensor, nn.Parameter) and (isinstance(saved, dict) or hasattr(saved, "cut")):
+            raise CheckpointError(f"{prefix}{name} is only one rank's part of a sharded tensor. {COLLECT}")
         if saved.shape != tensor.shape and (
             tensor.ndim or saved.shape != (1,)
         ):  # torch takes that for a scalar

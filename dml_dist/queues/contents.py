@@ -6,46 +6,55 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+Runs = list[tuple[slice, slice]]  # rows of the storage, each with the step's entries that go there
+
 
 class Contents(NamedTuple):
     """The written rows and labels. They carry no gradient, have the queue's dtype, and will soon change."""
 
     rows: Any  # a Tensor or an Overlay
     labels: Tensor
-    first: int  # the slot of this step's first entry
-    size: int
     dtype: torch.dtype
+    runs: Runs
 
     def slots(self, start: int, count: int) -> Tensor | int:
-        """Where some of this step's entries lie: the first slot, if the others follow it."""
-        first = (self.first + start) % self.size
-        if first + count <= self.size:
-            return first
-        return torch.arange(first, first + count, device=self.labels.device) % self.size
+        """Where some of this step's entries lie (-1 on another rank), or the first if the others follow."""
+        for rows, entries in self.runs:
+            if entries.start <= start and start + count <= entries.stop:
+                return rows.start + start - entries.start
+        slots = self.labels.new_full((count,), -1)
+        for rows, entries in self.runs:
+            low, high = max(start, entries.start), min(start + count, entries.stop)
+            if low < high:
+                first = rows.start + low - entries.start
+                torch.arange(first, first + high - low, out=slots[low - start : high - start])
+        return slots
 
 
 @dataclass
 class Overlay:
-    """`base` as it would be with `rows` written from slot `first` on. Only what is asked for is copied."""
+    """`base` as it would be with `entries` written to it. Only what is asked for is copied."""
 
     base: Tensor
-    rows: Tensor
-    first: int
-    size: int
+    entries: Tensor
+    runs: Runs
 
     def __len__(self) -> int:
         return len(self.base)
 
     def __getitem__(self, slots: slice | Tensor) -> Tensor:
-        if isinstance(slots, Tensor):
-            entries = (slots - self.first) % self.size
-            fresh = self.rows[entries.clamp(max=len(self.rows) - 1)]
-            return torch.where((entries < len(self.rows))[..., None], fresh, self.base[slots])
-        start, stop, _ = slots.indices(len(self))
         block = found = self.base[slots]
-        for first in (self.first, self.first - self.size):
-            low, high = max(start, first), min(stop, first + len(self.rows))
+        for rows, entries in self.runs:
+            if isinstance(slots, Tensor):
+                inside = (slots >= rows.start) & (slots < rows.stop)
+                fresh = self.entries[entries][(slots - rows.start).clamp_(0, rows.stop - rows.start - 1)]
+                found = torch.where(inside[..., None], fresh, found)
+                continue
+            start, stop, _ = slots.indices(len(self))
+            low, high = max(start, rows.start), min(stop, rows.stop)
             if low < high:
                 found = found.clone() if found is block else found
-                found[low - start : high - start] = self.rows[low - first : high - first]
+                found[low - start : high - start] = self.entries[entries][
+                    low - rows.start : high - rows.start
+                ]
         return found

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from .contents import Contents, Overlay
+from .contents import Contents, Overlay, Runs
 
 FORMAT_VERSION = 1
 
@@ -18,6 +18,8 @@ class Ring(nn.Module):
 
     Its extra state is one int64 tensor: the format version, the next slot, and the number of written slots.
     """
+
+    is_sharded = False
 
     @property
     def store(self) -> Any:
@@ -36,14 +38,15 @@ class Ring(nn.Module):
         return self.size if self.store.has_been_filled else int(self.store.queue_idx)
 
     def contents(self) -> Contents:
-        store, filled = self.store, self.filled
+        store, filled = self.store, self._held_below(self.filled)
         rows, labels = store.embedding_memory[:filled], store.label_memory[:filled]
-        return Contents(rows, labels, int(store.queue_idx), self.size, rows.dtype)
+        return Contents(rows, labels, rows.dtype, [])
 
     def facts(self) -> dict[str, object]:
         return {
             "mode": "train()" if self.store.training else "eval()",
             "memory_size": self.size,
+            "sharded": self.is_sharded,
             "embedding_size": self.width,
             "queue dtype": self.store.embedding_memory.dtype,
             "queue position (was it restored or reset on some ranks only?)": (
@@ -75,25 +78,26 @@ class Ring(nn.Module):
         return rows.detach().to(self.store.embedding_memory.dtype)
 
     def write(self, rows: Tensor, labels: Tensor | None) -> Contents:
-        """`rows` have the stored dtype. Returns the contents then, with the slot of the first of them."""
-        store, first = self.store, int(self.store.queue_idx)
-        for slots, entries in self._runs(len(rows)):
+        """`rows` have the stored dtype. Returns the contents then, with where they went."""
+        store, first, runs = self.store, int(self.store.queue_idx), self._runs(len(rows))
+        for slots, entries in runs:
             store.embedding_memory[slots] = rows[entries]
             if labels is not None:
                 store.label_memory[slots] = labels[entries]
         store.has_been_filled = store.has_been_filled or first + len(rows) >= self.size
         store.queue_idx = (first + len(rows)) % self.size
-        return self.contents()._replace(first=first)
+        return self.contents()._replace(runs=runs)
 
     def preview(self, rows: Tensor, labels: Tensor | None) -> Contents:
         """What `write` would return, without writing."""
         store, now = self.store, self.contents()
         if len(rows) == 0 or labels is None:
             return now
-        filled = min(self.size, self.filled + len(rows))
+        filled, runs = self._held_below(min(self.size, self.filled + len(rows))), self._runs(len(rows))
         return now._replace(
-            rows=Overlay(store.embedding_memory[:filled], rows, now.first, self.size),
-            labels=Overlay(store.label_memory[:filled], labels, now.first, self.size)[:],
+            rows=Overlay(store.embedding_memory[:filled], rows, runs),
+            runs=runs,
+            labels=Overlay(store.label_memory[:filled], labels, runs)[:],
         )
 
     def snapshot(self, count: int) -> Callable[[], None]:
@@ -125,7 +129,10 @@ class Ring(nn.Module):
         _, position, filled = state.tolist()
         self.store.queue_idx, self.store.has_been_filled = position, filled == self.size
 
-    def _runs(self, count: int) -> list[tuple[slice, slice]]:
+    def _held_below(self, slot: int) -> int:
+        return slot
+
+    def _runs(self, count: int) -> Runs:
         """The next `count` slots, in at most two runs, each with the entries that go there."""
         first = int(self.store.queue_idx)
         head = min(count, self.size - first)
@@ -133,10 +140,11 @@ class Ring(nn.Module):
         return [(slots, entries) for slots, entries in runs if entries.stop > entries.start]
 
 
-def allocate(size: int, width: int) -> tuple[Tensor, Tensor]:
+def allocate(size: int, width: int, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
     try:
         with torch.inference_mode(False):
-            return torch.zeros(size, width), torch.zeros(size, dtype=torch.int64)
+            rows = torch.zeros(size, width) if like is None else like.new_zeros(size, width)
+            return rows, rows.new_zeros(size, dtype=torch.int64)
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"a queue of memory_size={size} and embedding_size={width} needs "

@@ -1,0 +1,40 @@
+"""Moving whole tensors to and from the first rank."""
+
+import torch
+from torch import Tensor
+
+from ..base.cuts import Cut
+from .agreement import agreement
+from .channel import Channel
+from .payload import send_rows
+from .pieces import Piece
+
+
+def collected(channel: Channel, piece: Piece) -> Tensor | None:
+    """The whole, on the first rank's CPU. Collectives: one header, and one all-to-all for each rank."""
+    with agreement(channel, "(a tensor)") as header:
+        header.facts["tensor"] = tuple(piece.shape), piece.dtype
+        header.numbers = [number for run in piece.cut.runs for number in run]
+        whole = torch.empty(piece.shape, dtype=piece.dtype, device="cpu") if channel.rank == 0 else None
+    rows = piece.local.movedim(piece.cut.dim, 0).cpu()
+    for sender, numbers in enumerate(header.by_rank):
+        starts, lengths = ([int(number) for number in numbers[first::2]] for first in (0, 1))
+        received, sends = rows, channel.rank == sender
+        if sender:
+            send = [len(rows) * (sends and rank == 0) for rank in range(channel.size)]
+            receive = [sum(lengths) * (whole is not None and rank == sender) for rank in range(channel.size)]
+            received = send_rows(channel, rows[: sum(send)], send, receive)
+        if whole is not None:
+            for start, run in zip(starts, received.split(lengths), strict=True):
+                whole.movedim(piece.cut.dim, 0)[start : start + len(run)] = run
+    return whole
+
+
+def dealt_columns(channel: Channel, matrix: Tensor) -> tuple[Tensor, Cut]:
+    """This rank's run of the first rank's columns. Collectives: one header and one all-to-all."""
+    with agreement(channel, "(dealing out the classes)") as header:
+        header.facts["class weights"] = tuple(matrix.shape), matrix.dtype, matrix.device.type
+    cuts = [Cut.evenly(1, 0, matrix.shape[1], rank, channel.size) for rank in range(channel.size)]
+    send = [cut.held * (channel.rank == 0) for cut in cuts]
+    receive = [cuts[channel.rank].held, *[0] * (channel.size - 1)]
+    return send_rows(channel, matrix.T[: sum(send)], send, receive).T.contiguous(), cuts[channel.rank]

@@ -1,0 +1,26 @@
+"""The whole state of sharded modules, on one rank."""
+
+from typing import Any
+
+from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from .comm.agreement import agree
+from .comm.channel import Channel
+from .comm.collecting import collected
+from .comm.pieces import Piece
+
+
+def gather_state(state: Any, *, group: ProcessGroup | None = None, timeout: float | None = None) -> Any:
+    """`state`, with every sharded tensor whole and on the CPU on the first rank. The others get it as it is.
+
+    `state` is the state dict of a module or an optimizer, or dicts and lists that hold some. Call this on
+    every rank. What the first rank gets can go to `torch.save`, and loads at any number of ranks.
+
+    Collectives: one header; then for each sharded tensor, one header and one all-to-all for each other rank.
+    """
+    leaves, structure = tree_flatten(state)
+    with Channel("gather_state", group, timeout) as channel:
+        agree(channel, "", {"sharded tensors": sum(isinstance(leaf, Piece) for leaf in leaves)})
+        found = [collected(channel, leaf) if isinstance(leaf, Piece) else leaf for leaf in leaves]
+    return tree_unflatten(found, structure) if channel.rank == 0 else state
