@@ -178,14 +178,11 @@ class DistributedLossWrapper(PmlModule):
         )
 
     def _borrowed_rings(self) -> list[BorrowedRing]:
-        return [child for child in self.children() if isinstance(child, BorrowedRing)]
+        return [child for child in vars(self)["_modules"].values() if isinstance(child, BorrowedRing)]
 
     def _adopt(self) -> list[CrossBatchMemory]:
         """Keep a ring, which saves its position, for each pml queue now in the loss. Returns our queues."""
-        inside = [
-            module for module in self.loss.modules() if isinstance(module, (catalog.QUEUE, DistributedModule))
-        ]
-        rings = self._borrowed_rings()
+        inside, rings = _queues_in(self.loss), self._borrowed_rings()
         if not inside and not rings:
             return []
         parts = self._parts()
@@ -201,6 +198,14 @@ class DistributedLossWrapper(PmlModule):
             for number, store in enumerate(stores):
                 self.add_module(f"queue{number}", BorrowedRing(store))
         return [module for module in inside if isinstance(module, CrossBatchMemory)]
+
+
+def _queues_in(module: nn.Module) -> list[nn.Module]:
+    """pml's, and any module of ours. This runs in every call, and is quicker than `modules()`."""
+    found = [module] if isinstance(module, (catalog.QUEUE, DistributedModule)) else []
+    for child in vars(module)["_modules"].values():
+        found += () if child is None else _queues_in(child)
+    return found
 
 
 def _before_load(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix: str, *_: object) -> None:

@@ -83,4 +83,4 @@ class TestMoCo(RankTestCase):
         ours.enqueue(randn(20, WIDTH))
         with Reads():
             ours(randn(4, WIDTH).bfloat16().requires_grad_(), randn(4, WIDTH).bfloat16()).backward()
-        self.assertEqual(reads, ["item"])
+        self.assertEqual(reads, ["tolist"])

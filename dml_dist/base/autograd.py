@@ -1,6 +1,7 @@
 """Gradients that are taken during forward, so that no graph and no reference rows are kept."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ SEED = 2.0**-20
 
 def needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return (
+        torch.autocast(device.type, enabled=False)
+        if torch.is_autocast_enabled(device.type)
+        else nullcontext()
+    )
 
 
 def refuse_double_backward() -> None:

@@ -38,10 +38,10 @@ def check_number(name: str, value: object) -> None:
 
 
 def check_temperature(value: object, may_wait: bool = False) -> None:
-    """The value of a tensor on a GPU is looked at only if this `may_wait` for it."""
+    """A tensor's value is looked at only if this `may_wait` for its device."""
     if isinstance(value, Tensor):
         check_number("temperature", value)
-        if (value.is_cpu or (may_wait and not value.is_meta)) and (number := value.item()) <= 0:
+        if may_wait and not value.is_meta and (number := value.item()) <= 0:
             raise InputError(f"temperature must be positive, but is {number:g}")
     elif not isinstance(value, int | float | np.floating) or not value > 0:
         raise InputError(f"temperature must be a positive number or a tensor, not {value!r}")
@@ -102,7 +102,7 @@ def whole_labels(labels: Tensor) -> Tensor:
 
 
 def label_type(labels: Tensor | None) -> int:
-    return NO_LABELS if labels is None or len(labels) == 0 else LABEL_TYPES.index(labels.dtype)
+    return NO_LABELS if labels is None or labels.shape[0] == 0 else LABEL_TYPES.index(labels.dtype)
 
 
 def tensor_facts(name: str, tensor: Tensor) -> dict[str, object]:
@@ -150,14 +150,15 @@ def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
                 )
     if tensor.is_complex():
         raise InputTypeError(f"{name} must be real, not {tensor.dtype}")
-    return tensor.detach().to(device, non_blocking=tensor.is_cpu)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 def _one_per_row(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:
     tensor = _as_tensor(name, value, rows.device)
     if tensor.ndim != 1:
         raise InputError(f"{name} must have 1 axis, but has {tensor.ndim}: shape {tuple(tensor.shape)}")
-    if len(tensor) != len(rows):
+    if tensor.shape[0] != rows.shape[0]:
         raise InputError(f"{name} has {len(tensor)} entries, but {rows_name} has {len(rows)} rows")
     return tensor
 

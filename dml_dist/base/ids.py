@@ -1,6 +1,7 @@
 """Ids as int64, alike in every process and run."""
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def id_number(name: str, value: Any) -> int:
 def read_ids(name: str, value: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """One for each row, flattened. None, in place of one or of all, is NO_ID."""
     if value is None:
-        return torch.full(shape, NO_ID, device=device).flatten()
+        return torch.full((math.prod(shape),), NO_ID, device=device)
     if isinstance(value, Tensor):
         if value.numel() and (value.is_floating_point() or value.is_complex()):
             raise InputTypeError(f"{name} must hold integers or strings, not {value.dtype}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from .score import SMALLEST_NORM, Score, cancellation_threshold, direct_squared_distances
+from .score import SMALLEST_NORM, Score, mend_small_distances
 
 HALVES = (torch.bfloat16, torch.float16)
 FAR = 1e12  # the squared distance given to an anchor's own copy, which no loss reads
@@ -40,22 +40,24 @@ class Layout(Enum):
 
 
 class Operand(NamedTuple):
-    """Rows as they are multiplied. They are normalised after the product, so that none is rounded again."""
+    """Rows as they are multiplied. Each has a divisor, its norm times a temperature, which is applied to the
+    row beforehand or, so that a half-precision row is not rounded again, to its products afterwards.
+    """
 
     rows: Tensor
-    norms: Any  # (n, 1), or None where the score needs none
-    factors: Any  # (n, 1): what the row's products are multiplied by, or None
+    given: Tensor
+    norms: Any = None  # this and the rest: (n, 1) or None
+    before: Any = None
+    after: Any = None
+    squares: Any = None  # of the lengths, once divided
 
     def part(self, span: slice) -> "Operand":
-        if span.stop - span.start == len(self.rows):
+        if span.stop - span.start == self.rows.shape[0]:
             return self
-        return Operand(self.rows[span], *(None if each is None else each[span] for each in self[1:]))
+        return Operand(self.rows[span], self.given[span], *(None if f is None else f[span] for f in self[2:]))
 
-    def scaled(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        return self.rows[rows] if self.factors is None else self.rows[rows] * self.factors[rows]
-
-    def squares(self) -> Tensor:
-        return (self.norms if self.factors is None else self.norms * self.factors).square()
+    def divided(self, rows: Any = slice(None)) -> Tensor:
+        return self.rows[rows] if self.after is None else self.rows[rows] / self.after[rows]
 
 
 @dataclass
@@ -70,9 +72,11 @@ class Grid:
     layout: Layout = Layout.ROWS
     own: Tensor | int | None = None  # each anchor's own copy among the references, or the first anchor's
     temperature: Number | None = None
+    divides_rows: bool = True  # whether it may do so before a product
 
     def __post_init__(self) -> None:
-        self.shape, self.device = (len(self.anchors), len(self.refs)), self.anchors.device
+        self.shape, self.device = (self.anchors.shape[0], len(self.refs)), self.anchors.device
+        self._right: tuple[slice, Operand] | None = None
         self.sizes = CPU_SIZES if self.anchors.is_cpu else GPU_SIZES
         # A distance's gradient cancels, so its weights must not be rounded to half precision.
         in_half = self.anchors.is_cuda and self.operands in HALVES and not self.score.euclidean
@@ -98,52 +102,70 @@ class Grid:
 
     @cached_property
     def left(self) -> Operand:
-        return self.measured(self.anchors.to(self.multiplied), self.temperature)
-
-    @cached_property
-    def _right(self) -> dict[int, Operand]:
-        return {}
+        few = self.anchors.numel() <= 8 * self.sizes.cells
+        return self.measured(
+            self.anchors.to(self.multiplied), self.temperature, early=few and self._is_early(1)
+        )
 
     def right(self, columns: slice) -> Operand:
         """A block of references. Only the last one is remembered, so a queue is never copied."""
         if self.refs is self.anchors and self.temperature is None:
             return self.left.part(columns)
-        if columns.start not in self._right:
-            self._right.clear()
-            self._right[columns.start] = self.fetch(columns)
-        return self._right[columns.start]
+        if self._right is None or self._right[0] != columns:
+            self._right = columns, self.fetch(columns)
+        return self._right[1]
 
     def fetch(self, references: slice | Tensor) -> Operand:
-        return self.measured(self.refs[references].to(self.multiplied), unit=self.score.unit_refs)
+        whole = (
+            isinstance(self.refs, Tensor) and isinstance(references, slice) and self.width >= self.shape[1]
+        )
+        rows = (self.refs if whole else self.refs[references]).to(self.multiplied)
+        return self.measured(rows, unit=self.score.unit_refs, early=self._is_early(0))
 
-    def measured(self, rows: Tensor, temperature: Number | None = None, unit: bool = False) -> Operand:
-        norms = divisors = None
+    def measured(
+        self, rows: Tensor, temperature: Any = None, unit: bool = False, early: bool = False
+    ) -> Operand:
+        norms: Any = None
+        divisors: Any = None
+        squares = None
         if (self.score.normalized and not unit) or self.score.euclidean:
-            norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=self.dtype)
-        if norms is not None and self.score.normalized:
-            # In float16, the weights of a zero row would swamp all the others of its tile.
-            swamps = self.operands == torch.float16
-            divisors = torch.where(norms > 0, norms, 1) if swamps else norms.clamp(min=SMALLEST_NORM)
+            norms = lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=self.dtype)
+            if self.score.normalized:
+                # In float16, the weights of a zero row would swamp all the others of its tile.
+                swamps = self.operands == torch.float16
+                norms = divisors = (
+                    torch.where(norms > 0, norms, 1) if swamps else norms.clamp(min=SMALLEST_NORM)
+                )
+            if self.score.euclidean:
+                squares = (lengths if divisors is None else lengths / divisors).square()
         if temperature is not None:
-            divisors = rows.new_ones(len(rows), 1, dtype=self.dtype) if divisors is None else divisors
-            return Operand(rows, divisors, (divisors * temperature).reciprocal_())
-        if divisors is None:
-            return Operand(rows, norms, None)
-        return Operand(rows, norms if self.score.euclidean else divisors, divisors.reciprocal())
+            divisors = (
+                rows.new_ones(len(rows), 1, dtype=self.dtype) if divisors is None else divisors
+            ) * temperature
+        if early and divisors is not None:
+            return Operand(rows / divisors, rows, norms, divisors, None, squares)
+        return Operand(rows, rows, norms, None, divisors, squares)
+
+    def _is_early(self, other: int) -> bool:
+        """Whether dividing one side's rows is less work than dividing their products with the `other` side."""
+        if not self.divides_rows or self.multiplied != self.dtype:
+            return False
+        if self.refs is self.anchors:  # both sides' gradients are added up, and so must be divided alike
+            return self.temperature is None and self.shape[0] >= self.anchors.shape[1]
+        return self.shape[other] >= 2 * self.anchors.shape[1]
 
     def scores(self, rows: slice, columns: slice) -> Tensor:
         anchors, refs = self.left.part(rows), self.right(columns)
-        scores = self._product(anchors.rows, refs.rows.T)
         if not self.score.euclidean:
-            return _scaled(scores, anchors.factors, refs.factors)
-        squares = anchors.squares()
-        _scaled(scores, anchors.factors, refs.factors)
-        torch.sub(refs.squares().T, scores, alpha=2, out=scores).add_(squares)
-        self.add_to_own(scores, rows, columns, FAR)
-        (close,) = torch.where(scores.amin(1) <= squares[:, 0] * cancellation_threshold(scores))
-        if len(close):
-            scores[close] = direct_squared_distances(anchors.scaled(close), refs.scaled())
-        return scores.neg_() if self.score.power == 2 else scores.sqrt_().neg_()
+            return _divided(self._product(anchors.rows, refs.rows.T), anchors.after, refs.after)
+        if anchors.after is None and refs.after is None:
+            squared = torch.addmm(refs.squares.T, anchors.rows, refs.rows.T, alpha=-2)
+        else:
+            squared = _divided(anchors.rows @ refs.rows.T, anchors.after, refs.after)
+            torch.sub(refs.squares.T, squared, alpha=2, out=squared)
+        self.add_to_own(squared.add_(anchors.squares), rows, columns, FAR)
+        mend_small_distances(squared, anchors.squares, anchors.divided, refs.divided)
+        return squared.neg_() if self.score.power == 2 else squared.sqrt_().neg_()
 
     def add_to_own(self, cells: Tensor, rows: slice, columns: slice, value: float) -> None:
         if isinstance(self.own, int):
@@ -154,7 +176,7 @@ class Grid:
             cells.scatter_add_(1, places, (places == wanted).to(cells.dtype).mul_(value))
 
     def pull(self, weights: Tensor, own: Operand, others: Operand, into: Tensor | None = None) -> Tensor:
-        """The gradient of `own`'s rows, before `projected`, from `weighed` weights. It is added to `into`."""
+        """The gradient of `own`'s rows, before `finish`, from `weighed` weights. It is added to `into`."""
         factor = self.score.product_factor
         if into is not None and weights.dtype == self.dtype:
             gradient = into.addmm_(weights, others.rows, alpha=factor)
@@ -166,37 +188,49 @@ class Grid:
             gradient.addcmul_(own.rows, weights.sum(1, keepdim=True), value=-factor)
         return gradient
 
-    def weighed(self, weights: Tensor, *factors: Any) -> tuple[Tensor, Tensor | None]:
-        """Weights on the products of the rows as given, ready to be multiplied; and their unit, if not 1."""
-        _scaled(weights, *factors)
+    def weighed(self, weights: Tensor, row_divisors: Any, column_divisors: Any) -> tuple[Tensor, Any]:
+        """Weights on the products of the operands, ready to be multiplied; and their unit, if it is not 1."""
+        if self.multiplied == torch.bfloat16 and column_divisors is not None:
+            rounded = torch.empty_like(weights, dtype=self.multiplied)
+            return torch.div(_divided(weights, row_divisors, None), column_divisors.T, out=rounded), None
+        _divided(weights, row_divisors, column_divisors)
         if self.multiplied != torch.float16:
             return weights.to(self.multiplied), None
         unit = torch.linalg.vector_norm(weights, torch.inf).clamp_(min=1e-30)  # or small ones flush to zero
         return weights.div_(unit).half(), unit
 
-    def projected(self, gradient: Tensor, rows: Operand, wants_moment: bool = False) -> Tensor | None:
-        """Take out, in place, the part along each row that is normalised. Returns sum(gradient * rows)."""
-        if not self.score.normalized and not wants_moment:
-            return None
+    def finish(self, gradient: Tensor, rows: Operand, out: Tensor, wants_moment: bool = False) -> Any:
+        """From what `pull` has found to the gradient of the rows as given. Returns sum(gradient * rows)."""
         moment = None
-        for span in spans(len(gradient), max(1, self.sizes.cells // gradient.shape[1])):
-            part, block = gradient[span], rows.part(span)
-            along = (part * block.rows).sum(1, keepdim=True)
-            if wants_moment:
-                moment = along.sum() if moment is None else moment + along.sum()
-            if self.score.euclidean and self.score.normalized:
-                part.addcmul_(block.rows, along.mul_(block.factors).mul_(block.factors), value=-1)
-            elif self.score.normalized:
-                part.addcmul_(block.rows, along.div_(block.norms).div_(block.norms), value=-1)
+        for span in spans(gradient.shape[0], max(1, self.sizes.cells // gradient.shape[1])):
+            block = rows.part(span)
+            part, result = (gradient, out) if block is rows else (gradient[span], out[span])
+            part = part if block.before is None else part.div_(block.before)
+            if self.score.normalized or wants_moment:
+                along = (part * block.given).sum(1, keepdim=True)
+                if wants_moment:
+                    moment = along.sum() if moment is None else moment + along.sum()
+            if self.score.normalized:  # which takes out the part along each row
+                torch.addcmul(
+                    part, block.given, along.div_(block.norms).div_(block.norms), value=-1, out=result
+                )
+            elif out is not gradient:
+                result.copy_(part)
         return moment
 
     def _product(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right if left.dtype == self.dtype else torch.mm(left, right, out_dtype=self.dtype)
 
 
-def _scaled(cells: Tensor, row_factors: Any, column_factors: Any) -> Tensor:
-    cells = cells if row_factors is None else cells.mul_(row_factors)
-    return cells if column_factors is None else cells.mul_(column_factors.T)
+def _divided(cells: Tensor, row_divisors: Any, column_divisors: Any) -> Tensor:
+    for divisors in (row_divisors, None if column_divisors is None else column_divisors.T):
+        if divisors is not None:  # a CPU multiplies faster, but a GPU would launch one more kernel
+            cells = (
+                cells.mul_(divisors.reciprocal())
+                if cells.is_cpu and cells.numel() > 2**15
+                else cells.div_(divisors)
+            )
+    return cells
 
 
 def spans(length: int, step: int) -> list[slice]:

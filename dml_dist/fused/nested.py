@@ -25,7 +25,8 @@ class NestedWalk(Walk):
         super().__init__(grid, relation)
         self.segments = [slice(start, stop) for start, stop in zip([0, *widths], widths, strict=False)]
         grids = [
-            replace(grid, anchors=grid.anchors[:, :n], refs=grid.refs[:, :n], score=score) for n in widths
+            replace(grid, anchors=grid.anchors[:, :n], refs=grid.refs[:, :n], score=score, divides_rows=False)
+            for n in widths
         ]
         self.layers = [Walk(each, self.relation) for each in grids]
 
@@ -61,9 +62,9 @@ class NestedWalk(Walk):
                 anchors, refs = layer.grid.left.part(rows), layer.grid.right(columns)
                 if layer.grid.score.normalized:
                     moments = split.scores.mul_(each)
-                    inward[0][number, rows] += moments.sum(1, keepdim=True) * anchors.factors.square()
-                    inward[1][number, columns] += moments.sum(0)[:, None] * refs.factors.square()
-                weights.append(layer.grid.weighed(each, anchors.factors, refs.factors)[0])
+                    inward[0][number, rows] += moments.sum(1, keepdim=True) / anchors.norms.square()
+                    inward[1][number, columns] += moments.sum(0)[:, None] / refs.norms.square()
+                weights.append(layer.grid.weighed(each, anchors.after, refs.after)[0])
             total = None
             for segment, each in zip(reversed(self.segments), reversed(weights), strict=True):
                 total = each if total is None else total.add_(each)
@@ -80,8 +81,10 @@ class NestedWalk(Walk):
         for layer, segment in zip(self.layers, self.segments, strict=True):
             left, right = anchors[:, segment], refs[:, segment].T
             products = left @ right if products is None else products.addmm_(left, right)
-            own, others = layer.grid.left.part(rows).factors, layer.grid.right(columns).factors
-            scores = products.clone() if own is None else (products * own).mul_(others.T)
+            own, others = layer.grid.left.part(rows).after, layer.grid.right(columns).after
+            scores = (
+                products.clone() if own is None else (products * own.reciprocal()).mul_(others.T.reciprocal())
+            )
             yield self.relation.split(layer.grid, rows, columns, scores)
 
     def _of_layer(self, sweep: Sweep, number: int) -> Sweep:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.autograd import Number, needs_grad, refuse_double_backward
-from .grid import Grid, Layout
+from ..base.autograd import Number, needs_grad, refuse_double_backward, without_autocast
+from .grid import Grid, Layout, spans
 from .merging import Peers, merge_across
 from .reductions import Partial, Reduction
 from .relations import Band, Relation
@@ -103,7 +103,7 @@ class Pairs:
 
     def count(self, counts: Count, mirror: bool = False) -> Count:
         """This rank's part of a count over the rows, or with `mirror` over the columns."""
-        rows = len(self.anchors)
+        rows = self.anchors.shape[0]
         if self.peers is not None and self.peers.rank and (mirror or self.layout is not Layout.BOTH):
             return 0
         if isinstance(counts, int):
@@ -231,20 +231,26 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> Any:
-        tape, _ = ctx.tape, ctx.saved_tensors
+        tape, (anchors, refs) = ctx.tape, ctx.saved_tensors
         grid, factors = tape.grid, list(tape.factors.values())
         tape.factors.clear()
-        with torch.autocast(grid.device.type, enabled=False):
+        with without_autocast(grid.device):
             if tape.walk is not None:
                 to_anchors, to_refs = tape.walk.backward(factors, tape.wanted)
             else:
                 to_anchors, to_refs = _along_directions(grid, factors), None
-            moment = None
+            moment, found = None, [to_anchors, to_refs]
+            given = [anchors, anchors if refs is None else refs]
+            to_anchors, to_refs = (
+                each if each is None or each.dtype == rows.dtype else torch.empty_like(each, dtype=rows.dtype)
+                for each, rows in zip(found, given, strict=True)
+            )
             if to_anchors is not None:
-                moment = grid.projected(to_anchors, grid.left, ctx.needs_input_grad[3])
-            for rows, columns in grid.tiles if to_refs is not None and grid.score.normalized else ():
-                if rows.start == 0:
-                    grid.projected(to_refs[columns], grid.right(columns))
+                moment = grid.finish(found[0], grid.left, to_anchors, ctx.needs_input_grad[3])
+            for columns in () if to_refs is None else spans(grid.shape[1], grid.width):
+                whole = grid.width >= grid.shape[1]
+                part, out = (each if whole else each[columns] for each in (found[1], to_refs))
+                grid.finish(part, grid.right(columns), part if to_refs is found[1] else out)
         if moment is not None:  # scores are homogeneous in the anchors, and in one over the temperature
             moment = moment / grid.temperature * (-0.5 if grid.refs is grid.anchors else -1)
         return None, to_anchors, to_refs, moment
@@ -253,6 +259,6 @@ class _Rows(torch.autograd.Function):
 def _along_directions(grid: Grid, factors: list[tuple[Tensor, Tensor]]) -> Tensor:
     total = None
     for direction, factor in factors:
-        factor = factor[:, None] if grid.left.factors is None else factor[:, None] * grid.left.factors
+        factor = factor[:, None] if grid.left.after is None else factor[:, None] / grid.left.after
         total = direction * factor if total is None else total.addcmul_(direction, factor)
     return torch.zeros_like(grid.anchors, dtype=grid.dtype) if total is None else total

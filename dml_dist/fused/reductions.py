@@ -11,6 +11,10 @@ from torch.nn.functional import softplus as torch_softplus
 from ..base.autograd import Number
 from .relations import MASKED, Cells, Side
 
+BOUND_BY_MEMORY = (
+    2**22
+)  # from so many cells on, a GPU gains by fewer passes more than it loses by more kernels
+
 
 @dataclass
 class Partial:
@@ -67,13 +71,19 @@ class Reduction:
 
     def logits(self, cells: Cells, masked: bool = True) -> tuple[Tensor, Tensor | None]:
         """The logits; and the same again if they may be overwritten, as an `out` argument."""
-        logits, spare = cells.scores, None
-        if isinstance(self.gain, Tensor) or self.gain != 1:
-            logits = spare = logits * self.gain
-        if isinstance(self.offset, Tensor) or self.offset:
-            many = isinstance(self.offset, Tensor) and self.offset.ndim
-            offset: Any = self.offset
-            logits = spare = torch.add(logits, offset[cells.anchors, None] if many else offset, out=spare)
+        logits, spare, gain = cells.scores, cells.scores if cells.is_spare else None, self.gain
+        offset: Any = self.offset
+        if isinstance(offset, Tensor) and not isinstance(gain, Tensor):
+            offset = column(offset, cells.anchors) if offset.ndim else offset
+            logits = spare = torch.add(
+                offset, logits, alpha=gain, out=torch.empty_like(logits) if spare is None else spare
+            )
+        else:
+            if isinstance(gain, Tensor) or gain != 1:
+                logits = spare = torch.mul(logits, gain, out=spare)
+            if isinstance(offset, Tensor) or offset:
+                offset = offset[cells.anchors, None] if getattr(offset, "ndim", 0) else offset
+                logits = spare = torch.add(logits, offset, out=spare)
         if masked and cells.dropped is not None:
             logits = spare = torch.add(logits, cells.dropped, alpha=MASKED, out=spare)
         return logits, spare
@@ -97,7 +107,7 @@ class SelfWeighted(LogSumExp):
     gap: float = 0.0
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        logits, _ = self.logits(cells, masked=False)
+        logits, _ = self.logits(cells._replace(is_spare=False), masked=False)
         weights = (logits / abs(float(self.gain))).add_(self.gap).relu_()
         exponents = logits * weights
         if cells.dropped is not None:
@@ -119,7 +129,7 @@ class Sum(Reduction):
         if self.weights is not None:
             slopes = self.weights.clone()
         else:
-            slopes = torch.ones_like(logits) if cells.dropped is None else 1 - cells.dropped
+            slopes = torch.ones_like(logits) if cells.dropped is None else (1 - cells.dropped).to(logits.dtype)
         return Partial({"total": (logits * slopes).sum(1)}), slopes
 
 
@@ -142,15 +152,16 @@ class Softplus(Reduction):
     """sum log(1 + exp z), with each term bent smoothly towards `cap`."""
 
     cap: float = math.inf
+    is_bounded: bool = False  # whether z is far too small for the cap to be lost in its rounding
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
         logits, _ = self.logits(cells)
         if self.cap == math.inf or (logits.is_cpu and bool(logits.amax() < self.cap - 40)):
             terms, slopes = softplus(logits), logits.sigmoid()
         else:
-            logits = logits.clamp(max=self.cap + 40)
+            logits = logits if self.is_bounded else logits.clamp(max=self.cap + 40)
             excess = logits - self.cap
-            terms, slopes = softplus(logits).sub_(softplus(excess)), logits.sigmoid_().sub_(excess.sigmoid_())
+            terms, slopes = softplus(logits).sub_(softplus(excess)), logits.sigmoid().sub_(excess.sigmoid_())
         return Partial({"total": row_sums(terms)}), slopes
 
 
@@ -174,12 +185,19 @@ def row_sums(cells: Tensor) -> Tensor:
     return cells[:, 0] if cells.shape[1] == 1 else cells.sum(1)
 
 
+def column(values: Tensor, anchors: slice) -> Tensor:
+    return (values if anchors.stop - anchors.start == values.shape[0] else values[anchors]).unsqueeze(1)
+
+
 def per_anchor(values: Tensor, like: Tensor) -> Tensor:
     return values if like.ndim == values.ndim else values[..., None]
 
 
 def _exponentials(logits: Tensor, spare: Tensor | None) -> tuple[Partial, Tensor]:
     peak = logits.amax(1)
+    if not logits.is_cpu and logits.numel() >= BOUND_BY_MEMORY:
+        slopes = logits.softmax(1) if logits.is_contiguous() else logits.T.softmax(0).T
+        return Partial({"total": torch.ones_like(peak)}, peak.sub_(slopes.amax(1).log_())), slopes
     slopes = torch.sub(logits, peak[:, None], out=spare)
     # On a CPU, exp2 is twice as fast as exp, and up to ten times as fast where it underflows.
     slopes = slopes.mul_(math.log2(math.e)).exp2_() if slopes.is_cpu else slopes.exp_()

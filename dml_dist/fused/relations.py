@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from .grid import Grid, Layout
 
-# Masks are floats, added or multiplied in: on a CPU that is many times faster than masked_fill.
+# Masks are numbers, added or multiplied in: on a CPU that is many times faster than masked_fill.
 MASKED = -1e30
 LISTED_SHARE = 32  # positives are listed if no anchor has more than one in this many references
 
@@ -26,6 +26,7 @@ class Cells(NamedTuple):
     anchors: slice
     scores: Tensor
     dropped: Tensor | None = None  # 1 where a cell does not count. A negative may be MASKED instead
+    is_spare: bool = False  # whether the scores may be overwritten
 
 
 class Split(NamedTuple):
@@ -99,8 +100,9 @@ class Partners(Relation):
     def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:
         diagonal = tile.diagonal(self.first + rows.start - columns.start)
         start = max(rows.start, columns.start - self.first)
+        listed, count = listed.view(-1), diagonal.shape[0]
         for first in (start, grid.shape[0] + self.first + start) if grid.layout is Layout.BOTH else (start,):
-            diagonal.add_(listed[first : first + len(diagonal), 0])
+            diagonal.add_(listed[first : first + count])
 
     def slots(self, grid: Grid) -> Tensor:
         return torch.arange(self.first, self.first + grid.shape[0], device=grid.device)[:, None]
@@ -127,7 +129,10 @@ class Labels(Relation):
         return Listed(self, grid, runs, longest) if fits or must_list else self
 
     def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
-        same = torch.eq(self.labels[rows, None], self.ref_labels[columns], out=torch.empty_like(scores))
+        # A GPU reads a mask of bytes faster.
+        out = torch.empty_like(scores) if scores.is_cpu else None
+        same = torch.eq(self.labels[rows, None], self.ref_labels[columns], out=out)
+        same = same if scores.is_cpu else same.view(torch.uint8)
         if len(grid.tiles) == 1 and grid.layout is not Layout.BOTH:
             self._matches = same.sum(1)
         others = 1 - same

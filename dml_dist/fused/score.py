@@ -1,10 +1,14 @@
 """How two rows compare. A larger score is closer, so a distance is negated."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+Rows = Callable[[Tensor], Tensor]  # by index
+
+MENDED_AT_ONCE = 2**13
 SMALLEST_NORM = 1e-12  # torch.nn.functional.normalize's
 PRODUCT_ERRORS = {"tf32": 2.0**-8, "bf16": 2.0**-5}  # of a squared distance, over the rows' squared length
 
@@ -40,16 +44,24 @@ class Score:
 COSINE, DOT = Score(normalized=True), Score(normalized=False)
 
 
-def cancellation_threshold(like: Tensor) -> float:
-    """The squared distance, over a row's squared length, below which a matrix product is mostly rounding."""
+def mend_small_distances(squared: Tensor, squares: Tensor, anchors: Rows, refs: Rows) -> None:
+    """Take from the rows' differences those squared distances that a matrix product gives as mostly rounding.
+
+    Reducers count the non-zero terms, so a duplicate row must be at distance 0, not at rounding noise.
+    """
+    limits, eps = squares * _cancellation(squared), torch.finfo(squared.dtype).eps
+    if squared.is_cpu and not (squared.amin(1, keepdim=True) <= limits).any():
+        return
+    close = torch.nonzero(squared <= limits)
+    for part in close.split(MENDED_AT_ONCE) if len(close) else ():
+        rows, columns = part.unbind(1)
+        direct = (anchors(rows) - refs(columns)).square_().sum(1)
+        squared[rows, columns] = direct * (direct > squares[rows, 0] * (4 * eps) ** 2)
+
+
+def _cancellation(like: Tensor) -> float:
+    """Over a row's squared length."""
     if like.dtype == torch.float64:
         return 1e-6
     backend = torch.backends.mkldnn if like.is_cpu else torch.backends.cuda
     return PRODUCT_ERRORS.get(backend.matmul.fp32_precision, 128 * torch.finfo(like.dtype).eps)
-
-
-def direct_squared_distances(anchors: Tensor, refs: Tensor) -> Tensor:
-    """Reducers count the non-zero terms, so a duplicate row must be at distance 0, not at rounding noise."""
-    squared = torch.cdist(anchors, refs, compute_mode="donot_use_mm_for_euclid_dist").square_()
-    noise = torch.linalg.vecdot(anchors, anchors) * (4 * torch.finfo(anchors.dtype).eps) ** 2
-    return squared.mul_(squared > noise[:, None])

@@ -64,7 +64,7 @@ class TritonWalk(Walk):
     """
 
     def __init__(self, grid: Grid, relation: Relation, must_list: bool = False) -> None:
-        self.given = relation
+        self.given, grid.divides_rows = relation, False
         self.narrow = grid.anchors.shape[1] <= ONE_PASS_WIDTH
         super().__init__(grid, relation)
 
@@ -101,7 +101,7 @@ class TritonWalk(Walk):
                     shared = (*shared[:3], (direction.runs[0], first.long(), end), shared[4])
                 gradients[1 - flipped] += self._gradient(shared, options, upstream, False)
         for gradient, side in zip(gradients, self._operands, strict=True):
-            gradient *= 1 if side.factors is None else side.factors
+            gradient /= 1 if side.after is None else side.after
         return [gradients[0].add_(gradients[1]), None] if grid.refs is grid.anchors else gradients
 
     def launch(self, launch: Launch) -> None:
@@ -135,8 +135,8 @@ class TritonWalk(Walk):
                 side.rows
                 if side.rows.element_size() <= grid.operands.itemsize
                 else side.rows.to(grid.operands),
-                None if side.factors is None else side.factors[:, 0],
-                side.squares()[:, 0] if grid.score.euclidean else None,
+                None if side.after is None else side.after[:, 0].reciprocal(),
+                side.squares[:, 0] if grid.score.euclidean else None,
                 classes,
             )
             for side, classes in zip(self._operands, labels, strict=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .grid import Grid, Layout, Operand, spans
-from .reductions import Partial, Reduction
+from .reductions import Partial, Reduction, column, row_sums
 from .relations import Band, Cells, Relation, Side, Split, is_sparse
 
 Place = tuple[slice, slice] | None  # a tile's rows and columns, or None for the listed positives
@@ -54,9 +54,10 @@ class Walk:
         in_tiles = [sweep for sweep in sweeps if not self._is_listed(sweep)]
         cells = grid.shape[0] * grid.shape[1] * (1 + (grid.layout is Layout.BOTH))
         keeps = cells * len(in_tiles) <= grid.sizes.kept
+        last = in_tiles[-1] if in_tiles and len(grid.tiles) > 1 else None  # a single tile is kept
         for place, split in self._walk(in_tiles=bool(in_tiles)):
             for sweep, partials in zip(sweeps, found, strict=True):
-                for partial, slopes in self.reduced(sweep, place, split):
+                for partial, slopes in self.reduced(sweep, place, split, is_last=sweep is last):
                     if "direction" in sweep.wanted:
                         partial.sums["direction"] = self._direction(sweep, place, slopes)
                     elif "backward" in sweep.wanted and (keeps or place is None):
@@ -65,7 +66,7 @@ class Walk:
         return [self.joined(sweep, partials) for sweep, partials in zip(sweeps, found, strict=True)]
 
     def backward(self, sweeps: Sequence[tuple[Sweep, Tensor]], wanted: Sequence[bool]) -> list[Any]:
-        """The gradients, not yet projected, of the sum of factor * slope * score for anchors and references.
+        """The gradients, not yet finished, of the sum of factor * slope * score for anchors and references.
 
         Where they are the same rows, the first holds both.
         """
@@ -86,7 +87,7 @@ class Walk:
                 self.relation.add_listed(grid, rows, columns, weights, listed)
             folded = same and rows == columns
             weights = weights + weights.T if folded else weights  # one product instead of two
-            weights, unit = grid.weighed(weights, anchors.factors, refs.factors)
+            weights, unit = grid.weighed(weights, anchors.after, refs.after)
             if wanted[0]:
                 gradients[0] = self._pulled(gradients[0], rows, weights, unit, anchors, refs)
             if wanted[1] and not folded:
@@ -152,13 +153,20 @@ class Walk:
             cells = Cells(mirror, split.scores.T, None if dropped is None else dropped.T)
             yield cells if band is None else band.narrowed(side, cells, judged.T), True
 
-    def reduced(self, sweep: Sweep, place: Place, split: Any) -> Iterator[tuple[Partial, Slopes]]:
+    def reduced(
+        self, sweep: Sweep, place: Place, split: Any, is_last: bool = False
+    ) -> Iterator[tuple[Partial, Slopes]]:
+        """The last sweep of a tile may overwrite its scores."""
+        is_last = is_last and not self.grid.score.euclidean and "moment" not in sweep.wanted
         for cells, mirrored in self._cells(sweep.reduction.side, sweep.band, place, split):
+            if is_last and place is not None and (mirrored or self.grid.mirror(*place) is None):
+                cells = cells._replace(is_spare=True)
             partial, slopes = sweep.reduction.reduce(cells)
             if sweep.band is not None and cells.dropped is not None:
                 partial.counts["members"] = cells.scores.shape[1] - cells.dropped.sum(1)
             if "slope" in sweep.wanted:
-                partial.sums["slope"] = slopes.sum(1)
+                is_kept_apart = place is None and not self.grid.score.euclidean  # or it is overwritten
+                partial.sums["slope"] = row_sums(slopes) if is_kept_apart else slopes.sum(1)
             if "moment" in sweep.wanted:
                 partial.sums["moment"] = torch.linalg.vecdot(slopes, cells.scores)
             if "direction" in sweep.wanted or "backward" in sweep.wanted:
@@ -189,27 +197,27 @@ class Walk:
         return first
 
     def _direction(self, sweep: Sweep, place: Place, slopes: Slopes) -> Tensor:
-        """Not yet times the anchors' own factors."""
+        """Not yet over the anchors' own divisors."""
         grid = self.grid
         if place is not None:
             refs = grid.right(place[1])
-            weights, unit = grid.weighed(slopes.values, None, refs.factors)
+            weights, unit = grid.weighed(slopes.values, None, refs.after)
             return self._pulled(None, place[0], weights, unit, grid.left.part(place[0]), refs)
         slots, pulled = self.relation.slots(grid), []
         if not is_sparse(slots.shape[1], grid):  # too many to fetch one by one
             return self._direction_by_tiles(Sweep(sweep.reduction, kept={None: [slopes]}))
         for rows in spans(len(slots), max(1, grid.sizes.cells // (slots.shape[1] * grid.anchors.shape[1]))):
             refs, weights = grid.fetch(slots[rows]), slopes.values[rows]
-            direction = (weights[:, None] @ refs.scaled().to(grid.dtype))[:, 0]
+            direction = (weights[:, None] @ refs.divided().to(grid.dtype))[:, 0]
             if grid.score.euclidean and not grid.score.normalized:
                 direction.addcmul_(grid.left.rows[rows], weights.sum(1, keepdim=True), value=-1)
             pulled.append(direction.mul_(grid.score.product_factor))
         return torch.cat(pulled)
 
     def _direction_by_tiles(self, sweep: Sweep) -> Tensor:
-        own = self.grid.left.factors
+        own = self.grid.left.after
         factors = torch.ones(self.grid.size, dtype=self.grid.dtype, device=self.grid.device)
-        return self.backward([(sweep, factors if own is None else factors / own[:, 0])], (True, False))[0]
+        return self.backward([(sweep, factors if own is None else factors * own[:, 0])], (True, False))[0]
 
     def weights(
         self, sweeps: Sequence[tuple[Sweep, Tensor]], place: Place, split: Any = None
@@ -225,7 +233,7 @@ class Walk:
                 again = Sweep(sweep.reduction, sweep.band, frozenset(["backward"]))
                 found = [slopes for _, slopes in self.reduced(again, place, split)]
             for anchors, slopes, peak, mirrored in found:
-                factor = factors[anchors, None]
+                factor = column(factors, anchors)
                 if sweep.peak is not None and peak is not None:
                     factor = factor * (peak - sweep.peak[anchors]).exp_()[:, None]
                 slopes, factor = (slopes.T, factor.T) if mirrored else (slopes, factor)

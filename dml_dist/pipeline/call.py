@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..base.autograd import without_autocast
 from ..base.checks import check_temperature
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
@@ -15,7 +16,7 @@ from . import tuples
 from .enqueueing import enqueue, refuse_activation_checkpoint
 from .inputs import Inputs, Term
 from .placement import Sizes, place
-from .totals import evaluate, finish, probe_rows
+from .totals import check_temperatures, evaluate, finish
 from .under_trainer import check_trainer
 
 Reader = Callable[..., tuple[Inputs, list[Term]]]
@@ -50,8 +51,8 @@ def read_and_agree(
                 term.queue.admit(name, anchors)
                 if term.queue.store.training:
                     refuse_activation_checkpoint()
-            for temperature in term.objective.temperatures():
-                check_temperature(temperature, may_wait=is_first)
+        if is_first:
+            check_temperatures(terms)
         found = (
             [] if inputs.indices is None else tuples.survey(inputs.indices, len(anchors), channel.size == 1)
         )
@@ -64,8 +65,7 @@ def read_and_agree(
 
 def run(channel: Channel, inputs: Inputs, terms: list[Term], sizes: Sizes, is_first: bool) -> Any:
     with ExitStack() as stack:
-        if torch.is_autocast_enabled(channel.device.type):
-            stack.enter_context(torch.autocast(channel.device.type, enabled=False))
+        stack.enter_context(without_autocast(channel.device))
         channel.mark_device()
         placed = place(channel, inputs, terms, sizes)
         if any(term.queue is not None or not term.objective.waits_for_nothing for term in terms):
@@ -75,8 +75,7 @@ def run(channel: Channel, inputs: Inputs, terms: list[Term], sizes: Sizes, is_fi
         if any(term.objective.random for term in terms):
             stack.enter_context(first_ranks_draw(channel))
         queued = stack.enter_context(enqueue(terms, placed.batches))
-        probe = probe_rows(terms, [*placed.rows, *queued.entries])
-        totals = evaluate(channel, terms, queued.batches, placed.learned, probe)
+        totals = evaluate(channel, terms, queued.batches, placed.learned, [*placed.rows, *queued.entries])
         result = finish(terms, totals, placed, channel.size == 1)
         queued.succeeded = totals.tallies is not None
     return result

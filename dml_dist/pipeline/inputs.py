@@ -48,6 +48,8 @@ class Inputs:
 
     def numbers(self) -> list[int]:
         """Two for each tensor: its rows; and whether it needs a gradient, or the type of its labels."""
-        pairs = [(len(rows), int(needs_grad(rows))) for rows in self.rows.values()]
-        pairs += [(len(tag), 0 if tag.dtype == torch.bool else label_type(tag)) for tag in self.tags.values()]
+        pairs = [(rows.shape[0], int(needs_grad(rows))) for rows in self.rows.values()]
+        pairs += [
+            (tag.shape[0], 0 if tag.dtype == torch.bool else label_type(tag)) for tag in self.tags.values()
+        ]
         return [number for pair in pairs for number in pair]

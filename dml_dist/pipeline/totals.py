@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import needs_grad
+from ..base.checks import check_temperature
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
 from ..comm.sums import add_up, described, stacked
 from ..fused.merging import Peers
+from ..fused.pairs import as_number
 from ..objectives.objective import Batch, Placement, Tally
 from .inputs import Term
 from .placement import Learned, Placed
@@ -27,48 +29,44 @@ class Totals(NamedTuple):
     probe: Tensor | None = None  # if nobody has looked: a scalar that is finite only if all the rows are
 
 
-def probe_rows(terms: Sequence[Term], rows: Sequence[Tensor]) -> Tensor | bool:
-    """Whether the rows are finite. The answer stays on a device unless the host has to act on it."""
-    dtype = torch.promote_types(rows[0].dtype, torch.float32)
-    probe = reduce(add, (part.detach().sum(dtype=dtype) for part in rows))
-    for temperature in (
-        () if probe.is_cpu else {id(t): t for term in terms for t in term.objective.temperatures()}.values()
-    ):
-        # Only the first call has looked at it. If it falls to 0 or below later, the step is spoiled.
-        probe = probe if temperature.is_cpu else probe + temperature.detach().reshape(()).log()
-    if probe.is_cpu or any(term.queue is not None or not term.objective.route.fused for term in terms):
-        return math.isfinite(probe.item())
-    return probe
-
-
 def evaluate(
-    channel: Channel, terms: Sequence[Term], batches: Sequence[Batch], learned: Sequence[Learned], probe: Any
+    channel: Channel,
+    terms: Sequence[Term],
+    batches: Sequence[Batch],
+    learned: Sequence[Learned],
+    rows: Sequence[Tensor],
 ) -> Totals:
     """If a tally raises on some ranks, all raise. Collectives: one header, and on a GPU one all-reduce.
 
-    There is none where every rank computes the same and writes nothing.
+    There is none where every rank computes the same and writes nothing. Whether the `rows` are finite stays
+    on a GPU, unless a queue or pml's code must be kept from them.
     """
+    looks = rows[0].is_cpu or any(term.queue is not None or not term.objective.route.fused for term in terms)
+    finite = math.isfinite(_probe(terms, rows).tolist()) if looks else True
     split = [channel.size > 1 and term.objective.route.placement is not Placement.ALL for term in terms]
     may_fail = any(term.queue is not None and not term.objective.always_writes for term in terms)
     if channel.size == 1 or not (may_fail or any(split)):
         channel.is_halfway = False
-        if probe is False:
+        if not finite:
+            check_temperatures(terms)
             return Totals(None)
         tallies = [t.objective.tally(b, values) for t, b, values in zip(terms, batches, learned, strict=True)]
-        return Totals(tallies, None if probe is True else probe)
+        return Totals(tallies, None if looks else _probe(terms, rows))
 
     peers, tallies = Peers(channel.rank, channel.size, partial(stacked, channel, STAGE)), []
     with agreement(channel, STAGE) as header:
+        if not finite:
+            check_temperatures(terms)
         for (objective, *_), batch, values, own in zip(terms, batches, learned, split, strict=True):
             # pml's code may index out of range on NaN. A fused loss is safe, and its peers may count on it.
-            if probe is not False or objective.route.fused:
+            if finite or objective.route.fused:
                 tallies.append(objective.tally(replace(batch, peers=peers) if own else batch, values))
-        shared = [tally for tally, own in zip(tallies, split, strict=False) if own and probe is not False]
+        shared = [tally for tally, own in zip(tallies, split, strict=False) if own and finite]
         numbers = [
             number for tally in shared for part in (tally.sums, tally.counts) for number in part.values()
         ]
-        numbers += [probe] if isinstance(probe, Tensor) else []
-        header.numbers = probe is False, *described(numbers)
+        numbers += [] if looks else [_probe(terms, rows)]
+        header.numbers = not finite, *described(numbers)
     if any(row[0] for row in header.by_rank):
         return Totals(None)
     totals = iter(add_up(channel, numbers, [row[1:] for row in header.by_rank]))
@@ -101,6 +99,26 @@ def finish(terms: Sequence[Term], totals: Totals, placed: Placed, alone: bool) -
     tied = [] if reaches_all and needs_grad(value) else placed.tied
     value = value if isinstance(value, Tensor) else scalar(value)
     return _Tied.apply(value, totals.probe, *tied) if tied or totals.probe is not None else value
+
+
+def check_temperatures(terms: Sequence[Term]) -> None:
+    """This waits for the device, so it is for a first call, and to explain a spoiled one."""
+    for temperature in _temperatures(terms):
+        check_temperature(temperature, may_wait=True)
+
+
+def _temperatures(terms: Sequence[Term]) -> list[Tensor]:
+    return list({id(each): each for term in terms for each in term.objective.temperatures()}.values())
+
+
+def _probe(terms: Sequence[Term], rows: Sequence[Tensor]) -> Tensor:
+    """A scalar that is finite if the rows are, and if the temperatures are positive."""
+    dtype = torch.promote_types(rows[0].dtype, torch.float32)
+    with torch.no_grad():
+        probe = reduce(add, [part.sum(dtype=dtype) for part in rows if part.numel() or part is rows[0]])
+        for temperature in _temperatures(terms):
+            probe = torch.xlogy(probe, as_number(temperature))
+    return probe
 
 
 def _global(total: Any, own: Any, batch: Batch, channel: Channel) -> Tensor:

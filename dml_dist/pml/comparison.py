@@ -40,7 +40,7 @@ class Comparison:
     partners: bool = False  # instead of labels, an anchor's position is that of its only positive
 
     def __len__(self) -> int:
-        return len(self.anchors)
+        return self.anchors.shape[0]
 
     @property
     def cell_budget(self) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pytorch_metric_learning import losses
 from torch import Tensor, nn
 
@@ -21,7 +22,7 @@ class Description:
     reducers: tuple[str, ...]
     split: Split | None
     sub_losses: dict[str, type]  # with the type of each one's innermost reducer
-    learned: tuple[tuple[int, str], ...]  # attributes, each with its owner's place in `loss.modules()`
+    learned: tuple[tuple[str, str], ...]  # attributes, each after the path of its owner
     random: bool
     keeps_statistics: bool
     records_in_forward: bool
@@ -34,45 +35,47 @@ class Description:
     not_sharded_by_class: str | None
 
 
+_PLAIN = {bool, float, int, str, type(None)}
+_NOT_SETTINGS = {*vars(nn.Module()), *MINED_COUNTS, "_record_these", "_record_these_stats"}
 _known: dict[Any, Description] = {}
 
 
 def describe(loss: Loss, miner: Miner | None) -> tuple[Description, dict[tuple[nn.Module, str], Any]]:
     """With the tensors that the loss may learn."""
-    parts = list(loss.modules())
-    key = tuple(map(_settings, parts)), None if miner is None else tuple(map(_settings, miner.modules()))
-    if key not in _known:
+    settings: list[Any] = []
+    _add_settings(loss, settings)
+    if miner is not None:
+        _add_settings(miner, settings)
+    if (description := _known.get(key := tuple(settings))) is None:
         if len(_known) >= REMEMBERED:  # a scheduled margin makes a new one in every step
             _known.clear()
-        _known[key] = _read(loss, miner)
-    description = _known[key]
-    return description, {
-        (parts[place], name): getattr(parts[place], name) for place, name in description.learned
-    }
+        description = _known[key] = _read(loss, miner)
+    owners = [(loss.get_submodule(path), name) for path, name in description.learned]
+    return description, {(owner, name): getattr(owner, name) for owner, name in owners}
 
 
-def _settings(module: nn.Module) -> tuple[Any, ...]:
-    """All that a description may depend on, as a value. What pml records during a call is left out."""
+def _add_settings(module: nn.Module, settings: list[Any]) -> None:
+    """All that a description may depend on, as values. This runs in every call, so it is kept plain."""
     attributes = vars(module)
+    settings += type(module), getattr(type(module), catalog.OPT_IN, None)
     recorded = attributes.get("_record_these_stats", ())
-    return (
-        type(module),
-        catalog.opted_in(module),
-        *((name, type(child)) for name, child in attributes["_modules"].items()),
-        *(
-            (name, (value.shape, value.requires_grad) if isinstance(value, Tensor) else _setting(value))
-            for name, value in (*attributes.items(), *attributes["_parameters"].items())
-            if (name[0] != "_" or isinstance(value, Tensor))
-            and name not in recorded
-            and name not in MINED_COUNTS
-        ),
-    )
+    for name in attributes.keys() - _NOT_SETTINGS:
+        if name not in recorded:
+            value = attributes[name]
+            settings += name, value if type(value) in _PLAIN else _summary(value)
+    for name, value in attributes["_parameters"].items():
+        settings += name, _summary(value)
+    for name, child in attributes["_modules"].items():
+        settings.append(name)
+        if child is not None:
+            _add_settings(child, settings)
+    settings.append(None)
 
 
-def _setting(value: object) -> object:
-    if isinstance(value, int | float | str | None):
-        return value
-    return getattr(value, "__code__", type(value))
+def _summary(value: object) -> object:
+    if isinstance(value, Tensor):
+        return type(value), value.shape, value.requires_grad
+    return value if isinstance(value, np.number) else getattr(value, "__code__", type(value))
 
 
 def _read(loss: Loss, miner: Miner | None) -> Description:
@@ -83,8 +86,8 @@ def _read(loss: Loss, miner: Miner | None) -> Description:
     workers = [*loss.modules(), *([] if miner is None else miner.modules())]
     # A loss that is not known to split may keep last step's results in its attributes, with their graphs.
     learned = [
-        (place, name)
-        for place, part in enumerate(loss.modules())
+        (path, name)
+        for path, part in loss.named_modules()
         for name, value in (
             *vars(part)["_parameters"].items(),
             *(() if whole_because else vars(part).items()),

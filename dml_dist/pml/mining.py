@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,15 @@ def mine(miner: Miner, comparison: Comparison) -> Indices:
     """The miner's tuples for all the anchors of `comparison`, in one call where possible."""
     if len(comparison) == 0 or len(comparison.refs) == 0:
         return no_tuples(comparison.anchors.device)
-    if comparison.own is None or comparison.labels is comparison.ref_labels:
+    square = comparison.labels is comparison.ref_labels
+    # pml treats a call differently where only one of the rows and the labels are the same objects.
+    if type(miner).mine is miners.MultiSimilarityMiner.mine and square == (
+        comparison.refs is comparison.anchors
+    ):
+        own = None if comparison.own is None else comparison.spread(comparison.own)
+        with overriding({(miner, "mine"): partial(_by_masks, miner, own)}):
+            return _call(miner, comparison)
+    if comparison.own is None or square:
         return _call(miner, comparison)  # there is no own copy, or pml knows that it is the diagonal
     known: Any = pml_ancestor(miner)
     if known not in _HIDE_OWN_COPY or type(miner).mine is not known.mine:
@@ -96,20 +105,20 @@ def _mine_one_by_one(miner: Miner, comparison: Comparison) -> Indices:
     return concatenated(mined)
 
 
-class _OwnCopyOutOfReach:
-    """A distance under which the own copy is the easiest positive imaginable."""
-
-    def __init__(self, distance: Any, own: Tensor) -> None:
-        self.distance, self.own, self.is_inverted = distance, own, distance.is_inverted
-
-    def __call__(self, anchors: Tensor, refs: Tensor) -> Tensor:
-        limits = torch.finfo(anchors.dtype)
-        easiest = limits.max if self.is_inverted else limits.min
-        return self.distance(anchors, refs).scatter_(1, self.own[:, None], easiest)
-
-
-def _in_multi_similarity(miner: Miner, own: Tensor) -> dict[str, object]:
-    return {"distance": _OwnCopyOutOfReach(miner.distance, own)}
+def _by_masks(
+    miner: Miner, own: Any, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor
+) -> Indices:
+    """What MultiSimilarityMiner selects, without its two sorts of the whole matrix, and without `own`."""
+    matrix, same = miner.distance(anchors, refs), labels[:, None] == ref_labels
+    scores = matrix if miner.distance.is_inverted else -matrix
+    positive = same if own is None else same.scatter(1, own[:, None], False)
+    hardest_positive = scores.where(positive, torch.inf).amin(1, keepdim=True)
+    hardest_negative = scores.masked_fill(same, -torch.inf).amax(1, keepdim=True)
+    a1, p = torch.where(positive & (scores - miner.epsilon < hardest_negative))
+    order = matrix[a1, p].argsort()  # pml's order, since NPairsLoss takes the first pair of each class
+    a1, by_anchor = a1[order].sort(stable=True)
+    a2, n = torch.where(~same & (scores + miner.epsilon > hardest_positive))
+    return a1, p[order[by_anchor]], a2.contiguous(), n.contiguous()
 
 
 def _in_easy_hard(miner: Miner, own: Tensor) -> dict[str, object]:
@@ -154,7 +163,6 @@ _HIDE_OWN_COPY: dict[type, Callable[[Any, Tensor], dict[str, object]]] = {
     miners.EmbeddingsAlreadyPackagedAsTriplets: _afterwards,
     miners.BatchEasyHardMiner: _in_easy_hard,
     miners.BatchHardMiner: _in_easy_hard,
-    miners.MultiSimilarityMiner: _in_multi_similarity,
     miners.HDCMiner: _in_hdc,
     miners.UniformHistogramMiner: _in_histogram,
 }

@@ -170,10 +170,10 @@ def _reduced(
         passed: Any = None
         if reducer.low is not None:
             passed = terms > reducer.low
-            more["num_above_low"] = more["num_past_filter"] = passed.sum()
+            more["num_above_low"] = more["num_past_filter"] = passed.count_nonzero()
         if reducer.high is not None:
             passed = terms < reducer.high if passed is None else passed & (terms < reducer.high)
-            more["num_above_high"] = more["num_past_filter"] = passed.sum()
+            more["num_above_high"] = more["num_past_filter"] = passed.count_nonzero()
         return terms.where(passed, 0).sum(), more["num_past_filter"], more
     if isinstance(reducer, reducers.ClassWeightedReducer):
         if not reducer.weights.requires_grad and not isinstance(reducer.weights, torch.nn.Parameter):
