@@ -55,11 +55,14 @@ def speed():
 def _count_traffic():
     """For each recipe: its collectives by kind, and the bytes that a rank receives from each other rank."""
     moco, towers = dml_dist.MoCoLoss(128), dml_dist.TwoTowerLoss(losses.NTXentLoss())
+    shard, infonce = dml_dist.MoCoLoss(128, sharded=True), dml_dist.InfoNCELoss()
     recipes = {
         "wrapper, efficient=False": dml_dist.DistributedLossWrapper(losses.SupConLoss()),
         "wrapper, efficient=True": dml_dist.DistributedLossWrapper(losses.SupConLoss(), True),
         "CrossBatchMemory": dml_dist.CrossBatchMemory(losses.SupConLoss(), 128, 4096),
         "MoCoLoss": lambda rows, _: moco(rows, rows),
+        "MoCoLoss, sharded": lambda rows, _: shard(rows, rows),
+        "InfoNCELoss": lambda rows, _: infonce(rows, rows.flip(1)),
         "TwoTowerLoss": lambda rows, _: towers(rows, rows.flip(1)),
     }
     counts, run, share_header = {}, Channel._run, Channel.share_header
@@ -82,28 +85,44 @@ def _count_traffic():
 
 
 def traffic():
-    counts = on_ranks(2, _count_traffic)[0]
-    if counts != on_ranks(4, _count_traffic)[0]:
+    counts, on_three, on_four = (on_ranks(ranks, _count_traffic)[0] for ranks in (2, 3, 4))
+    # A merge sends every rank a few numbers for each row of the global batch, which grows with the ranks.
+    growth = {name: on_three[name][2] - size for name, (_, _, size) in counts.items()}
+    if on_four != {name: (*count[:2], count[2] + 2 * growth[name]) for name, count in counts.items()}:
         raise AssertionError(
-            "the traffic for each peer depends on the number of ranks, so it cannot be projected"
+            "the traffic for each peer is not linear in the ranks, so it cannot be projected"
         )
     measured = table(
         f"Collectives of one step, forward and backward ({ROWS} float32 rows of width 128 a rank)",
-        ("Module", "Headers", "Payloads", "Bytes from each other rank"),
-        ((name, headers, payloads, f"{size:,}") for name, (headers, payloads, size) in counts.items()),
+        ("Module", "Headers", "Payloads", "Bytes from each other rank, on 2", "More for each further rank"),
+        (
+            (name, headers, payloads, f"{size:,}", f"{growth[name]:,}")
+            for name, (headers, payloads, size) in counts.items()
+        ),
     )
 
-    def projected(headers, payloads, size, ranks):
+    def projected(name, ranks):
+        headers, payloads, size = counts[name]
+        size += (ranks - 2) * growth[name]
         latency = (headers + payloads) * (HOP_SECONDS + (ranks - 1) * MESSAGE_SECONDS)
         return f"{(ranks - 1) * size / 2**20:,.1f} MiB, {ms(latency + (ranks - 1) * size / BYTES_PER_SECOND)}"
 
     projection = table(
         "Projection, not measured: what a rank receives in a step, and the time for it",
         ("Module", "8 ranks", "64 ranks", "512 ranks"),
-        ((name, *(projected(*count, ranks) for ranks in (8, 64, 512))) for name, count in counts.items()),
+        ((name, *(projected(name, ranks) for ranks in (8, 64, 512))) for name in counts),
+    )
+    queue = table(
+        "Projection, not measured: a float32 queue of 100 million x 128, of which a rank holds",
+        ("Queue", "8 ranks", "64 ranks", "512 ranks"),
+        (
+            (name, *(f"{10**8 * (4 * 128 + 8) / 2**30 / ranks**sharded:,.2f} GiB" for ranks in (8, 64, 512)))
+            for sharded, name in enumerate(("whole", "sharded"))
+        ),
     )
     return (
-        f"{measured}\n\nThe counts are the same on 2 and on 4 ranks.\n\n{projection}\n\nIt assumes "
+        f"{measured}\n\nThe counts are those of 2, 3 and 4 ranks, and do not depend on a queue's size."
+        f"\n\n{projection}\n\nIt assumes "
         f"{HOP_SECONDS * 1e6:g} us for each collective, {MESSAGE_SECONDS * 1e6:g} us more for each other "
-        f"rank, and {BYTES_PER_SECOND / 1e9:g} GB/s into each rank."
+        f"rank, and {BYTES_PER_SECOND / 1e9:g} GB/s into each rank.\n\n{queue}"
     )

@@ -80,15 +80,19 @@ def footprint(build):
     limit = _status("VmData") + MEMORY_CAP
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     try:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _status("VmRSS")
-        (seconds,) = median_seconds([step], 1)
-        peak = (_status("VmHWM") - before) / MIB
-        return (seconds if seconds > RACE_SECONDS else median_seconds([step], 1)[0]), peak
+        peak = peak_mib_of(step)
+        return median_seconds([step], 1)[0], peak
     except RuntimeError as error:
         if "allocate" not in str(error):
             raise
         return None
+
+
+def peak_mib_of(work):
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _status("VmRSS")
+    work()
+    return (_status("VmHWM") - before) / MIB
 
 
 def resident_mib():

@@ -52,5 +52,6 @@ class TestDocs(RankTestCase):
 
     def test_links_lead_to_files(self):
         for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
-            for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text()):
+            prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+            for target in re.findall(r"\]\((?!https)([^)#]+)", prose):
                 self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")

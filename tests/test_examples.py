@@ -1,5 +1,6 @@
 """The examples and scripts, run as a user runs them."""
 
+import itertools
 import re
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from dml_dist.examples import moco as moco_example
 from .launching import launch, torchrun
 from .oracle import assert_close
 from .ranks import RankTestCase, starts_ranks
+from .test_trainers import WORDS, save_tiny_model
 
 FAILING_TEST = """
 import torch, dml_dist
@@ -70,6 +72,23 @@ class TestExamples(RankTestCase):
     def test_lightning_and_accelerate(self):
         for name in ("with_lightning", "with_accelerate"):
             self.assertGreater(last_number(launch(f"dml_dist.examples.{name}", "--epochs=3")), 0.6)
+
+    @starts_ranks
+    def test_text_retrieval_on_a_tiny_model_and_wordnet(self):
+        with tempfile.TemporaryDirectory() as folder:
+            save_tiny_model(Path(folder, "model"))
+            lines = ["  1 a licence @ 1"]
+            for number, words in enumerate(itertools.product(WORDS, repeat=3)):
+                parent, gloss = number // 4, " ".join(words)
+                head = f"{number} 03 n 02 {words[0]}_{words[1]} 0 {words[2]} 0 001 @ {parent} n 0000"
+                lines.append(f'{head} | {gloss}; "in use"')
+            Path(folder, "data.noun").write_text("\n".join(lines))
+            Path(folder, "data.verb").touch()
+            options = f"--model={folder}/model", "--steps=3", "--held-out=40"
+            output = launch("dml_dist.examples.text_retrieval", folder, *options)
+        before, after = map(float, re.findall(r"nDCG@10 .*: (0\.\d+)", output))
+        self.assertGreater(min(before, after), 0)
+        self.assertIn("over 40 held-out queries", output)
 
     @starts_ranks
     def test_the_readme_s_snippets(self):

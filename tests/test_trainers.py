@@ -33,23 +33,28 @@ def settings(folder, **changes):
     return {"output_dir": folder, "use_cpu": True, "ddp_backend": "gloo"} | quiet | plain | sizes | changes
 
 
+def save_tiny_model(folder):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    torch.manual_seed(0)
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    sizes = {
+        "hidden_size": WIDTH,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 8,
+    }
+    still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.5}
+    BertModel(BertConfig(vocab_size=len(tokens), **sizes, **still)).save_pretrained(folder)
+    BertTokenizer(vocab={token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
+
+
 def tiny_model(folder):
     from sentence_transformers import SentenceTransformer
-    from transformers import BertConfig, BertModel, BertTokenizer
 
     folder = Path(folder, "model")
     if dist.get_rank() == 0 and not folder.exists():
-        torch.manual_seed(0)
-        tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
-        sizes = {
-            "hidden_size": WIDTH,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 1,
-            "intermediate_size": 8,
-        }
-        still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.5}
-        BertModel(BertConfig(vocab_size=len(tokens), **sizes, **still)).save_pretrained(folder)
-        BertTokenizer(vocab={token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
+        save_tiny_model(folder)
     dist.barrier()
     return SentenceTransformer(str(folder), device="cpu").double()
 

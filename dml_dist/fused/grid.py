@@ -147,7 +147,7 @@ class Grid:
         return Operand(rows, rows, norms, None, divisors, squares)
 
     def _is_early(self, other: int) -> bool:
-        """Whether dividing one side's rows is less work than dividing their products with the `other` side."""
+        """Whether dividing a side's rows is less work than dividing their products with the `other`."""
         if not self.divides_rows or self.multiplied != self.dtype:
             return False
         if self.refs is self.anchors:  # both sides' gradients are added up, and so must be divided alike

@@ -129,7 +129,9 @@ class Sum(Reduction):
         if self.weights is not None:
             slopes = self.weights.clone()
         else:
-            slopes = torch.ones_like(logits) if cells.dropped is None else (1 - cells.dropped).to(logits.dtype)
+            slopes = (
+                torch.ones_like(logits) if cells.dropped is None else (1 - cells.dropped).to(logits.dtype)
+            )
         return Partial({"total": (logits * slopes).sum(1)}), slopes
 
 

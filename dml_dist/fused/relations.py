@@ -168,7 +168,7 @@ class Listed(Relation):
     def __init__(self, source: Labels, grid: Grid, runs: list[Any], longest: int) -> None:
         self.source, steps = source, torch.arange(longest, device=grid.device)
         self._slots = torch.cat(
-            [pad(order, (0, longest))[first[:, None] + steps] for order, first, _ in runs]
+            [pad(order, (0, longest)).take(first[:, None] + steps) for order, first, _ in runs]
         )
         present = steps < source.matches(grid)[:, None]
         own: Any = grid.own
@@ -176,11 +176,14 @@ class Listed(Relation):
         self.dropped = (~present if own is None else ~present | (self._slots == own[:, None])).to(grid.dtype)
 
         (self.places,) = torch.where(present.view(-1))
-        rows, columns = self.places // longest, self._slots.view(-1)[self.places]
+        rows, columns = self.places // longest, self._slots.take(self.places)
         if grid.layout is Layout.BOTH:
             mirrored = rows >= grid.shape[0]
             rows, columns = columns.where(mirrored, rows), (rows - grid.shape[0]).where(mirrored, columns)
-        elif grid.layout is Layout.SYMMETRIC:
+        if len(grid.tiles) == 1:
+            self.by_tile = [(columns.add_(rows, alpha=grid.shape[1]), self.places)]
+            return
+        if grid.layout is Layout.SYMMETRIC:
             mirrored = rows // grid.height > columns // grid.width
             rows, columns = columns.where(mirrored, rows), rows.where(mirrored, columns)
         # Tiles are walked column block by column block, and the cells are put in the same order.

@@ -86,7 +86,12 @@ class Walk:
             if listed is not None:
                 self.relation.add_listed(grid, rows, columns, weights, listed)
             folded = same and rows == columns
-            weights = weights + weights.T if folded else weights  # one product instead of two
+            if folded:  # one product instead of two. A CPU transposes faster in a copy of its own
+                weights = (
+                    weights.T.clone(memory_format=torch.contiguous_format).add_(weights)
+                    if weights.is_cpu
+                    else weights + weights.T
+                )
             weights, unit = grid.weighed(weights, anchors.after, refs.after)
             if wanted[0]:
                 gradients[0] = self._pulled(gradients[0], rows, weights, unit, anchors, refs)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..base.autograd import without_autocast
-from ..base.checks import check_temperature
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
 from ..comm.randomness import first_ranks_draw

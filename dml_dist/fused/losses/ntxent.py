@@ -15,5 +15,7 @@ def ntxent(pairs: Pairs, temperature: Number) -> Outcome:
     """For each positive pair: softplus(log-sum-exp of the anchor's negative logits - the pair's logit)."""
     pairs = pairs.over(temperature)
     (negatives,) = pairs.reduce(LogSumExp(Side.NEGATIVES))
-    (positives,) = pairs.reduce(Softplus(Side.POSITIVES, -1.0, negatives.value, CAP, is_bounded=pairs.score.normalized))
+    (positives,) = pairs.reduce(
+        Softplus(Side.POSITIVES, -1.0, negatives.value, CAP, is_bounded=pairs.score.normalized)
+    )
     return Outcome({"loss": Terms(positives.value, positives.members)}, positives.members, negatives.members)

@@ -1,0 +1,219 @@
+"""The snippets of the docs, as they are written."""
+
+import re
+import tempfile
+import types
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from pytorch_metric_learning import losses
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.nn.functional import normalize
+from torch.nn.parallel import DistributedDataParallel
+
+import dml_dist
+
+from .launching import launch
+from .oracle import WIDTH, assert_close, everyones, labelled, leaves, randn, shard, sharded
+from .ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from .test_anchor_loss import by_hand
+from .test_grad_cache import assert_same_gradients, encoder
+from .test_infonce import number, plain_infonce, plain_siglip
+from .test_sharding import heads
+from .test_trainers import Embedder, settings, texts, tiny_model
+
+
+def run(page, words, **names):
+    """The one snippet of the page that has these words. Returns what it has defined."""
+    text = Path(__file__).parent.parent.joinpath("docs", f"{page}.md").read_text()
+    (snippet,) = (code for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if words in code)
+    names |= {"dml_dist": dml_dist, "losses": losses, "torch": torch, "__name__": __name__}
+    exec(snippet, names)
+    return types.SimpleNamespace(**names)
+
+
+def sharded_head_under_lightning(folder):
+    import lightning
+
+    faces, found = run("sharding", "class Faces", lightning=lightning).Faces, []
+    torch.set_default_dtype(torch.float64)
+    batches = [tuple(labelled(seed=seed).values()) for seed in range(2)]
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    quiet["use_distributed_sampler"] = False
+    for epochs in (1, 2):  # the first model is built before the process group, and the second after
+        model = faces(encoder(seed=epochs), 5, WIDTH)
+        found = found or [model.heads[0].loss.W.detach().clone()]
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, max_epochs=epochs, **quiet)
+        own = [[part.tensor_split(2)[trainer.global_rank] for part in batch] for batch in batches]
+        trainer.fit(
+            model, torch.utils.data.DataLoader(own, None), ckpt_path=f"{folder}/saved" if epochs > 1 else None
+        )
+        trainer.save_checkpoint(f"{folder}/saved")
+    reference, head = encoder(seed=1), losses.ArcFaceLoss(5, WIDTH)
+    head.W.data = found[0]
+    optimizer = torch.optim.Adam([*reference.parameters(), head.W])
+    for rows, labels in batches * 2:
+        optimizer.zero_grad()
+        head(reference(rows), labels).backward()
+        optimizer.step()
+    assert_close(
+        [*model.parameters(), torch.load(f"{folder}/saved")["head"]["loss.W"]],
+        [*reference.parameters(), head.W],
+    )
+    print("matches one process")
+
+
+def under_the_trainers(folder):
+    import sentence_transformers as st
+    from datasets import Dataset
+    from transformers import Trainer, TrainingArguments
+
+    args = st.SentenceTransformerTrainingArguments(**settings(folder))
+    dataset, model = Dataset.from_dict({"query": texts(8, 0), "document": texts(8, 1)}), tiny_model(folder)
+    before = [weight.clone() for weight in model.parameters()]
+    run(
+        "frameworks",
+        "import Loss",
+        model=model,
+        args=args,
+        dataset=dataset,
+        SentenceTransformerTrainer=st.SentenceTransformerTrainer,
+    )
+    assert not all(map(torch.equal, before, model.parameters()))
+    dataset = [{"rows": row, "labels": label} for row, label in zip(*labelled(8).values(), strict=True)]
+    loss_fn, args = (
+        dml_dist.CrossBatchMemory(losses.SupConLoss(), WIDTH),
+        TrainingArguments(**settings(folder)),
+    )
+    run(
+        "frameworks",
+        "import prepare",
+        model=Embedder(),
+        args=args,
+        dataset=dataset,
+        loss_fn=loss_fn,
+        Trainer=Trainer,
+    )
+    print(f"enqueued {loss_fn.queue_idx}")
+
+
+class TestRecipes(RankTestCase):
+    @on_ranks(2)
+    def test_adding_a_loss(self):
+        ours, margins = run("architecture", "class Repel").RepelLoss(None, None), [number(0.1), number(0.1)]
+        whole, own = leaves(labelled()), leaves(sharded(self, labelled()))
+        rows, labels = normalize(whole["embeddings"]), whole["labels"]
+        expected, actual = (
+            (rows @ rows.T - margins[0])[labels[:, None] != labels].relu().mean(),
+            ours(*own.values(), margins[1]),
+        )
+        expected.backward(), actual.backward()
+        assert_close([actual, margins[1].grad], [expected, margins[0].grad])
+        assert_close(own["embeddings"].grad, self.size * shard(self, whole["embeddings"].grad))
+
+    @on_ranks(2)
+    def test_losses_and_metrics(self):
+        batch, (a, b, c) = labelled(), (randn(18, WIDTH, seed=seed) for seed in range(3))
+        made = run("losses", "def soft_nearest")
+        expected = by_hand(
+            made.soft_nearest, *batch.values(), *batch.values(), torch.arange(18, device=DEVICE)
+        )
+        assert_close(
+            [loss(**sharded(self, batch)) for loss in (made.loss_fn, made.queue.double())], [expected] * 2
+        )
+
+        model = types.SimpleNamespace(logit_scale=number(2.0), logit_bias=number(-3.0))
+        made = run(
+            "two-towers",
+            "SigLIPLoss",
+            model=model,
+            image_embeddings=shard(self, a),
+            text_embeddings=shard(self, b),
+        )
+        assert_close(made.loss, plain_siglip(a, b, None, model.logit_scale.exp(), model.logit_bias))
+
+        rows = dict(
+            zip(("queries", "documents", "negatives"), (shard(self, each) for each in (a, b, c)), strict=True)
+        )
+        words, places = texts(18, 0), shard(self, torch.arange(18)).tolist()
+        named = {"document_texts": [words[i] for i in places], "negative_texts": [words[~i] for i in places]}
+        expected = plain_infonce(a, b, c, words, words[::-1], 0.05, false_negative_margin=0.1, dims=(6, 3))
+        assert_close(run("text-retrieval", "InfoNCELoss", **rows, **named).loss, expected)
+        self.assertEqual(
+            run("retrieval", "relevance", queries=a[:2], documents=a[:2]).metrics["ndcg_at_5"], 1
+        )
+
+    @on_ranks(2)
+    def test_gradient_caching(self):
+        ours, theirs, batch, loss_fn = (
+            encoder(),
+            encoder(),
+            labelled(),
+            dml_dist.DistributedLossWrapper(losses.SupConLoss()),
+        )
+        images, labels = sharded(self, batch).values()
+        run(
+            "gradient-caching",
+            "cached_loss",
+            encoder=DistributedDataParallel(ours),
+            images=images,
+            labels=labels,
+            loss_fn=loss_fn,
+        )
+        loss_fn.loss(theirs(batch["embeddings"]), batch["labels"]).backward()
+        assert_same_gradients(ours, theirs)
+
+    @on_ranks(2)
+    def test_clipping_and_scaling_with_a_sharded_head(self):
+        (head, whole), ours, theirs, batch = (
+            heads(),
+            DistributedDataParallel(encoder()),
+            encoder(),
+            labelled(),
+        )
+        rows, labels = sharded(self, batch).values()
+        head(ours(rows), labels).backward(), whole(theirs(batch["embeddings"]), batch["labels"]).backward()
+        run("sharding", "clip_grads", head=head, encoder=ours, max_norm=0.1)
+        torch.nn.utils.clip_grad_norm_([*theirs.parameters(), whole.W], 0.1)
+        assert_same_gradients(ours, theirs)
+        assert_close(head.loss.W.grad, whole.W.grad.tensor_split(self.size, 1)[self.rank])
+
+        scaler, optimizer = (
+            ShardedGradScaler(DEVICE.type, 16),
+            torch.optim.SGD(head.float().parameters(), 0.1),
+        )
+        scaler.scale(head(rows.float(), labels)).backward()
+        head.loss.W.grad[0, 0] /= self.rank
+        scaler.step(optimizer), scaler.update()
+        self.assertEqual(everyones(scaler.get_scale()), [8] * self.size)
+
+    @on_ranks(2)
+    def test_under_fsdp2_and_torch_compile(self):
+        a, b, loss = randn(9, WIDTH), randn(9, WIDTH, seed=1), dml_dist.InfoNCELoss(symmetric=True)
+        theirs = encoder()
+        plain_infonce(theirs(a), theirs(b), a[:0], [None] * 9, [], 0.05, symmetric=True).backward()
+        shards = fully_shard(encoder(), mesh=init_device_mesh(DEVICE.type, (self.size,)))
+        loss(shards(shard(self, a)), shards(shard(self, b))).backward()
+        assert_close(
+            [w.grad.full_tensor() for w in shards.parameters()], [w.grad for w in theirs.parameters()]
+        )
+        compiled = torch.compile(DistributedDataParallel(encoder()), backend="aot_eager")
+        step = torch.compile(lambda x, y: loss(compiled(x), compiled(y)), backend="aot_eager")
+        for call in (step, lambda x, y: dml_dist.cached_loss(loss, compiled, [x, y], chunk_size=2)):
+            compiled.zero_grad()
+            call(shard(self, a), shard(self, b)).backward()
+            assert_same_gradients(compiled, theirs)
+        dist.barrier()
+
+    @starts_ranks
+    def test_a_sharded_head_under_lightning(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.assertEqual(launch(sharded_head_under_lightning, folder).count("matches one process"), 2)
+
+    @starts_ranks
+    def test_the_trainers(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.assertEqual(launch(under_the_trainers, folder).count("enqueued 8"), 2)
