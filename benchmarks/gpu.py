@@ -64,15 +64,15 @@ class Bench:
         return 2 * square.width**3 / self.seconds(lambda: matrix @ matrix)
 
     def rows(self, name, shape, ours, peers, floor=None):
-        """`peers` maps a name to a builder and the speed-up that is aimed at."""
+        """`peers` maps a name to a builder."""
         step, blockwise = ours(shape, backend="triton"), ours(shape, backend="blockwise")
         first = step()
         assert_agree(first, blockwise(), BACKEND_TOLERANCE)
         seconds = self.seconds(step)
         own = name, shape, f"{report.ms(seconds)}, {self.peak_mib(step):,.0f} MiB"
         other = self.seconds(blockwise)
-        yield *own, f"blockwise, {report.ms(other)}", f"{other / seconds:.2f}x faster", ""
-        for peer_name, (build, target) in peers.items():
+        yield *own, f"blockwise, {report.ms(other)}", f"{other / seconds:.2f}x faster"
+        for peer_name, build in peers.items():
             peer = build(shape)
             assert_agree(first, peer(), PEER_TOLERANCE)
             other = self.seconds(peer)
@@ -81,7 +81,6 @@ class Bench:
                 *own,
                 f"{peer_name}, {report.ms(other)}",
                 f"{ratio:.2f}x faster",
-                report.against(ratio, target),
             )
         if floor:
             ratio = seconds / floor
@@ -89,26 +88,23 @@ class Bench:
                 *own,
                 f"two products at peak, {report.ms(floor)}",
                 f"{ratio:.2f}x the time",
-                report.against(ratio, 2.5, True),
             )
 
 
 def cases(bench):
     eager = c.hand_written_moco
-    compiled = {} if bench.rehearsal else {"compiled": (partial(eager, compiled=True), 1.5)}
-    yield from bench.rows("MoCoLoss", bench.shape(4096, 65536), c.our_moco, {"eager": (eager, 3)} | compiled)
+    compiled = {} if bench.rehearsal else {"compiled": partial(eager, compiled=True)}
+    yield from bench.rows("MoCoLoss", bench.shape(4096, 65536), c.our_moco, {"eager": eager} | compiled)
     huge = bench.shape(4096, 2**20)
     floor = 4 * huge.anchors * huge.references * huge.width / bench.peak_rate()
     yield from bench.rows("MoCoLoss", huge, c.our_moco, {}, floor)
     small = bench.shape(256, 65536)
-    yield from bench.rows("MoCoLoss", small, c.our_moco, {"eager": (eager, 1)})
+    yield from bench.rows("MoCoLoss", small, c.our_moco, {"eager": eager})
     supcon = {"loss": losses.SupConLoss()}
     yield from bench.rows(
-        "SupCon queue", small, partial(c.our_queue, **supcon), {"pml": (partial(c.pml_queue, **supcon), 10)}
+        "SupCon queue", small, partial(c.our_queue, **supcon), {"pml": partial(c.pml_queue, **supcon)}
     )
-    inf_cl = (
-        {"Inf-CL": (inf_cl_towers, 3)} if importlib.util.find_spec("inf_cl") and not bench.rehearsal else {}
-    )
+    inf_cl = {"Inf-CL": inf_cl_towers} if importlib.util.find_spec("inf_cl") and not bench.rehearsal else {}
     if not inf_cl:
         print("Inf-CL is left out; `pip install --no-deps inf-cl` adds it.")
     for rows in (32768, 131072):
@@ -124,7 +120,7 @@ def main():
     args = parser.parse_args()
     if not args.rehearse and not torch.cuda.is_available():
         parser.error("no CUDA device was found")
-    header = "Case", "Anchors x references", "Triton", "Peer", "Ratio", "Target"
+    header = "Case", "Anchors x references", "Triton", "Peer", "Ratio"
     results = report.table("Forward and backward", header, cases(Bench(args.rehearse)))
     if not args.rehearse:
         device = torch.cuda.get_device_name()

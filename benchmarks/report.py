@@ -33,10 +33,5 @@ def ms(seconds):
     return f"{1000 * seconds:,.{2 if seconds < 0.01 else 0}f} ms"
 
 
-def against(value, target, at_most=False, unit="x"):
-    met = value <= target if at_most else value >= target
-    return f"{'at most ' * at_most}{target:g}{unit}: {'met' if met else '**missed**'}"
-
-
 def _row(cells):
     return "| " + " | ".join(map(str, cells)) + " |"

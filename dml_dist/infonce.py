@@ -118,8 +118,9 @@ class InfoNCELoss(HasQueue):
             "negatives": negatives.flatten(0, -2).to(device),
         }
         given = {"ids": (ids, documents), "negative_ids": (negative_ids, negatives)}
+        none = torch.empty(0, dtype=torch.int64, device=device)
         tags = {
-            n: read_ids(n, v, (0,) if v is None else of.shape[:-1], device) for n, (v, of) in given.items()
+            n: none if v is None else read_ids(n, v, of.shape[:-1], device) for n, (v, of) in given.items()
         }
         inputs = Inputs(rows, tags, facts={"temperature": presence(temperature)})
         return inputs, self._terms(inputs, temperature)

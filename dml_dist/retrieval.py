@@ -132,7 +132,7 @@ def _gather(
     kept = torch.arange(len(rows))
     if ids and len(rows):
         ordered, order = ids[0].sort(stable=True)
-        kept = order[torch.cat([torch.tensor([True]), ordered[1:] != ordered[:-1]])].sort().values
+        kept = order[torch.cat([torch.ones(1, dtype=torch.bool), ordered[1:] != ordered[:-1]])].sort().values
         rows, labels = rows[kept], labels[kept]
     span = own_span(counts, channel.rank)
     return _Set(rows, labels, None), torch.where((kept >= span.start) & (kept < span.stop))[0]

@@ -78,6 +78,7 @@ def calls():
 
     yield from (moco, towers(256))
     yield queue(losses.SupConLoss(), 256, torch.float16)
+    torch.set_float32_matmul_precision("high")
     yield queue(losses.CircleLoss(), 100, torch.float32)
     yield queue(losses.ContrastiveLoss(), 2048, torch.bfloat16)
 

@@ -1,14 +1,16 @@
 """InfoNCELoss and SigLIPLoss against a few lines of PyTorch in one process."""
 
+import contextlib
 import copy
 import itertools
 
 import torch
 from hypothesis import strategies as st
+from pytorch_metric_learning.losses import NTXentLoss
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize, softplus
 
-from dml_dist import InfoNCELoss, SigLIPLoss, errors
+from dml_dist import InfoNCELoss, SigLIPLoss, TwoTowerLoss, errors
 from dml_dist.base.ids import id_number
 
 from .allocations import Allocations
@@ -150,6 +152,44 @@ class TestInfoNCE(RankTestCase):
             assert_close(actual, expected)
         actual.backward(), expected.backward()
         assert_close(logs[0].grad, logs[1].grad)
+
+    def test_the_same_tensor_on_both_sides_and_sides_that_are_frozen(self):
+        for options, trained in itertools.product(
+            ({}, {"symmetric": True}, {"dims": (2, 5)}), ("x", "xy", "y", "")
+        ):
+            ours, theirs = (
+                {name: randn(9, WIDTH, seed=ord(name)).requires_grad_(name in trained) for name in "xy"}
+                for _ in "ab"
+            )
+            for second, tiles in itertools.product("xy", (contextlib.nullcontext, tiny_blocks)):
+                ours["t"], theirs["t"] = number(0.3), number(0.3)
+                with tiles():
+                    InfoNCELoss(**options)(ours["x"], ours[second], temperature=ours["t"]).backward()
+                plain_infonce(
+                    theirs["x"], theirs[second], randn(0, WIDTH), [None] * 9, [], theirs["t"], **options
+                ).backward()
+                assert_close(
+                    [*map(grad, ours.values())], [*map(grad, theirs.values())], (options, trained, second)
+                )
+
+    @on_ranks(1, 2)
+    def test_any_non_finite_row_spoils_the_step_everywhere(self):
+        calls = [
+            InfoNCELoss(),
+            InfoNCELoss(normalize=False),
+            InfoNCELoss(dims=(2,)),
+            InfoNCELoss(symmetric=True),
+        ]
+        calls += [
+            lambda a, b, c: TwoTowerLoss(NTXentLoss())(a, b + c),
+            lambda a, b, c: SigLIPLoss()(a, b + c, scale=9, bias=0),
+        ]
+        for call, side, bad in itertools.product(calls, range(3), (torch.nan, -torch.inf)):
+            rows = [randn(3, WIDTH, seed=seed).abs() for seed in range(3)]
+            rows[side][0, -1] = bad if self.rank == 0 else 1
+            value = call(*(each.requires_grad_() for each in rows))
+            value.backward()
+            self.assertTrue(value.isnan() and all(each.grad.isnan().all() for each in rows))
 
     def test_a_copy_of_the_right_answer_is_not_above_it(self):
         queries, documents = (randn(64, 96, seed=seed).float() for seed in range(2))

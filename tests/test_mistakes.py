@@ -34,6 +34,7 @@ from .oracle import (
 )
 from .ranks import DEVICE, RankTestCase, on_ranks
 from .test_memory import queues, state
+from .test_routes import OwnStep
 from .zoo import FUSED, make_loss
 
 
@@ -65,8 +66,11 @@ class TestNumbers(RankTestCase):
     @on_ranks(2)
     def test_a_queue_inside_an_activation_checkpoint_is_refused(self):
         queue, moco = queues(losses.SupConLoss())[0], MoCoLoss(WIDTH, 30)
+        opaque = DistributedLossWrapper(OwnStep(losses.SupConLoss(), WIDTH))
         rows, labels = leaves(sharded(self, labelled())).values()
-        for reentrant, call in itertools.product((False, True), ((queue, rows, labels), (moco, rows, rows))):
+        for reentrant, call in itertools.product(
+            (False, True), ((queue, rows, labels), (moco, rows, rows), (opaque, rows, labels))
+        ):
             with self.assertRaisesRegex(errors.UnsupportedError, "checkpoint.*Call it outside"):
                 checkpoint(*call, use_reentrant=reentrant)
         self.assertEqual((queue.queue_idx, moco.queue_idx), (0, 0))
@@ -98,6 +102,10 @@ class TestNumbers(RankTestCase):
         for labels in ([2**63 + 1, 2**63 + 2, 5], [2**63 + 1, 2**63 + 2, -5], [2**60 + 1, 2**60 + 2, 0.5]):
             with self.assertRaisesRegex(errors.InputError, "rank 0.*labels has"):
                 DistributedLossWrapper(losses.SupConLoss())(rows, labels if self.rank == 0 else [0, 1, 2])
+        used = TwoTowerLoss(losses.NTXentLoss())
+        used(rows, rows, temperature=-cold)
+        if DEVICE.type == "cpu":  # a GPU is not waited for, and gives NaN
+            self.assertRaisesRegex(errors.InputError, "must be positive", used, rows, rows, temperature=cold)
         for call in (
             lambda: MoCoLoss(WIDTH, 30, cold),
             lambda: TwoTowerLoss(losses.NTXentLoss())(rows, rows, temperature=cold),

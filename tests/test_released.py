@@ -9,7 +9,7 @@ import dml_dist
 from dml_dist import testing
 
 from . import released
-from .oracle import assert_close, uneven
+from .oracle import assert_close, everyones, uneven
 from .ranks import RankTestCase, on_ranks
 
 RANKS = "group=None, timeout=None"
@@ -19,10 +19,11 @@ SIGNATURES = {
     "shuffle_batch": f"tensor, *, {RANKS}",
     "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, scaler=None",
     "evaluate_retrieval": (
-        f"embeddings, labels, ref_emb=None, ref_labels=None, *, ids=None, ref_ids=None, k=(1, 5, 10), {RANKS}"
+        f"embeddings, labels, ref_emb=None, ref_labels=None, *, ids=None, ref_ids=None, "
+        f"relevance=None, k=(1, 5, 10), {RANKS}"
     ),
     "DistributedMPerClassSampler": "labels, m, batch_size, *, seed=0, num_replicas=None, rank=None",
-    "DistributedLossWrapper": f"loss, efficient=False, *, {OPTIONS}",
+    "DistributedLossWrapper": f"loss, efficient=False, *, miner=None, sharded=False, {OPTIONS}",
     "DistributedLossWrapper.forward": (
         "self, embeddings, labels=None, indices_tuple=None, ref_emb=None, ref_labels=None, enqueue_mask=None"
     ),
@@ -30,15 +31,32 @@ SIGNATURES = {
     "DistributedMinerWrapper.forward": (
         "self, embeddings=None, labels=None, ref_emb=None, ref_labels=None, *, emb=None"
     ),
-    "CrossBatchMemory": f"loss, embedding_size, memory_size=1024, miner=None, *, efficient=True, {OPTIONS}",
+    "CrossBatchMemory": (
+        f"loss, embedding_size, memory_size=1024, miner=None, *, efficient=True, sharded=False, {OPTIONS}"
+    ),
     "CrossBatchMemory.forward": "self, embeddings, labels, indices_tuple=None, enqueue_mask=None",
     "CrossBatchMemory.enqueue": "self, embeddings, labels",
     "CrossBatchMemory.reset_queue": "self",
-    "MoCoLoss": f"embedding_size, memory_size=65536, temperature=0.07, *, {OPTIONS}",
+    "MoCoLoss": f"embedding_size, memory_size=65536, temperature=0.07, *, sharded=False, {OPTIONS}",
     "MoCoLoss.forward": "self, queries, keys",
     "MoCoLoss.enqueue": "self, keys",
     "TwoTowerLoss": f"loss, efficient=True, *, {OPTIONS}",
     "TwoTowerLoss.forward": "self, a, b, labels=None, *, temperature=None",
+    "cached_loss": "loss_fn, encoders, inputs, *, chunk_size",
+    "gather_state": f"state, *, {RANKS}",
+    "AnchorLoss": "function, distance=None",
+    "InfoNCELoss": (
+        "temperature=0.05, *, symmetric=False, normalize=True, false_negative_margin=None, dims=None, "
+        f"embedding_size=None, memory_size=0, {OPTIONS}"
+    ),
+    "InfoNCELoss.forward": (
+        "self, queries, documents, negatives=None, *, ids=None, negative_ids=None, temperature=None"
+    ),
+    "InfoNCELoss.enqueue": "self, documents, ids=None",
+    "SigLIPLoss": f"*, {OPTIONS}",
+    "SigLIPLoss.forward": "self, a, b, labels=None, *, scale, bias",
+    "integrations.sentence_transformers.Loss": "model, loss_fn, *, chunk_size=None",
+    "integrations.transformers.prepare": "trainer, *losses",
     "testing.assert_matches_single_process": (
         "loss, *, miner=None, world_size=2, efficient=None, embedding_size=None, num_classes=3, batch=None, "
         "tolerance=1e-9"
@@ -66,13 +84,15 @@ class TestSavedModules(RankTestCase):
     def test_pickles_and_state_dicts_take_the_step_that_the_release_took(self):
         counts = uneven(6, self.size)
         own = slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
-        for name, saved in torch.load(released.FIXTURE, weights_only=True).items():
+        for name, saved in released.fixtures().items():
             unpickled = torch.load(io.BytesIO(saved["pickle"]), weights_only=False)
             built = released.build()[name]
             built.load_state_dict(saved["state"])
             for module in (unpickled, built):
                 with self.case(name, module is built):
-                    assert_close(module.state_dict(), saved["state"], tolerance=0)
+                    assert_close(
+                        everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
+                    )
                     self.assertIn("evaluation=", repr(module))
                     found, expected = released.step(name, module, 2, own), saved["next"]
                     if name != "miner":
@@ -80,4 +100,6 @@ class TestSavedModules(RankTestCase):
                     elif self.rank == 0:  # whose numbering is the global one
                         assert_close(found, [part[own] for part in expected])
                     module.load_state_dict(saved["state"])
-                    assert_close(module.state_dict(), saved["state"], tolerance=0)
+                    assert_close(
+                        everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
+                    )

@@ -14,10 +14,20 @@ from pytorch_metric_learning import distances, losses
 from torch import nn
 from torch.nn.functional import normalize
 
-from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss, TwoTowerLoss, errors
+from dml_dist import (
+    CrossBatchMemory,
+    DistributedLossWrapper,
+    InfoNCELoss,
+    MoCoLoss,
+    SigLIPLoss,
+    TwoTowerLoss,
+    errors,
+)
 
+from .allocations import counting_products
 from .oracle import labelled, randint, randn, shard
 from .ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from .test_infonce import plain_infonce, plain_siglip
 from .test_moco import PlainMoCo
 from .test_two_tower import clip_loss
 from .zoo import make_loss
@@ -136,6 +146,35 @@ class TestKernels(RankTestCase):
                     ours, clip_loss, [randn(33, width), keys, temperature], dtype
                 )
 
+    def test_infonce_and_siglip(self):
+        ids, infonce = randint(20, 33).tolist(), InfoNCELoss(0.2, symmetric=True, backend="triton")
+        rows = [randn(33, 20, seed=seed) for seed in range(3)]
+        self.assert_as_accurate_as_eager(
+            lambda a, b, c: infonce(a, b, c, ids=ids),
+            lambda a, b, c: plain_infonce(a, b, c, ids, [None] * 33, 0.2, symmetric=True, dims=[20]),
+            rows,
+            torch.float32,
+        )
+        self.assert_as_accurate_as_eager(
+            lambda a, b, scale, bias: SigLIPLoss(backend="triton")(a, b, scale=scale, bias=bias),
+            lambda a, b, scale, bias: plain_siglip(a, b, None, scale, bias),
+            [*rows[:2], *torch.tensor([8.0, -2.0], device=DEVICE)],
+            torch.bfloat16,
+        )
+
+    def test_wide_rows_are_multiplied_three_times_in_backward(self):
+        value = TwoTowerLoss(losses.NTXentLoss(), backend="triton")(
+            *(randn(8, 512, seed=seed).float().requires_grad_() for seed in range(2))
+        )
+        from dml_dist.fused.triton_backend import TritonWalk
+
+        with (
+            counting_products() as counter,
+            mock.patch.object(TritonWalk, "launch", side_effect=AssertionError),
+        ):
+            value.backward()
+        self.assertEqual(counter.get_total_flops(), 3 * 2 * 8 * 8 * 512)
+
     def test_the_widest_rows_and_the_fewest(self):
         for rows, width in ((2, 2048), (1, 16)):
             labels, ref_labels = randint(1, rows), torch.arange(5, device=DEVICE) % 2
@@ -157,6 +196,13 @@ class TestKernels(RankTestCase):
         torch.testing.assert_close(
             [value, gradient], [exact[0], self.size * shard(self, exact[1])], rtol=1e-5, atol=1e-6
         )
+        found = []
+        for backend in ("triton", "blockwise"):
+            queue = CrossBatchMemory(losses.SupConLoss(), 6, 41, sharded=True, backend=backend)
+            clip, y = TwoTowerLoss(losses.NTXentLoss(), backend=backend), shard(self, labels)
+            both = lambda a, queue=queue, clip=clip, y=y: queue(a, y) + clip(a, a.flip(1))  # noqa: E731
+            found.append(results(both, [shard(self, rows)], torch.float32))
+        torch.testing.assert_close(*found, rtol=1e-5, atol=1e-5)
 
     def test_tf32_follows_torch_s_setting(self):
         from dml_dist.fused.triton_backend import TritonWalk
@@ -172,6 +218,14 @@ class TestKernels(RankTestCase):
             with mock.patch.object(TritonWalk, "launch", autospec=True, side_effect=launch) as spy:
                 ours(randn(4, 4).float(), [0, 0, 1, 1])
             self.assertEqual({call.args[1].options["PRECISION"] for call in spy.call_args_list}, {precision})
+
+    def test_tf32_operands_are_rounded_and_not_cut_short(self):
+        self.addCleanup(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high")
+        dot = distances.DotProductSimilarity(normalize_embeddings=False)
+        ours = DistributedLossWrapper(losses.ContrastiveLoss(9, 0, distance=dot), backend="triton")
+        rows = torch.full((3, 1), 1 + 0.75 * 2.0**-10, device=DEVICE)
+        self.assertAlmostEqual(ours(rows, [0, 1, 2]).item(), (1 + 2.0**-10) ** 2, 6)
 
     def test_what_the_kernels_cannot_take(self):
         ours = DistributedLossWrapper(losses.NTXentLoss(nn.Parameter(torch.tensor(0.1))), backend="triton")

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -137,7 +137,7 @@ class Channel:
             )
         self.is_halfway = True
         # gloo's thread writes the result outside inference mode, which an inference tensor forbids.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             self.link.prepare(tensor.device, self.timeout, self.await_device)
             group, device = self.link.route(tensor.device, self.device)
             received = torch.empty(shape, dtype=tensor.dtype, device=device)

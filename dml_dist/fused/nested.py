@@ -47,7 +47,7 @@ class NestedWalk(Walk):
         return [Partial(sums, sweep.peak)]
 
     def backward(self, sweeps: Sequence[tuple[Sweep, Tensor]], wanted: Sequence[bool]) -> list[Any]:
-        """These are projected already, since each width has its own norm."""
+        """These are finished already, since each width has its own norm."""
         ((sweep, factors),), grid, count = sweeps, self.grid, len(self.layers)
         sides = grid.anchors.to(grid.dtype), grid.refs.to(grid.dtype)
         gradients = [torch.zeros_like(rows) for rows in sides]
@@ -74,6 +74,8 @@ class NestedWalk(Walk):
         for gradient, given, along in zip(gradients, sides, inward, strict=True):
             for segment, each in zip(self.segments, along.flip(0).cumsum(0).flip(0), strict=True):
                 gradient[:, segment].addcmul_(given[:, segment], each, value=-1)
+        if grid.refs is grid.anchors:
+            return [gradients[0].add_(gradients[1]), None]
         return [gradients[0], gradients[1] if wanted[1] else None]
 
     def _splits(self, rows: slice, columns: slice) -> Iterator[Split]:

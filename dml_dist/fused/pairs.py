@@ -60,8 +60,9 @@ class Pairs:
     shared: int = 0
 
     def over(self, temperature: Number) -> "Pairs":
-        """With every score divided by `temperature`."""
-        return replace(self, temperature=temperature)
+        """From now on, every score is divided by `temperature`. Call this before `reduce`."""
+        self.temperature = temperature
+        return self
 
     def reduce(self, *reductions: Reduction) -> list[Reduced]:
         """One walk for all of them."""
@@ -70,14 +71,10 @@ class Pairs:
         token, tape = self._root
         numbers = [number for one in reductions for number in (one.gain, one.offset)]
         sweeps = [self._sweep(one, tape) for one in reductions]
-        with torch.no_grad():
-            local = self.walk.forward(sweeps)
-            directions = [result.sums.pop("direction", None) for result in local]
-            merged = (
-                local
-                if self.peers is None
-                else merge_across(self.peers, self.walk, sweeps, local, self.shared)
-            )
+        merged = local = self.walk.forward(sweeps)
+        directions = [result.sums.pop("direction", None) for result in local]
+        if self.peers is not None:
+            merged = merge_across(self.peers, self.walk, sweeps, local, self.shared)
         if token is None and not any(map(needs_grad, numbers)):
             values = [_value(result) for result in merged]
         else:

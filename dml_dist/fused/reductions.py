@@ -128,10 +128,10 @@ class Sum(Reduction):
         logits, _ = self.logits(cells, masked=False)
         if self.weights is not None:
             slopes = self.weights.clone()
+        elif cells.dropped is None:
+            return Partial({"total": logits.sum(1)}), torch.ones_like(logits)
         else:
-            slopes = (
-                torch.ones_like(logits) if cells.dropped is None else (1 - cells.dropped).to(logits.dtype)
-            )
+            slopes = (1 - cells.dropped).to(logits.dtype)
         return Partial({"total": (logits * slopes).sum(1)}), slopes
 
 
@@ -157,8 +157,11 @@ class Softplus(Reduction):
     is_bounded: bool = False  # whether z is far too small for the cap to be lost in its rounding
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        logits, _ = self.logits(cells)
-        if self.cap == math.inf or (logits.is_cpu and bool(logits.amax() < self.cap - 40)):
+        logits, spare = self.logits(cells)
+        if logits.is_cpu and logits.amax() < min(80, self.cap - 40):  # one quick exponential serves both
+            odds = torch.mul(logits, math.log2(math.e), out=spare).exp2_()
+            terms, slopes = odds.log1p(), odds.div_(odds + 1)
+        elif self.cap == math.inf:
             terms, slopes = softplus(logits), logits.sigmoid()
         else:
             logits = logits if self.is_bounded else logits.clamp(max=self.cap + 40)

@@ -52,11 +52,10 @@ class Loss(nn.Module):
         # The Trainer puts its DDP wrapper in the model's place, and that stays in training mode.
         self.loss_fn.train(getattr(self.model, "module", self.model).training)
         columns, embed = list(sentence_features), _Embedding(self.model)
-        least, most = {InfoNCELoss: (2, len(columns)), TwoTowerLoss: (2, 2)}.get(type(self.loss_fn), (1, 1))
-        if not least <= len(columns) <= most:
-            wanted = f"at least {least}" if isinstance(self.loss_fn, InfoNCELoss) else least
+        wanted = 2 if isinstance(self.loss_fn, InfoNCELoss | TwoTowerLoss) else 1
+        if len(columns) < wanted or (len(columns) > wanted and not isinstance(self.loss_fn, InfoNCELoss)):
             raise InputError(
-                f"{type(self.loss_fn).__name__} takes {wanted} columns of text, not {len(columns)}"
+                f"{type(self.loss_fn).__name__} needs {wanted} columns of text, not {len(columns)}"
             )
 
         def loss(*rows: Tensor) -> Tensor:

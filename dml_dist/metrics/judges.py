@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,17 +41,17 @@ class ByGrades:
             }
             for own in ids.tolist()
         ]
-        self.matches = torch.tensor([len(grades) for grades in self.grades], dtype=torch.int64)
+        self.matches = torch.from_numpy(np.array([len(grades) for grades in self.grades], np.int64))
 
     def gains(self, queries: Tensor, neighbours: Tensor) -> Tensor:
         found = zip(queries.tolist(), self.ref_ids[neighbours].tolist(), strict=True)
-        return torch.tensor(
-            [[self.grades[q].get(i, 0) for i in ids] for q, ids in found], dtype=torch.float64
+        return torch.from_numpy(
+            np.array([[self.grades[q].get(i, 0) for i in ids] for q, ids in found], np.float64)
         )
 
     def best_gains(self, queries: Tensor, depth: int) -> Tensor:
         best = (sorted(self.grades[query].values(), reverse=True) for query in queries.tolist())
-        return torch.tensor([(grades + [0] * depth)[:depth] for grades in best], dtype=torch.float64)
+        return torch.from_numpy(np.array([(grades + [0] * depth)[:depth] for grades in best], np.float64))
 
 
 def read_grades(relevance: Any) -> Grades:

@@ -46,11 +46,12 @@ class InfoNCE(Objective):
 
     def tally(self, batch: Batch, learned: Mapping[Hashable, Any]) -> Tally:
         count, layers = sum(batch.counts["queries"]), max(1, len(self.widths))
-        if count == 0 or (len(batch.own["queries"]) == 0 and not self.symmetric):
+        if count == 0 or (batch.own["queries"].shape[0] == 0 and not self.symmetric):
             return Tally({"loss": 0}, local=max(count, 1))
         temperature, (first, *others) = as_number(learned["temperature"]), self._candidates(batch)
-        rows = len(first.anchors) * layers
+        rows = first.anchors.shape[0] * layers
         if isinstance(first.relation, Partners):
+            self.spreads_nan = self.score.normalized  # as no cell is left out
             wrong, right = first.over(temperature).reduce(LogSumExp(Side.NEGATIVES), Sum(Side.POSITIVES))
             negatives, positives, limits = wrong.value, right.value, None
         else:
@@ -80,14 +81,14 @@ class InfoNCE(Objective):
                 _ids(batch, "negative_ids", "negatives"),
                 sets[0][1][start : start + len(queries)],
             )
-        if len(sets[1][0]) == 0:
+        if not any(batch.counts["negatives"]):
             del sets[1]
         elif not self.symmetric:
             sets = [[None if part[0] is None else torch.cat(part) for part in zip(*sets, strict=True)]]
         if batch.queue is not None and len(batch.queue.rows):
             sets.append(batch.queue[:2])
 
-        found = []
+        found: list[Pairs] = []
         for refs, ids in sets:
             relation = Relation() if found else Partners(start)
             if anchor_ids is not None and (has_ids or not found):

@@ -85,10 +85,12 @@ class Objective:
     own_weights: Sequence[Tensor] = ()  # tensors of which this rank has a part of its own
     reads_all_indices = False
     hides_references = False  # whether given tuples refer to rows that only the loss knows
+    writes_by_itself = False  # to a queue that only the loss knows
     always_writes = False  # to its queue, also in eval mode
     random = False  # whether it may draw
     enqueues_first = False  # whether it is compared with a queue that already holds its `entries`
     advice: str | None = None  # a likely mistake, which the user is warned of once
+    spreads_nan = False  # whether any non-finite row makes its sums non-finite, which saves a check
     waits_for_nothing = True  # whether it reads nothing from a GPU
 
     def temperatures(self) -> list[Tensor]:

@@ -14,7 +14,7 @@ from .objective import Batch, Objective, Route, Tally
 class SigLIP(Objective):
     """Of "a" and "b", and "labels" if there are any."""
 
-    name = "SigLIP"
+    name, spreads_nan = "SigLIP", True
     gathered, references = ("b", "labels"), ("b",)
 
     def __init__(self, route: Route, scale: Number, bias: Number) -> None:

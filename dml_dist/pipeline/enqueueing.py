@@ -1,52 +1,59 @@
 """A step's writes to its queues, which last only if it succeeds in training mode."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from ..objectives.objective import Batch
+from ..objectives.objective import Batch, Objective
+from ..queues.contents import Contents
+from ..queues.ring import Ring
 from .inputs import Term
 
 
-@dataclass
-class Queued:
-    batches: list[Batch]  # each with its term's queue
-    entries: list[Tensor] = field(default_factory=list)  # those that a narrower dtype may have made infinite
-    succeeded: bool = False
+class Enqueued:
+    """Within it, `batches` have their terms' queues. The body sets `succeeded` to keep what was written."""
 
+    def __init__(self, terms: Sequence[Term], batches: Sequence[Batch]) -> None:
+        self.terms, self.batches, self.succeeded = terms, list(batches), False
+        self.entries: list[Tensor] = []  # those that a narrower dtype may have made infinite
+        self._undo: list[Callable[[], object]] = []
+        self._commit: list[Callable[[], object]] = []
 
-@contextmanager
-def enqueue(terms: Sequence[Term], batches: Sequence[Batch]) -> Iterator[Queued]:
-    queued, undo, writes = Queued(list(batches)), [], []
-    try:
-        for number, ((objective, _, queue), batch) in enumerate(zip(terms, batches, strict=True)):
-            if queue is None:
-                continue
-            given, labels = objective.entries(batch)
-            queue.require_room(len(given))
-            rows = queue.as_stored(given)
-            queued.entries += [rows] if rows.dtype != given.dtype else []
-            if not objective.enqueues_first:
-                contents = queue.contents()
-                writes += [(queue, rows, labels)] if queue.store.training or objective.always_writes else []
-            elif queue.store.training:
-                undo.append(queue.snapshot(len(rows)))
-                contents = queue.write(rows, labels)
-            else:
-                contents = queue.preview(rows, labels)
-            queued.batches[number] = replace(batch, queue=contents)
-        yield queued
-    finally:
-        for queue, rows, labels in writes if queued.succeeded else ():
-            queue.write(rows, labels)
-        for restore in () if queued.succeeded else reversed(undo):
-            restore()
+    def __enter__(self) -> "Enqueued":
+        try:
+            for number, (objective, _, queue) in enumerate(self.terms):
+                if queue is not None:
+                    batch = self.batches[number]
+                    self.batches[number] = replace(batch, queue=self._draft(objective, queue, batch))
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for action in self._commit if self.succeeded else reversed(self._undo):
+            action()
+
+    def _draft(self, objective: Objective, queue: Ring, batch: Batch) -> Contents:
+        given, labels = objective.entries(batch)
+        queue.require_room(len(given))
+        rows = queue.as_stored(given)
+        if rows.dtype != given.dtype:
+            self.entries.append(rows)
+        if not objective.enqueues_first:
+            if queue.store.training or objective.always_writes:
+                self._commit.append(partial(queue.write, rows, labels))
+            return queue.contents()
+        if not queue.store.training:
+            return queue.preview(rows, labels)
+        self._undo.append(queue.snapshot(len(rows)))
+        return queue.write(rows, labels)
 
 
 def refuse_activation_checkpoint() -> None:

@@ -33,12 +33,9 @@ class Inputs:
 
     def __post_init__(self) -> None:
         anchors = next(iter(self.rows.values()))
-        dtype = reduce(torch.promote_types, (rows.dtype for rows in self.rows.values()))
+        dtype = reduce(torch.promote_types, {rows.dtype for rows in self.rows.values()})
         self.type = RowType(dtype, anchors.device, anchors.shape[-1])
-
-    @property
-    def compute_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.type.dtype, torch.float32)
+        self.compute_dtype = torch.float64 if dtype == torch.float64 else torch.float32
 
     def all_facts(self) -> dict[str, object]:
         facts = {

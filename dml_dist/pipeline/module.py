@@ -1,7 +1,8 @@
 """What all our modules share: their ranks, starting out equal on all of them, and one call."""
 
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch.distributed import ProcessGroup
 from ..comm.channel import Channel, check_timeout
 from ..comm.groups import Group, restore_group, save_group
 from ..errors import WholeBatchWarning
-from .call import Reader, read_and_agree, run
-from .inputs import Term
+from .call import is_read_on_host, read_and_agree, run
+from .inputs import Inputs, Term
 from .settling import Marks, marks_of, settle
+
+Reader = Callable[..., tuple[Inputs, list[Term]]]
 
 
 class DistributedModule(nn.Module):
@@ -54,25 +57,31 @@ class DistributedModule(nn.Module):
         return Channel(type(self).__name__ + method, self.group, self.timeout, like)
 
     def _call(self, read: Reader, *arguments: Any, method: str = "") -> Any:
-        with self._channel(arguments[0], method) as channel, ExitStack() as stack:
-            if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
-                stack.enter_context(torch.inference_mode(False))
-                stack.enter_context(torch.no_grad())
-            unsettled = channel.size > 1 and self._settled != marks_of(self)
-            facts = self._options() | {"mode": "train()" if self.training else "eval()"}
+        if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
+            with torch.inference_mode(False), torch.no_grad():
+                return self._call(read, *arguments, method=method)
+        with self._channel(arguments[0], method) as channel:
+            is_first, several = not self._called, channel.size > 1
+            if several and any(map(is_read_on_host, arguments)):
+                channel.await_device()
+            unsettled = several and self._settled != marks_of(self)
             inputs, terms, sizes, unsettled = read_and_agree(
-                channel, read, arguments, facts, unsettled, not self._called
+                channel, partial(read, *arguments), self._settings, unsettled, is_first
             )
             if unsettled:
                 channel.await_device()
                 self._settle(channel)
-            for term in terms if channel.size > 1 else ():
+            for term in terms if several else ():
                 self._warn_once(term.objective.route.warning, WholeBatchWarning)
-            result = run(channel, inputs, terms, sizes, not self._called)
+            result = run(channel, inputs, terms, sizes, is_first)
+        if is_first:
             self._called = True
-            for term in terms:
-                self._warn_once(term.objective.advice)
-            return result
+        for term in terms:
+            self._warn_once(term.objective.advice)
+        return result
+
+    def _settings(self) -> dict[str, object]:
+        return self._options() | {"mode": "train()" if self.training else "eval()"}
 
     def _settle(self, channel: Channel) -> None:
         self._settled = settle(channel, self)

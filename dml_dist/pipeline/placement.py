@@ -48,70 +48,73 @@ class Placed(NamedTuple):
 
 def place(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes) -> Placed:
     """Collectives: one gather, unless no term reads other ranks' rows."""
-    objectives, dtype, alone = [term.objective for term in terms], inputs.compute_dtype, channel.size == 1
-    given = inputs.rows | {n: reconciled(channel, n, tag, sizes.traits[n]) for n, tag in inputs.tags.items()}
-    own_indices = _own_indices(channel, inputs, terms, sizes)
-    gathered, all_indices = (
-        (given, own_indices) if alone else _gather(channel, given, own_indices, terms, sizes)
-    )
-
-    own, everything = dict(given), dict(gathered)
-    trained = [name for name in inputs.rows if any(sizes.traits[name])]
-    for name in () if alone and all(o.route.fused for o in objectives) else inputs.rows:
-        own[name] = requiring_grad(own[name].to(dtype)) if name in trained else own[name].to(dtype)
-        if name in everything:
-            everything[name] = own[name] if alone else everything[name].to(dtype)
+    objectives, dtype = [term.objective for term in terms], inputs.compute_dtype
     learned = [{key: _cast(value, inputs) for key, value in o.learned.items()} for o in objectives]
-    tied = [own[name] for name in trained] + [
-        v for o in objectives for v in o.learned.values() if needs_grad(v)
-    ]
-    tied += filter(needs_grad, [_moved(weight, inputs) for o in objectives for weight in o.own_weights])
+    weights = [value for o in objectives for value in o.learned.values()]
+    weights += [_moved(weight, inputs) for o in objectives for weight in o.own_weights]
+    trained = [name for name in inputs.rows if any(sizes.traits[name])]
+    own_indices = all_indices = _own_indices(channel, inputs, terms, sizes)
+    own = inputs.rows | inputs.tags
+    batch = Batch(own, own, sizes.counts, channel.rank, dict.fromkeys(own, 0), dtype, inputs.type.dtype)
+    if channel.size > 1:
+        own |= {name: reconciled(channel, name, tag, sizes.traits[name]) for name, tag in inputs.tags.items()}
+        gathered, all_indices = _gather(channel, own, own_indices, terms, sizes)
+        batch.all = {name: rows.to(dtype) if name in inputs.rows else rows for name, rows in gathered.items()}
+    if channel.size > 1 or not all(o.route.fused for o in objectives):
+        own |= {name: rows.to(dtype) for name, rows in inputs.rows.items()}
+        own |= {name: requiring_grad(own[name]) for name in trained}
+    tied = [own[name] for name in trained] + [each for each in weights if needs_grad(each)]
+    rows = [batch.all.get(name, own[name]) for name in inputs.rows]
 
-    starts = dict.fromkeys(sizes.counts, 0)
-    batches = dict.fromkeys(
-        Placement, Batch(everything, everything, sizes.counts, channel.rank, starts, dtype, inputs.type.dtype)
-    )
-    split = [number for number, o in enumerate(objectives) if o.route.placement is not Placement.ALL]
-    if not alone and len(split) < len(terms):
-        whole = everything | {
-            name: for_replicated_use(channel, Shard(own[name], sizes.counts[name]), everything[name])
-            for name in trained
-        }
-        batches[Placement.ALL] = replace(batches[Placement.ALL], own=whole, all=whole)
-    if not alone and split:
-        own = own | {name: times_ranks(channel, own[name]) for name in trained}
-        names = [
-            name
-            for name in trained
-            if any(sizes.counts[name]) and any(name in objectives[number].references for number in split)
-        ]
-        keys = [
-            (number, key) for number in split for key, value in learned[number].items() if needs_grad(value)
-        ]
-        shards = [Shard(own[name], sizes.counts[name]) for name in names]
-        parameters = [learned[number][key] for number, key in keys]
-        references, stand_ins = for_split_use(
-            channel, shards, [everything[name] for name in names], parameters
+    batches = [batch] * len(terms)
+    if channel.size > 1:
+        split = [number for number, o in enumerate(objectives) if o.route.placement is not Placement.ALL]
+        by_placement = (
+            {Placement.ALL: _replicated(channel, batch, trained)} if len(split) < len(terms) else {}
         )
-        for (number, key), stand_in in zip(keys, stand_ins, strict=True):
-            learned[number][key] = stand_in
-        tied += [*references, *stand_ins]
-        starts = {name: sum(counts[: channel.rank]) for name, counts in sizes.counts.items()}
-        shared = everything | dict(zip(names, references, strict=True))
-        batches[Placement.OWN_ANCHORS] = replace(
-            batches[Placement.OWN_ANCHORS], own=own, all=shared, starts=starts
-        )
-        batches[Placement.OWN_REFERENCES] = replace(batches[Placement.OWN_REFERENCES], own=shared, all=shared)
+        if split:
+            references = {name for number in split for name in objectives[number].references}
+            found, reached = _split(
+                channel, batch, trained, references, [learned[number] for number in split]
+            )
+            by_placement, tied = by_placement | found, tied + reached
+        batches = [by_placement[o.route.placement] for o in objectives]
+    for number, (objective, _, queue) in enumerate(terms) if inputs.indices is not None else ():
+        slots = queue is not None
+        indices = (own_indices if objective.route.placement is Placement.OWN_ANCHORS else all_indices)[slots]
+        batches[number] = replace(batches[number], indices=indices, all_indices=all_indices.get(slots))
+    return Placed(batches, list(learned), rows, tied)
 
-    def batch_of(term: Term) -> Batch:
-        placement, slots = term.objective.route.placement, term.queue is not None
-        if inputs.indices is None:
-            return batches[placement]
-        indices = (own_indices if placement is Placement.OWN_ANCHORS else all_indices)[slots]
-        return replace(batches[placement], indices=indices, all_indices=all_indices.get(slots))
 
-    rows = [everything.get(name, own[name]) for name in inputs.rows]
-    return Placed([batch_of(term) for term in terms], list(learned), rows, tied)
+def _replicated(channel: Channel, batch: Batch, trained: Sequence[str]) -> Batch:
+    whole = dict(batch.all)
+    for name in trained:
+        whole[name] = for_replicated_use(channel, Shard(batch.own[name], batch.counts[name]), whole[name])
+    return replace(batch, own=whole, all=whole)
+
+
+def _split(
+    channel: Channel,
+    batch: Batch,
+    trained: Sequence[str],
+    references: set[str],
+    learned: Sequence[dict[Any, Any]],
+) -> tuple[dict[Placement, Batch], list[Tensor]]:
+    """The batches, and the tensors whose backward is a collective. `learned` gets stand-ins in place."""
+    own = {**batch.own, **{name: times_ranks(channel, batch.own[name]) for name in trained}}
+    names = [name for name in trained if name in references and any(batch.counts[name])]
+    places = [(values, key) for values in learned for key, value in values.items() if needs_grad(value)]
+    shards, gathered = [Shard(own[n], batch.counts[n]) for n in names], [batch.all[n] for n in names]
+    rows, stand_ins = for_split_use(channel, shards, gathered, [values[key] for values, key in places])
+    for (values, key), stand_in in zip(places, stand_ins, strict=True):
+        values[key] = stand_in
+    shared = {**batch.all, **dict(zip(names, rows, strict=True))}
+    starts = {name: sum(counts[: channel.rank]) for name, counts in batch.counts.items()}
+    batches = {
+        Placement.OWN_ANCHORS: replace(batch, own=own, all=shared, starts=starts),
+        Placement.OWN_REFERENCES: replace(batch, own=shared, all=shared),
+    }
+    return batches, [*rows, *stand_ins]
 
 
 def _own_indices(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes) -> dict[bool, Any]:
@@ -151,7 +154,8 @@ def _cast(value: Any, inputs: Inputs) -> Any:
     """A copy, since pml would change a parameter's dtype for good."""
     if not isinstance(value, Tensor):
         return value
-    return _moved(value, inputs).to(inputs.type.device, inputs.compute_dtype, non_blocking=value.is_cpu)
+    device = inputs.type.device
+    return _moved(value, inputs).to(device, inputs.compute_dtype, non_blocking=value.is_cpu)
 
 
 def _moved(value: Tensor, inputs: Inputs) -> Tensor:

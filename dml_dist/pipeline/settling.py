@@ -14,9 +14,8 @@ LOADS, UNSEEN_LOAD = "_dml_dist_loads", "_dml_dist_unseen_load"
 
 def marks_of(module: nn.Module) -> Marks:
     """They change when a part that has state is replaced or loaded."""
-    return [
-        (id(part), vars(part).get(LOADS, -1), *map(id, part.parameters(False))) for part in _holders(module)
-    ]
+    parts = [module, *_holders(module)]
+    return [(id(p), vars(p).get(LOADS, -1), *map(id, vars(p)["_parameters"].values())) for p in parts]
 
 
 def settle(channel: Channel, module: nn.Module) -> Marks:
@@ -40,7 +39,7 @@ def settle(channel: Channel, module: nn.Module) -> Marks:
     for tensor in state:
         # Through .data, as the tensor may already be in this step's graph.
         tensor.data.copy_(copy_from_first_rank(channel, tensor))
-    for part in _holders(module):
+    for part in (module, *_holders(module)):
         watch_loads(part)  # on each part, since it may be loaded by itself
         vars(part)[UNSEEN_LOAD] = False
     return marks_of(module)
@@ -58,10 +57,9 @@ def count_load(module: nn.Module, _: object) -> None:
 
 
 def _holders(module: nn.Module) -> list[nn.Module]:
-    return [
-        part
-        for part in module.modules()
-        if part is module
-        or isinstance(part, Ring)
-        or any(True for _ in (*part.parameters(False), *part.buffers(False)))
-    ]
+    """The parts that have state. This runs in every call, and is quicker than `modules()`."""
+    found: list[nn.Module] = []
+    for part in (child for child in vars(module)["_modules"].values() if child is not None):
+        has_state = isinstance(part, Ring) or vars(part)["_parameters"] or vars(part)["_buffers"]
+        found += [part, *_holders(part)] if has_state else _holders(part)
+    return found

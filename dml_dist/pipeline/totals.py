@@ -41,17 +41,16 @@ def evaluate(
     There is none where every rank computes the same and writes nothing. Whether the `rows` are finite stays
     on a GPU, unless a queue or pml's code must be kept from them.
     """
-    looks = rows[0].is_cpu or any(term.queue is not None or not term.objective.route.fused for term in terms)
-    finite = math.isfinite(_probe(terms, rows).tolist()) if looks else True
+    looks_first = any(term.queue is not None or not term.objective.route.fused for term in terms)
+    finite = not looks_first or math.isfinite(_probe(terms, rows).tolist())
     split = [channel.size > 1 and term.objective.route.placement is not Placement.ALL for term in terms]
     may_fail = any(term.queue is not None and not term.objective.always_writes for term in terms)
     if channel.size == 1 or not (may_fail or any(split)):
         channel.is_halfway = False
         if not finite:
-            check_temperatures(terms)
-            return Totals(None)
+            return _totals(terms, [], math.nan)
         tallies = [t.objective.tally(b, values) for t, b, values in zip(terms, batches, learned, strict=True)]
-        return Totals(tallies, None if looks else _probe(terms, rows))
+        return _totals(terms, tallies, None if looks_first else _probe(terms, rows, tallies))
 
     peers, tallies = Peers(channel.rank, channel.size, partial(stacked, channel, STAGE)), []
     with agreement(channel, STAGE) as header:
@@ -65,7 +64,7 @@ def evaluate(
         numbers = [
             number for tally in shared for part in (tally.sums, tally.counts) for number in part.values()
         ]
-        numbers += [] if looks else [_probe(terms, rows)]
+        numbers += [] if looks_first else [_probe(terms, rows, tallies)]
         header.numbers = not finite, *described(numbers)
     if any(row[0] for row in header.by_rank):
         return Totals(None)
@@ -77,7 +76,7 @@ def evaluate(
             }
             tallies[number] = Tally(sums, {name: next(totals) for name in tally.counts}, tally.local)
     channel.is_halfway = False
-    return Totals(tallies, next(totals, None))
+    return _totals(terms, tallies, next(totals, None))
 
 
 def finish(terms: Sequence[Term], totals: Totals, placed: Placed, alone: bool) -> Any:
@@ -111,14 +110,24 @@ def _temperatures(terms: Sequence[Term]) -> list[Tensor]:
     return list({id(each): each for term in terms for each in term.objective.temperatures()}.values())
 
 
-def _probe(terms: Sequence[Term], rows: Sequence[Tensor]) -> Tensor:
+def _probe(terms: Sequence[Term], rows: Sequence[Tensor], tallies: Sequence[Tally] = ()) -> Any:
     """A scalar that is finite if the rows are, and if the temperatures are positive."""
-    dtype = torch.promote_types(rows[0].dtype, torch.float32)
-    with torch.no_grad():
-        probe = reduce(add, [part.sum(dtype=dtype) for part in rows if part.numel() or part is rows[0]])
-        for temperature in _temperatures(terms):
-            probe = torch.xlogy(probe, as_number(temperature))
+    spread = tallies if all(term.objective.spreads_nan for term in terms) else ()
+    parts = [total.detach() for tally in spread for total in tally.sums.values() if isinstance(total, Tensor)]
+    dtype = torch.float64 if rows[0].dtype == torch.float64 else torch.float32
+    probe = reduce(add, parts or [part.detach().sum(dtype=dtype) for part in rows])
+    for temperature in _temperatures(terms):
+        probe = torch.xlogy(probe, as_number(temperature.detach()))
     return probe
+
+
+def _totals(terms: Sequence[Term], tallies: list[Tally], probe: Any) -> Totals:
+    if probe is None or (isinstance(probe, Tensor) and not probe.is_cpu):
+        return Totals(tallies, probe)
+    if math.isfinite(probe):
+        return Totals(tallies)
+    check_temperatures(terms)
+    return Totals(None)
 
 
 def _global(total: Any, own: Any, batch: Batch, channel: Channel) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 from pytorch_metric_learning import losses
 from torch import Tensor, nn
 
+from ..fused.score import COSINE
 from . import catalog, fusing, reducing
 from .catalog import MINED_COUNTS, Loss, Miner, Split, Unit, name_of
 
@@ -26,6 +27,8 @@ class Description:
     random: bool
     keeps_statistics: bool
     records_in_forward: bool
+    waits: bool  # if it is fused
+    on_cosines: bool
     whole_because: str | None
     mined_whole_because: str | None
     not_in_queue: str | None
@@ -109,6 +112,8 @@ def _read(loss: Loss, miner: Miner | None) -> Description:
         random=any(map(catalog.may_be_random, workers)),
         keeps_statistics=keeps_statistics,
         records_in_forward=keeps_statistics and (by_row or bool(getattr(loss, "_record_these_stats", ()))),
+        waits=not_fused is not None or fusing.waits(loss, miner),
+        on_cosines=not_fused is None and fusing.score_of(loss.distance) == COSINE,
         whole_because=whole_because,
         mined_whole_because=mined_whole_because,
         not_in_queue=_why_not_in_queue(loss, whole_because),

@@ -134,9 +134,7 @@ def mirrors(loss: Loss, miner: Miner) -> bool:
 def waits(loss: Loss, miner: Miner) -> bool:
     """Whether this fused loss may read from a GPU: to find duplicate rows, or the size of a class."""
     measures = (score_of(owner.distance) for owner in (loss, miner) if owner is not None)
-    lists = (
-        type(loss) not in FUSED or not FUSED[type(loss)].by_sums or isinstance(miner, miners.BatchHardMiner)
-    )
+    lists = not FUSED[type(loss)].by_sums or isinstance(miner, miners.BatchHardMiner)
     return lists or any(score is None or score.euclidean for score in measures)
 
 
@@ -157,7 +155,8 @@ def tally_fused(objective: "PmlLoss", batch: Batch, comparison: Comparison, lear
     if isinstance(miner, miners.TripletMarginMiner):
         arguments.append(_window(miner))
     elif miner is not None:
-        judge = replace(pairs, score=score_of(miner.distance))  # type: ignore[arg-type]
+        score: Any = score_of(miner.distance)
+        judge = replace(pairs, score=score)
         if isinstance(miner, miners.MultiSimilarityMiner):
             pairs.band = fused_miners.multi_similarity(judge, miner.epsilon)
         else:

@@ -39,7 +39,12 @@ class PmlLoss(Objective):
         self.mines_whole = why_mined_whole(description, self.view, self.form) is not None
         self.facts = {"miner": description.miner, "reducer": description.reducers, "compared": self.view.name}
         self.hides_references = isinstance(self.loss, losses.CrossBatchMemory)
-        self.waits_for_nothing = self.route.fused and not fusing.waits(self.loss, self.miner)
+        self.writes_by_itself = self.route.method == "whole" and any(
+            isinstance(part, losses.CrossBatchMemory) and part.training for part in self.loss.modules()
+        )
+        self.waits_for_nothing = self.route.fused and not description.waits
+        partners = self.view is View.BOTH and not self.form.labels
+        self.spreads_nan = partners and type(self.loss) is losses.NTXentLoss and description.on_cosines
         if self.form.mined and (self.view is View.QUEUE or self.hides_references):
             self.advice = (
                 "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a "

@@ -73,7 +73,7 @@ def terms_of(
         description, learned = describe(part.loss, part.miner)
         learned |= {(part.loss, name): value for name, value in replaced.items() if hasattr(part.loss, name)}
         sharded = options.sharded if part.queue is None else part.queue.is_sharded
-        route = choose_route(description, part.view, form, options._replace(sharded=sharded))
+        route = choose_route(description, part.view, form, Options(*options[:2], sharded))
         kind = ShardedClassifier if sharded and part.queue is None else PmlLoss
         if route.method == "triton" and (
             reason := why_triton_cannot_run(None if inputs is None else inputs.type)

@@ -18,7 +18,8 @@ def cut_of_slots(size: int, rank: int, ranks: int) -> Cut:
     """The slots lie in bands, each shared evenly. The bands start thin, so that the ranks' work is even while
     the ring fills, and grow, so that a checkpoint in slot order has few blocks.
     """
-    runs, start = [], 0
+    runs: list[tuple[int, int]] = []
+    start = 0
     while start < size and ranks > 1:
         stop = min(size, start + ranks * max(1, start // (GROWTH * ranks)))
         runs += Cut.evenly(0, start, stop, rank, ranks).runs
