@@ -21,7 +21,7 @@ from dml_dist.comm.groups import default_timeout
 
 from .launching import launch
 from .oracle import assert_same_step, labelled, leaves, randn, sharded
-from .ranks import RankTestCase, on_ranks, starts_ranks
+from .ranks import RankTestCase, join_group, on_ranks, starts_ranks
 from .test_absence import meet
 from .test_memory import queues, state
 
@@ -83,6 +83,20 @@ class TestInterrupts(RankTestCase):
         with self.assertRaisesRegex(errors.RankLostError, "make a new group"):
             dml_dist.all_gather(randn(1), group=group)
         self.assertEqual(len(dml_dist.all_gather(randn(1), group=dist.new_group())), self.size)
+
+    @on_ranks(3)
+    def test_a_group_whose_name_only_some_ranks_have_used_before(self):
+        earlier = dist.new_group(range(max(1, self.size - 1)))
+        if self.rank < self.size - 1:
+            dml_dist.all_gather(randn(1), group=earlier)
+        meet(self, "used")
+        dist.destroy_process_group()
+        join_group(self, "second")
+        with (
+            self.failing(Channel, "all_gather", MemoryError("no room")),
+            self.assertRaisesRegex((MemoryError, errors.RankLostError), "no room"),
+        ):
+            dml_dist.all_gather(randn(1), group=dist.new_group(), timeout=8)
 
     @on_ranks(2)
     def test_a_local_error_in_a_collective_is_no_lost_peer(self):

@@ -2,8 +2,8 @@
 
 import atexit
 import ctypes
-from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -15,6 +15,7 @@ from .absence import roll_call
 from .connecting import connect
 
 CPU = torch.device("cpu")
+GENERATION = "dml_dist/generation"
 WATCHDOG_GRACE = 30  # seconds by which our own error, which names the rank, comes before NCCL's
 
 
@@ -47,10 +48,9 @@ class GivenLink(Link):
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         # A group that is made again gets its old name and store, with what was said there of its end.
-        _given_before[group.group_name] += 1
-        super().__init__(
-            group, dist.PrefixStore(str(_given_before[group.group_name]), group.get_group_store())
-        )
+        self.group_store = group.get_group_store()
+        self.generation = self.group_store.add(GENERATION, 0)
+        super().__init__(group, dist.PrefixStore(str(self.generation), self.group_store))
         self.group = ref(group)
 
     def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:
@@ -61,6 +61,11 @@ class GivenLink(Link):
         if self.is_accelerated(caller_device):
             return self.group(), caller_device
         return self.group(), torch.device(next(iter(self.backends)))
+
+    def abandon(self) -> None:
+        super().abandon()
+        with suppress(dist.DistError):
+            self.group_store.set(GENERATION, str(self.generation + 1))
 
 
 class SideLink(Link):
@@ -97,7 +102,6 @@ def never_free(*objects: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
-_given_before: Counter[str] = Counter()
 _side_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 _given_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 
