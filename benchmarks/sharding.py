@@ -19,15 +19,15 @@ QUEUE = Shape(128, 2**20)
 CLASSES, WIDTH, ROWS = 200_000, 256, 32
 
 
-def _queue_step(sharded):
-    queue = dml_dist.MoCoLoss(QUEUE.width, QUEUE.references, sharded=sharded)
-    for block in range(QUEUE.references // 4096 // dist.get_world_size()):
-        queue.enqueue(QUEUE.draw(4096, block * dist.get_world_size() + dist.get_rank())[0])
+def _queue_step(sharded, size=QUEUE.references):
+    queue, rows = dml_dist.MoCoLoss(QUEUE.width, size, sharded=sharded), 4096 // dist.get_world_size()
+    for block in range(size // 4096):
+        queue.enqueue(QUEUE.draw(rows, block * dist.get_world_size() + dist.get_rank())[0])
     return QUEUE.stepper(lambda rows, _, keys: queue(rows + dist.get_rank(), keys), batches=2)
 
 
 def _queue_memory(sharded):
-    dml_dist.all_gather(torch.ones(1))
+    _queue_step(sharded, 4096)()  # connects, and loads the code
     return peak_mib_of(lambda: _queue_step(sharded)())
 
 

@@ -1,6 +1,7 @@
 """The anchors x references matrix of scores: its tiles, and the gradient of the rows behind them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -76,6 +77,7 @@ class Grid:
 
     def __post_init__(self) -> None:
         self.shape, self.device = (self.anchors.shape[0], len(self.refs)), self.anchors.device
+        self._scratch: dict[str, Tensor] = {}
         self._right: tuple[slice, Operand] | None = None
         self.sizes = CPU_SIZES if self.anchors.is_cpu else GPU_SIZES
         # A distance's gradient cancels, so its weights must not be rounded to half precision.
@@ -93,6 +95,14 @@ class Grid:
             for rows in self.row_spans
             if self.layout is not Layout.SYMMETRIC or rows.start <= columns.start
         ]
+
+    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory that the next tile overwrites. A CPU would fetch new pages from the system for each."""
+        if len(self.tiles) <= 1 or self.device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        if name not in self._scratch or self._scratch[name].numel() < math.prod(shape):
+            self._scratch[name] = torch.empty(math.prod(shape), dtype=dtype, device=self.device)
+        return self._scratch[name][: math.prod(shape)].view(shape)
 
     def mirror(self, rows: slice, columns: slice) -> slice | None:
         """The anchors that a tile's columns are, if it feeds their reductions."""
@@ -120,16 +130,19 @@ class Grid:
             isinstance(self.refs, Tensor) and isinstance(references, slice) and self.width >= self.shape[1]
         )
         rows = (self.refs if whole else self.refs[references]).to(self.multiplied)
-        return self.measured(rows, unit=self.score.unit_refs, early=self._is_early(0))
+        early = self._is_early(0) and self.score.normalized and not self.score.unit_refs
+        reuses = early and isinstance(references, slice) and rows.is_contiguous()
+        out = self.scratch("references", rows.shape, rows.dtype) if reuses else None
+        return self.measured(rows, unit=self.score.unit_refs, early=early, out=out)
 
     def measured(
-        self, rows: Tensor, temperature: Any = None, unit: bool = False, early: bool = False
+        self, rows: Tensor, temperature: Any = None, unit: bool = False, early: bool = False, out: Any = None
     ) -> Operand:
         norms: Any = None
         divisors: Any = None
         squares = None
         if (self.score.normalized and not unit) or self.score.euclidean:
-            norms = lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=self.dtype)
+            norms = lengths = _lengths(rows, self.dtype)
             if self.score.normalized:
                 # In float16, the weights of a zero row would swamp all the others of its tile.
                 swamps = self.operands == torch.float16
@@ -143,7 +156,7 @@ class Grid:
                 rows.new_ones(len(rows), 1, dtype=self.dtype) if divisors is None else divisors
             ) * temperature
         if early and divisors is not None:
-            return Operand(rows / divisors, rows, norms, divisors, None, squares)
+            return Operand(torch.div(rows, divisors, out=out), rows, norms, divisors, None, squares)
         return Operand(rows, rows, norms, None, divisors, squares)
 
     def _is_early(self, other: int) -> bool:
@@ -154,14 +167,17 @@ class Grid:
             return self.temperature is None and self.shape[0] >= self.anchors.shape[1]
         return self.shape[other] >= 2 * self.anchors.shape[1]
 
-    def scores(self, rows: slice, columns: slice) -> Tensor:
+    def scores(self, rows: slice, columns: slice, passing: bool = False) -> Tensor:
+        """If they are `passing`, the next tile's overwrite them."""
         anchors, refs = self.left.part(rows), self.right(columns)
+        shape = rows.stop - rows.start, columns.stop - columns.start
+        out = self.scratch("scores", shape, self.dtype) if passing and self.device.type == "cpu" else None
         if not self.score.euclidean:
-            return _divided(self._product(anchors.rows, refs.rows.T), anchors.after, refs.after)
+            return _divided(self._product(anchors.rows, refs.rows.T, out), anchors.after, refs.after)
         if anchors.after is None and refs.after is None:
-            squared = torch.addmm(refs.squares.T, anchors.rows, refs.rows.T, alpha=-2)
+            squared = torch.addmm(refs.squares.T, anchors.rows, refs.rows.T, alpha=-2, out=out)
         else:
-            squared = _divided(anchors.rows @ refs.rows.T, anchors.after, refs.after)
+            squared = _divided(torch.mm(anchors.rows, refs.rows.T, out=out), anchors.after, refs.after)
             torch.sub(refs.squares.T, squared, alpha=2, out=squared)
         self.add_to_own(squared.add_(anchors.squares), rows, columns, FAR)
         mend_small_distances(squared, anchors.squares, anchors.divided, refs.divided)
@@ -218,8 +234,16 @@ class Grid:
                 result.copy_(part)
         return moment
 
-    def _product(self, left: Tensor, right: Tensor) -> Tensor:
-        return left @ right if left.dtype == self.dtype else torch.mm(left, right, out_dtype=self.dtype)
+    def _product(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        if left.dtype == self.dtype:
+            return torch.mm(left, right, out=out)
+        return torch.mm(left, right, out_dtype=self.dtype)
+
+
+def _lengths(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if rows.is_cpu and rows.stride(-1) != 1:  # as in class weights, where a CPU's norm is many times slower
+        return rows.to(dtype).square().sum(-1, keepdim=True).sqrt_()
+    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=dtype)
 
 
 def _divided(cells: Tensor, row_divisors: Any, column_divisors: Any) -> Tensor:

@@ -107,13 +107,12 @@ class SelfWeighted(LogSumExp):
     gap: float = 0.0
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        logits, _ = self.logits(cells._replace(is_spare=False), masked=False)
-        weights = (logits / abs(float(self.gain))).add_(self.gap).relu_()
-        exponents = logits * weights
+        logits, _ = self.logits(cells, masked=False)
+        weights = torch.add(logits.new_full((), self.gap), logits, alpha=1 / abs(float(self.gain))).relu_()
+        # A weight of 0 would unmask a MASKED score. The 1e-22 changes nothing else.
+        exponents = (weights + 1e-22).mul_(logits)
         if cells.dropped is not None:
             exponents.add_(cells.dropped, alpha=MASKED)
-        if self.side is Side.NEGATIVES:  # a weight of 0 has just unmasked the MASKED scores
-            exponents.add_(cells.scores.clamp(max=-2).add_(2))
         partial, slopes = _exponentials(exponents, exponents)
         return partial, slopes.mul_(weights)
 

@@ -126,16 +126,27 @@ class Labels(Relation):
         self._matches = torch.cat([count for _, _, count in runs])
         longest = max(1, int(self._matches.max()))
         fits = is_sparse(longest, grid) and longest * grid.size <= grid.sizes.cells
-        return Listed(self, grid, runs, longest) if fits or must_list else self
+        if fits or must_list:
+            return Listed(self, grid, runs, longest)
+        narrow = [labels.int() for labels in (self.labels, self.ref_labels)]
+        if (
+            all(map(torch.equal, narrow, (self.labels, self.ref_labels)))
+            and not self.labels.is_floating_point()
+        ):
+            self.labels, self.ref_labels = narrow
+        return self
 
     def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
-        # A GPU reads a mask of bytes faster.
-        out = torch.empty_like(scores) if scores.is_cpu else None
-        same = torch.eq(self.labels[rows, None], self.ref_labels[columns], out=out)
-        same = same if scores.is_cpu else same.view(torch.uint8)
+        labels, ref_labels = self.labels[rows, None], self.ref_labels[columns]
+        if scores.is_cpu:  # which compares many times faster into the labels' own dtype
+            equal = torch.eq(labels, ref_labels, out=grid.scratch("equal", scores.shape, labels.dtype))
+            same = grid.scratch("same", scores.shape, scores.dtype).copy_(equal)
+            others = torch.eq(same, 0, out=grid.scratch("others", scores.shape, scores.dtype))
+        else:  # which reads a mask of bytes faster
+            same = (labels == ref_labels).view(torch.uint8)
+            others = 1 - same
         if len(grid.tiles) == 1 and grid.layout is not Layout.BOTH:
             self._matches = same.sum(1)
-        others = 1 - same
         grid.add_to_own(others, rows, columns, 1)
         return Split(scores, same, others)
 

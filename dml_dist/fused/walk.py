@@ -53,9 +53,11 @@ class Walk:
         grid, found = self.grid, [dict[int, Partial]() for _ in sweeps]
         in_tiles = [sweep for sweep in sweeps if not self._is_listed(sweep)]
         cells = grid.shape[0] * grid.shape[1] * (1 + (grid.layout is Layout.BOTH))
-        keeps = cells * len(in_tiles) <= grid.sizes.kept
+        keeps = cells * len(in_tiles) <= grid.sizes.kept and any(
+            "backward" in each.wanted for each in in_tiles
+        )
         last = in_tiles[-1] if in_tiles and len(grid.tiles) > 1 else None  # a single tile is kept
-        for place, split in self._walk(in_tiles=bool(in_tiles)):
+        for place, split in self._walk(bool(in_tiles), passing=not keeps):
             for sweep, partials in zip(sweeps, found, strict=True):
                 for partial, slopes in self.reduced(sweep, place, split, is_last=sweep is last):
                     if "direction" in sweep.wanted:
@@ -105,10 +107,10 @@ class Walk:
             self._members[side] = self.relation.members(self.grid, side)
         return self._members[side]
 
-    def split(self, rows: slice, columns: slice) -> Split:
+    def split(self, rows: slice, columns: slice, passing: bool = True) -> Split:
         if self._only_tile is not None:
             return self._only_tile
-        split = self.relation.split(self.grid, rows, columns, self.grid.scores(rows, columns))
+        split = self.relation.split(self.grid, rows, columns, self.grid.scores(rows, columns, passing))
         self._only_tile = split if len(self.grid.tiles) == 1 else None
         return split
 
@@ -124,11 +126,11 @@ class Walk:
         assert self._listed is not None
         return self._listed
 
-    def _walk(self, in_tiles: bool) -> Iterator[tuple[Place, Any]]:
+    def _walk(self, in_tiles: bool, passing: bool = True) -> Iterator[tuple[Place, Any]]:
         """Tiles are skipped if only listed positives are wanted, and an earlier walk has read them."""
         parts, reads = [], self.relation.lists_positives and self._listed is None
         for rows, columns in self.grid.tiles if in_tiles or reads else ():
-            split = self.split(rows, columns)
+            split = self.split(rows, columns, passing)
             parts.append(split.listed)
             if in_tiles:
                 yield (rows, columns), split

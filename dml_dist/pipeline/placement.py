@@ -44,6 +44,7 @@ class Placed(NamedTuple):
     learned: list[Learned]
     rows: list[Tensor]  # all the embeddings that this rank has seen
     tied: list[Tensor]  # what backward must reach
+    shards: list[Tensor]  # which any term reaches, and which are too large to tie in for nothing
 
 
 def place(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes) -> Placed:
@@ -51,7 +52,7 @@ def place(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes)
     objectives, dtype = [term.objective for term in terms], inputs.compute_dtype
     learned = [{key: _cast(value, inputs) for key, value in o.learned.items()} for o in objectives]
     weights = [value for o in objectives for value in o.learned.values()]
-    weights += [_moved(weight, inputs) for o in objectives for weight in o.own_weights]
+    shards = [_moved(weight, inputs) for o in objectives for weight in o.own_weights if needs_grad(weight)]
     trained = [name for name in inputs.rows if any(sizes.traits[name])]
     own_indices = all_indices = _own_indices(channel, inputs, terms, sizes)
     own = inputs.rows | inputs.tags
@@ -83,7 +84,7 @@ def place(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes)
         slots = queue is not None
         indices = (own_indices if objective.route.placement is Placement.OWN_ANCHORS else all_indices)[slots]
         batches[number] = replace(batches[number], indices=indices, all_indices=all_indices.get(slots))
-    return Placed(batches, list(learned), rows, tied)
+    return Placed(batches, list(learned), rows, tied, shards)
 
 
 def _replicated(channel: Channel, batch: Batch, trained: Sequence[str]) -> Batch:

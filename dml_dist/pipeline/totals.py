@@ -85,7 +85,7 @@ def finish(terms: Sequence[Term], totals: Totals, placed: Placed, alone: bool) -
 
     if totals.tallies is None:
         nan, learned = scalar(math.nan), filter(needs_grad, (term.weight for term in terms))
-        return terms[0].objective.spoiled(_Tied.apply(nan, nan, *placed.tied, *learned))
+        return terms[0].objective.spoiled(_Tied.apply(nan, nan, *placed.tied, *placed.shards, *learned))
     values = [term.objective.finish(tally) for term, tally in zip(terms, totals.tallies, strict=True)]
     if len(terms) == 1 and not isinstance(values[0], Tensor | float | int):
         return values[0]  # a miner's tuples, or DoNothingReducer's dict
@@ -95,7 +95,7 @@ def finish(terms: Sequence[Term], totals: Totals, placed: Placed, alone: bool) -
     )
     # A fused route reaches all its inputs, and a single rank keeps nobody waiting.
     reaches_all = all(term.objective.route.fused for term in terms) and alone
-    tied = [] if reaches_all and needs_grad(value) else placed.tied
+    tied = ([] if reaches_all else placed.tied) if needs_grad(value) else placed.tied + placed.shards
     value = value if isinstance(value, Tensor) else scalar(value)
     return _Tied.apply(value, totals.probe, *tied) if tied or totals.probe is not None else value
 

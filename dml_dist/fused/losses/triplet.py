@@ -21,6 +21,7 @@ from ..relations import MASKED, Band, Cells, Labels, Side
 
 Window = tuple[float, float]  # low < gap <= high
 ANY_GAP = -math.inf, math.inf
+FEW_POSITIVES = 24  # up to so many, a CPU compares with each faster than it searches among them
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Violations(Reduction):
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
         scores, positives = self.logits(cells)[0].contiguous(), self.positives[cells.anchors]
+        if self.window == ANY_GAP and scores.is_cpu and positives.shape[1] <= FEW_POSITIVES:
+            return self._one_by_one(scores, positives - self.margin)
         low, high = self.window
         ends, counts = torch.searchsorted(positives - self.margin, scores), {}
         if high < math.inf:
@@ -47,6 +50,14 @@ class Violations(Reduction):
             counts["ends"].scatter_add_(1, starts, -ones)
             ends -= starts
         slopes = ends.to(scores.dtype)
+        return Partial({"total": torch.linalg.vecdot(slopes, scores)}, counts=counts), slopes
+
+    def _one_by_one(self, scores: Tensor, limits: Tensor) -> tuple[Partial, Tensor]:
+        slopes, violated, violators = torch.zeros_like(scores), torch.empty_like(scores), []
+        for limit in limits.split(1, dim=1):
+            slopes += torch.gt(scores, limit, out=violated)
+            violators.append(violated.sum(1))
+        counts = {"violators": torch.stack(violators, 1).long()}
         return Partial({"total": torch.linalg.vecdot(slopes, scores)}, counts=counts), slopes
 
 
@@ -78,8 +89,9 @@ def _outcome(pairs: Pairs, margin: Number, window: Window) -> Outcome:
         ascending, order = scores.sort(1)
     limit = margin.detach() if isinstance(margin, Tensor) else margin
     (negatives,) = pairs.reduce(Violations(Side.NEGATIVES, positives=ascending, margin=limit, window=window))
-    running = negatives.counts["ends"].cumsum(1)
-    violators = running[:, -1:] - running[:, :-1]
+    if (violators := negatives.counts.get("violators")) is None:
+        running = negatives.counts["ends"].cumsum(1)
+        violators = running[:, -1:] - running[:, :-1]
     weights = torch.empty_like(scores).scatter_(1, order, violators.to(scores.dtype))
     (positives,) = pairs.reduce(Sum(Side.POSITIVES, weights=weights))
     violated, chosen = violators.sum(1), negatives.counts.get("chosen")
