@@ -54,8 +54,8 @@ class Relation:
         """The cells of each anchor. An integer counts the references of all ranks."""
         return 0
 
-    def listed(self, grid: Grid, parts: list[Tensor]) -> Cells:
-        """All the positives side by side, from what `split` took out of each tile."""
+    def listed(self, grid: Grid, read: Tensor) -> Cells:
+        """All the positives side by side, from what `split` took out of the tiles, in their order."""
         raise NotImplementedError
 
     def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:
@@ -83,11 +83,8 @@ class Partners(Relation):
     def members(self, grid: Grid, side: Side) -> int:
         return 1 if side is Side.POSITIVES else grid.shape[1] - 1
 
-    def listed(self, grid: Grid, parts: list[Tensor]) -> Cells:
-        scores = (
-            parts[0] if len(parts) == 1 else torch.cat([grid.anchors.new_empty(0).to(grid.dtype), *parts])
-        )
-        anchors, references = grid.shape
+    def listed(self, grid: Grid, read: Tensor) -> Cells:
+        scores, (anchors, references) = read, grid.shape
         if grid.layout is not Layout.BOTH or anchors == references:
             scores = torch.cat([scores, scores]) if grid.layout is Layout.BOTH else scores
             return Cells(slice(0, grid.size), scores[:, None])
@@ -214,9 +211,9 @@ class Listed(Relation):
     def members(self, grid: Grid, side: Side) -> Tensor:
         return self.source.members(grid, side)
 
-    def listed(self, grid: Grid, parts: list[Tensor]) -> Cells:
+    def listed(self, grid: Grid, read: Tensor) -> Cells:
         scores = torch.zeros_like(self.dropped)
-        scores.view(-1).index_copy_(0, self.places, torch.cat(parts))
+        scores.view(-1).index_copy_(0, self.places, read)
         return Cells(slice(0, grid.size), scores, self.dropped)
 
     def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:

@@ -128,14 +128,23 @@ class Walk:
 
     def _walk(self, in_tiles: bool, passing: bool = True) -> Iterator[tuple[Place, Any]]:
         """Tiles are skipped if only listed positives are wanted, and an earlier walk has read them."""
-        parts, reads = [], self.relation.lists_positives and self._listed is None
-        for rows, columns in self.grid.tiles if in_tiles or reads else ():
+        grid, reads = self.grid, self.relation.lists_positives and self._listed is None
+        collects, filled = reads and len(grid.tiles) != 1, 0
+        # A small tensor kept from each tile would keep malloc from using that tile's memory again.
+        read: Any = None
+        if collects:
+            read = torch.empty(self.relation.slots(grid).numel(), dtype=grid.dtype, device=grid.device)
+        for rows, columns in grid.tiles if in_tiles or reads else ():
             split = self.split(rows, columns, passing)
-            parts.append(split.listed)
+            if not collects:
+                read = split.listed
+            elif split.listed is not None and (count := len(split.listed)):
+                read[filled : filled + count] = split.listed
+                filled += count
             if in_tiles:
                 yield (rows, columns), split
         if reads:
-            self._listed = self.relation.listed(self.grid, parts)  # type: ignore[arg-type]
+            self._listed = self.relation.listed(grid, read[:filled] if collects else read)
         if self.relation.lists_positives and self.grid.size:
             yield None, None
 
