@@ -3,14 +3,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := $(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test test-torchrun test-pytest lint benchmark gpu
 
 demo: $(VENV)/.library
 	$(TORCHRUN) -m dml_dist.examples.digits
 
+# Side by side, since the ranks of either half spend much of their time waiting for each other.
 test: $(VENV)/.dev
-	DML_DIST_TEST_IN_TWO_HALVES=1 $(TORCHRUN) -m unittest discover -s tests -t .
-	DML_DIST_TEST_IN_TWO_HALVES=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+	DML_DIST_TEST_IN_TWO_HALVES=1 OMP_NUM_THREADS=1 $(MAKE) -j 2 test-torchrun test-pytest
+
+test-torchrun:
+	$(TORCHRUN) -m unittest discover -s tests -t .
+
+test-pytest:
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
