@@ -18,11 +18,12 @@ from .base.checks import (
     require_positive_int,
     tensor_facts,
 )
+from .base.cuts import own_span
 from .base.ids import read_ids
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.labels import reconciled
-from .comm.payload import Shard, gather_rows, own_span
+from .comm.payload import Shard, gather_rows
 from .errors import InputError
 from .metrics.judges import ByGrades, ByLabels, read_grades
 from .metrics.ranking import metric_names, summed_metrics

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .base.checks import require_tensor, tensor_facts
+from .base.cuts import own_span
 from .comm.agreement import agreement
 from .comm.channel import Channel
-from .comm.payload import own_span, send_rows
+from .comm.payload import send_rows
 from .errors import InputError
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .base.checks import Labels, check_number, presence, read_labels, read_matrix, require_aligned
+from .base.checks import Labels, check_number
 from .objectives.objective import own_route
 from .objectives.siglip import SigLIP
-from .pipeline.inputs import Inputs, Term
+from .pipeline.inputs import Inputs, Term, read_two_towers
 from .pipeline.module import DistributedModule
 
 
@@ -51,11 +51,9 @@ class SigLIPLoss(DistributedModule):
         return self._call(self._read, a, b, labels, scale, bias)
 
     def _read(self, a: Any, b: Any, labels: Any, scale: Any, bias: Any) -> tuple[Inputs, list[Term]]:
-        require_aligned("a and b", read_matrix("a", a), read_matrix("b", b))
+        inputs = read_two_towers(a, b, labels)
         check_number("scale", scale)
         check_number("bias", bias)
-        tags = {} if (checked := read_labels("labels", labels, "a", a)) is None else {"labels": checked}
-        inputs = Inputs({"a": a, "b": b.to(a.device)}, tags, facts={"labels": presence(labels)})
         return inputs, self._terms(inputs, scale, bias)
 
     def _options(self) -> dict[str, object]:

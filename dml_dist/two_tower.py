@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .base.checks import Labels, check_temperature, presence, read_labels, read_matrix, require_aligned
+from .base.checks import Labels, check_temperature, presence
 from .errors import InputError, InputTypeError, UnsupportedError
-from .pipeline.inputs import Inputs, Term
+from .pipeline.inputs import Inputs, Term, read_two_towers
 from .pml.arguments import Form
 from .pml.catalog import PLAIN_LOSS, SUM_OF_LOSSES, compares_with_references, name_of
 from .pml.comparison import View
@@ -66,10 +66,8 @@ class TwoTowerLoss(PmlModule):
         return self._call(self._read, a, b, labels, temperature)
 
     def _read(self, a: Any, b: Any, labels: Any, temperature: Any) -> tuple[Inputs, list[Term]]:
-        require_aligned("a and b", read_matrix("a", a), read_matrix("b", b))
-        tags = {} if (checked := read_labels("labels", labels, "a", a)) is None else {"labels": checked}
-        facts: dict[str, object] = {"labels": presence(labels), "temperature": presence(temperature)}
-        inputs = Inputs({"a": a, "b": b.to(a.device)}, tags, facts=facts)
+        inputs = read_two_towers(a, b, labels)
+        inputs.facts["temperature"] = presence(temperature)
         form = Form(labels=labels is not None, ref_given=True, same_rows=False)
         if temperature is None:
             return inputs, self._terms(inputs, form)

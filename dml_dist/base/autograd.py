@@ -11,7 +11,7 @@ from ..errors import UnsupportedError
 
 Number = float | Tensor
 
-# A sum is differentiated before its count is known. pml divides by the smallest float in names, which
+# A sum is differentiated before its count is known. pml divides by the smallest float in places, which
 # overflows unless the gradient that reaches it is as small as a mean's.
 SEED = 2.0**-20
 

@@ -101,6 +101,12 @@ def whole_labels(labels: Tensor) -> Tensor:
     return labels.long()
 
 
+def comparable(labels: Tensor, ref_labels: Tensor) -> tuple[Tensor, Tensor]:
+    return (
+        (labels, ref_labels) if labels.dtype == ref_labels.dtype else (labels.double(), ref_labels.double())
+    )
+
+
 def label_type(labels: Tensor | None) -> int:
     return NO_LABELS if labels is None or labels.shape[0] == 0 else LABEL_TYPES.index(labels.dtype)
 

@@ -1,5 +1,6 @@
-"""Which part of a sharded tensor a rank holds."""
+"""Which part of the gathered rows, or of a sharded tensor, a rank holds."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,11 @@ from torch import Tensor
 from ..errors import CheckpointError
 
 COLLECT = "Use torch.distributed.checkpoint, or collect the whole with dml_dist.gather_state before saving."
+
+
+def own_span(counts: Sequence[int], rank: int) -> slice:
+    start = sum(counts[:rank])
+    return slice(start, start + counts[rank])
 
 
 class Cut(NamedTuple):

@@ -49,10 +49,12 @@ class Encoders:
             tensors = _Replay.apply(self, tensors, anything, *inputs, *self._weights())
             for ddp in self.ddps:
                 tensors = wrappers.as_output_of(ddp, tensors)
-        rest = iter(tensors)
-        return [
-            tower.rebuilt(list(islice(rest, n))) for tower, n in zip(self.towers, self.counts, strict=True)
-        ]
+        return [tower.rebuilt(own) for tower, own in self.by_tower(tensors)]
+
+    def by_tower(self, items: Sequence[Any]) -> list[tuple[Tower, list[Any]]]:
+        """Of one item for each tensor of the outputs."""
+        rest = iter(items)
+        return [(tower, list(islice(rest, n))) for tower, n in zip(self.towers, self.counts, strict=True)]
 
     def replay(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of the inputs' tensors, then of the weights."""
@@ -64,10 +66,8 @@ class Encoders:
                 (module, name): stand_ins[id(weight)] for name, weight in named if id(weight) in stand_ins
             }
         found: list[Tensor | None] = []
-        rest = iter(gradients)
         with overriding(changes):
-            for tower, count in zip(self.towers, self.counts, strict=True):
-                own = list(islice(rest, count))
+            for tower, own in self.by_tower(gradients):
                 found += (
                     tower.replay(own)
                     if any(each is not None for each in own)
@@ -150,15 +150,12 @@ class Encoders:
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, encoders: Encoders, outputs: list[Tensor], *inputs: Tensor) -> Any:
-        ctx.encoders, rest = encoders, iter(outputs)
+        ctx.encoders = encoders
         ctx.set_materialize_grads(False)
         # So that autograd notices if an input or a weight is changed before the replay.
         ctx.save_for_backward(*inputs)
-        runs = [
-            (tower, list(islice(rest, n))) for tower, n in zip(encoders.towers, encoders.counts, strict=True)
-        ]
         ctx.mark_non_differentiable(
-            *(each for tower, run in runs if encoders.is_frozen(tower) for each in run)
+            *(each for tower, run in encoders.by_tower(outputs) if encoders.is_frozen(tower) for each in run)
         )
         return tuple(outputs)
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.cuts import own_span
 from .agreement import agree
 from .channel import Channel
-from .payload import Shard, gather_rows, own_span, sum_to_owners
+from .payload import Shard, gather_rows, sum_to_owners
 
 Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

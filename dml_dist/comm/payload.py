@@ -18,11 +18,6 @@ class Shard(NamedTuple):
     counts: Sequence[int]
 
 
-def own_span(counts: Sequence[int], rank: int) -> slice:
-    start = sum(counts[:rank])
-    return slice(start, start + counts[rank])
-
-
 def gather_rows(channel: Channel, shards: Sequence[Shard]) -> list[Tensor]:
     """Every rank's rows of each shard, in rank order. Collectives: one gather for all the shards."""
     if channel.size == 1 or not shards:

@@ -11,9 +11,8 @@ from torch.nn.functional import softplus as torch_softplus
 from ..base.autograd import Number
 from .relations import MASKED, Cells, Side
 
-BOUND_BY_MEMORY = (
-    2**22
-)  # from so many cells on, a GPU gains by fewer passes more than it loses by more kernels
+# From so many cells on, a GPU gains by fewer passes more than it loses by more kernels.
+BOUND_BY_MEMORY = 2**22
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..base.checks import comparable
 from .grid import Grid, Layout
 
 # Masks are numbers, added or multiplied in: on a CPU that is many times faster than masked_fill.
@@ -109,8 +110,7 @@ class Labels(Relation):
     """Positives share the anchor's label, and its own copy is left out. Labels keep their own dtype."""
 
     def __init__(self, labels: Tensor, ref_labels: Tensor) -> None:
-        same_type = labels.dtype == ref_labels.dtype
-        self.labels, self.ref_labels = (part if same_type else part.double() for part in (labels, ref_labels))
+        self.labels, self.ref_labels = comparable(labels, ref_labels)
         self._matches: Tensor | None = None
 
     def arranged(self, grid: Grid, must_list: bool = False) -> Relation:
@@ -125,12 +125,10 @@ class Labels(Relation):
         fits = is_sparse(longest, grid) and longest * grid.size <= grid.sizes.cells
         if fits or must_list:
             return Listed(self, grid, runs, longest)
-        narrow = [labels.int() for labels in (self.labels, self.ref_labels)]
-        if (
-            all(map(torch.equal, narrow, (self.labels, self.ref_labels)))
-            and not self.labels.is_floating_point()
-        ):
-            self.labels, self.ref_labels = narrow
+        if not self.labels.is_floating_point():
+            narrow = self.labels.int(), self.ref_labels.int()
+            if all(map(torch.equal, narrow, (self.labels, self.ref_labels))):
+                self.labels, self.ref_labels = narrow
         return self
 
     def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.checks import comparable
 from ..base.ids import id_number
 from ..errors import InputError, InputTypeError
 
@@ -15,8 +16,7 @@ Grades = dict[int, dict[int, float]]
 
 class ByLabels:
     def __init__(self, labels: Tensor, ref_labels: Tensor, in_references: bool) -> None:
-        same_type = labels.dtype == ref_labels.dtype
-        self.labels, self.ref_labels = (part if same_type else part.double() for part in (labels, ref_labels))
+        self.labels, self.ref_labels = comparable(labels, ref_labels)
         ordered = self.ref_labels.sort().values
         ends, starts = (torch.searchsorted(ordered, self.labels, right=right) for right in (True, False))
         self.matches = ends - starts - int(in_references)

@@ -2,13 +2,21 @@
 
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..base.autograd import Number, needs_grad
-from ..base.checks import Indices, label_type, tensor_facts
+from ..base.checks import (
+    Indices,
+    label_type,
+    presence,
+    read_labels,
+    read_matrix,
+    require_aligned,
+    tensor_facts,
+)
 from ..fused.backends import RowType
 from ..objectives.objective import Objective
 from ..queues.ring import Ring
@@ -50,3 +58,9 @@ class Inputs:
             (tag.shape[0], 0 if tag.dtype == torch.bool else label_type(tag)) for tag in self.tags.values()
         ]
         return [number for pair in pairs for number in pair]
+
+
+def read_two_towers(a: Any, b: Any, labels: Any) -> Inputs:
+    require_aligned("a and b", read_matrix("a", a), read_matrix("b", b))
+    tags = {} if (checked := read_labels("labels", labels, "a", a)) is None else {"labels": checked}
+    return Inputs({"a": a, "b": b.to(a.device)}, tags, facts={"labels": presence(labels)})

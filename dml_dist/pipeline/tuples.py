@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..base.checks import Indices, groups
+from ..base.cuts import own_span
 from ..comm.channel import Channel
-from ..comm.payload import own_span
 from ..errors import InputError
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..base.checks import as_pairs
 from ..errors import InputError, InputTypeError
+from ..fused.score import SMALLEST_NORM
 
 
 class AnchorFunction(losses.BaseMetricLossFunction):
@@ -61,5 +62,5 @@ class AnchorFunction(losses.BaseMetricLossFunction):
         if not plain or refs.requires_grad or distance.collect_stats:
             return distance(anchors, refs)
         # pml would normalise a copy of a whole queue for each chunk.
-        norms = torch.linalg.vector_norm(refs, dim=1).clamp_(min=1e-12)
+        norms = torch.linalg.vector_norm(refs, dim=1).clamp_(min=SMALLEST_NORM)
         return (distance.normalize(anchors) @ refs.T).mul_(norms.reciprocal_())

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ..base.checks import Indices, groups, shifted
+from ..base.cuts import own_span
 from ..objectives.objective import Batch, Objective, Placement, Route, Tally
 from .arguments import MINED, Form
 from .catalog import Miner, may_be_random, name_of, why_mined_whole
 from .comparison import View, between, compare, no_tuples
 from .mining import mine, mine_in_chunks
-from .routes import why_call_is_mined_whole
+from .routes import whole_batch_warning, why_call_is_mined_whole
 
 
 class PmlMiner(Objective):
@@ -20,20 +21,19 @@ class PmlMiner(Objective):
         self.waits_for_nothing = False
         self.random = any(map(may_be_random, miner.modules()))
         reason = why_call_is_mined_whole(self.name, form) or why_mined_whole(miner)
-        warning = f"With efficient=True, every rank still mines the whole batch for {self.name}: {reason}."
         keeps_statistics = any(
             part.collect_stats for part in miner.modules() if hasattr(part, "collect_stats")
         )
         self.route = Route(
             "by anchor" if efficient and not reason and not keeps_statistics else "whole",
             Placement.OWN_ANCHORS if efficient else Placement.ALL,
-            warning if efficient and reason else None,
+            whole_batch_warning(efficient, "mines", self.name, reason),
         )
 
     def tally(self, batch: Batch, learned: Any) -> Tally:
         names = ("embeddings",) if self.form.same_rows else ("embeddings", "ref_emb")
         whole = compare(View.GIVEN, batch.whole(), names, self.form.same_labels).for_pml(batch.dtype)
-        own, own_refs = (_span(batch.counts[name], batch.rank) for name in (names[0], names[-1]))
+        own, own_refs = (own_span(batch.counts[name], batch.rank) for name in (names[0], names[-1]))
         if self.route.placement is Placement.ALL or len(batch.counts["labels"]) == 1:
             mined = mine(self.miner, whole)
         elif self.route.method == "whole":
@@ -55,10 +55,6 @@ class PmlMiner(Objective):
 
     def spoiled(self, nan: Tensor) -> Indices:
         return no_tuples(nan.device)  # the loss will be NaN whatever is selected
-
-
-def _span(counts: list[int], rank: int) -> slice:
-    return slice(sum(counts[:rank]), sum(counts[: rank + 1]))
 
 
 def _own_first(indices: Tensor, own: slice) -> Tensor:

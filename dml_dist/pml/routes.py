@@ -38,16 +38,17 @@ def choose_route(loss: Description, view: View, form: Form, options: Options) ->
     if options.backend == "auto" and not not_fused:
         return Route("blockwise", placement)
 
-    def warning(verb: str, subject: str, reason: str | None) -> str | None:
-        text = f"With efficient=True, every rank still {verb} the whole batch for {subject}: {reason}."
-        return text if options.efficient and reason else None
-
     by_row = loss.split is not None and loss.split.unit is Unit.ROW
     if whole_because or (by_row and not options.efficient):
-        return Route("whole", Placement.ALL, warning("evaluates", loss.name, whole_because))
-    return Route(
-        "by row" if by_row else "by anchor", placement, warning("mines", loss.miner, mined_whole_because)
-    )
+        warning = whole_batch_warning(options.efficient, "evaluates", loss.name, whole_because)
+        return Route("whole", Placement.ALL, warning)
+    warning = whole_batch_warning(options.efficient, "mines", loss.miner, mined_whole_because)
+    return Route("by row" if by_row else "by anchor", placement, warning)
+
+
+def whole_batch_warning(efficient: bool, verb: str, subject: str, reason: str | None) -> str | None:
+    text = f"With efficient=True, every rank still {verb} the whole batch for {subject}: {reason}."
+    return text if efficient and reason else None
 
 
 def _sharded_route(loss: Description, view: View, form: Form, backend: str) -> Route:
