@@ -146,6 +146,12 @@ def _take_part(case, body, store, rank, size, grouped=True):
     return [json.loads(store.get(key)) for key in keys]
 
 
+def meet(case, name):
+    """A barrier that is no collective."""
+    case.store.set(f"{name} {case.rank}", "")
+    case.store.wait([f"{name} {rank}" for rank in range(case.size)])
+
+
 def join_group(case, name):
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE.index or 0)
@@ -153,6 +159,7 @@ def join_group(case, name):
     dist.init_process_group(
         BACKEND, store=store, rank=case.rank, world_size=case.size, timeout=timedelta(seconds=60)
     )
+    meet(case, f"joined {name}")  # or a quick rank may destroy the group while another is still connecting
 
 
 @contextlib.contextmanager

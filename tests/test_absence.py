@@ -18,15 +18,9 @@ import dml_dist
 from dml_dist import errors
 
 from .oracle import WIDTH, assert_wraps, labelled, leaves, randn, sharded
-from .ranks import DEVICE, RankTestCase, on_ranks, processes, starts_ranks
+from .ranks import DEVICE, RankTestCase, meet, on_ranks, processes, starts_ranks
 
 TIMEOUT = 2
-
-
-def meet(case, name):
-    """A barrier that is no collective."""
-    case.store.set(f"{name} {case.rank}", "")
-    case.store.wait([f"{name} {rank}" for rank in range(case.size)])
 
 
 class TestAbsence(RankTestCase):

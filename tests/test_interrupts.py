@@ -21,8 +21,7 @@ from dml_dist.comm.groups import default_timeout
 
 from .launching import launch
 from .oracle import assert_same_step, labelled, leaves, randn, sharded
-from .ranks import RankTestCase, join_group, on_ranks, starts_ranks
-from .test_absence import meet
+from .ranks import RankTestCase, join_group, meet, on_ranks, starts_ranks
 from .test_memory import queues, state
 
 
