@@ -1,6 +1,7 @@
 """One call's collectives. Each wait ends in a result, or in an error that names the absent ranks."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -18,6 +19,9 @@ from .groups import Group, default_timeout, find_group
 from .links import CPU, Link, given_link, never_free, side_link
 
 BUSY_RANK_GRACE = 10.0  # seconds that a healthy rank has to notice a death, before it is named too
+SPIN_SECONDS = 0.004
+
+_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -92,16 +96,22 @@ class Channel:
 
     def share_header(self, header: Sequence[float]) -> list[list[float]]:
         """Every rank's header. An all-to-all: one hop, and no collective of DDP's can pair with it."""
-        ones, copies = [1] * self.size, np.array(header, dtype=np.float64)[None].repeat(self.size, 0)
-        return self.all_to_all(torch.from_numpy(copies), ones, ones).tolist()
+        copies = torch.from_numpy(np.array(header, dtype=np.float64)[None].repeat(self.size, 0))
+        return self._run(
+            copies,
+            copies.shape,
+            lambda group, sent, received, limit: group.alltoall_base(received, sent, [], [], limit),
+        ).tolist()
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """(n,) -> (W, n), for the same n on every rank."""
-        return self._run(
-            tensor,
-            (self.size, len(tensor)),
-            lambda group, sent, received, limit: group.allgather(list(received), sent, limit),
-        )
+
+        def start(group: Any, sent: Tensor, received: Tensor, limit: timedelta) -> Any:
+            if sent.is_cpu:  # gloo's own gather goes round a ring, and copies the result twice
+                return group.alltoall_base(received, sent.expand_as(received).contiguous(), [], [], limit)
+            return group.allgather(list(received), sent, limit)
+
+        return self._run(tensor, (self.size, tensor.shape[0]), start)
 
     def all_to_all(self, tensor: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         """(sum(send), n) -> (sum(receive), n): `send[r]` rows go to rank r."""
@@ -150,7 +160,7 @@ class Channel:
             sent, wait = tensor.to(device), Wait(self.stage, self.timeout, attendance.absent)
             work = start(group, sent, received, timedelta(seconds=self.timeout))
             try:
-                if tensor.is_cpu or sent.is_cpu:
+                if (tensor.is_cpu or sent.is_cpu) and not _completes_at_once(work):
                     self._watch(work, device, wait, attendance)
                 # On an accelerator this orders the streams and returns; a header has just found every rank.
                 work.wait()
@@ -194,6 +204,14 @@ class Channel:
                     f"{self.stage}: every rank is alive, but on rank {own} a collective said: {error}"
                 )
         return wait.timed_out() if timed_out else Wait(self.stage, self.timeout, attendance.silent).lost()
+
+
+def _completes_at_once(work: Any) -> bool:
+    """Waking a thread that sleeps takes about as long as a small collective, so it stays awake at first."""
+    deadline = time.monotonic() + SPIN_SECONDS
+    while not (completed := work.is_completed()) and time.monotonic() < deadline:
+        _give_way()
+    return bool(completed)
 
 
 def _completes_within(work: Any, device: torch.device, seconds: float) -> bool:
