@@ -154,6 +154,7 @@ def train(rank, size, folder, run, distributed_checkpoint, killed_at):
                 torch.save(saved, checkpoint)
         if rank == 0:
             torch.save(saved, Path(folder, run))
+        del parallel  # torch can deadlock if DDP is left with the last reference to a group
 
 
 class TestResume(RankTestCase):

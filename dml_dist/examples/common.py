@@ -13,6 +13,8 @@ from torch.utils.data import TensorDataset
 
 EMBEDDING_SIZE = 32
 
+_groups: list[object] = []  # torch can deadlock if DDP is left with the last reference to a group
+
 
 @contextmanager
 def launched() -> Iterator[torch.device]:
@@ -26,6 +28,7 @@ def launched() -> Iterator[torch.device]:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    _groups.append(dist.group.WORLD)
     yield device
     dist.destroy_process_group()
 
