@@ -85,6 +85,20 @@ class Nearest(miners.BaseMiner):
         return anchors, nearest.indices[anchors], *torch.where(negative)
 
 
+class BeyondTheMeanPositive(miners.BaseMiner):
+    """The own copy would shift its limit without being selected."""
+
+    def __init__(self, blank):
+        super().__init__(distance=distances.CosineSimilarity())
+        self.blank, self.calls = blank, 0
+
+    def mine(self, embeddings, labels, ref_emb, ref_labels):
+        self.calls += 1
+        scores, same = self.distance(embeddings, ref_emb), labels[:, None] == ref_labels
+        limit = self.blank(scores, ~same, 0).sum(1, keepdim=True) / same.sum(1, keepdim=True).clamp(min=1)
+        return *torch.where(same), *torch.where(self.blank(scores, same, -torch.inf) > limit)
+
+
 class TestAgainstPml(RankTestCase):
     @on_ranks(1, 3)
     def test_every_supported_loss(self):
@@ -210,7 +224,9 @@ class TestCorrections(RankTestCase):
             (lmu.get_matches_and_diffs, True),
             (lambda y, z: (same := y[:, None] == z[None, :], ~same), True),
             (lambda y, z: (y.unsqueeze(1) == z.unsqueeze(0), y[:, None] != z), True),
-            (lambda y, z: (same := y[:, None] == z, 1 - same.float()), False),
+            (lambda y, z: (same := y.view(-1, 1).eq(z.view(1, -1)), 1 - same.float()), True),
+            (lambda y, z: (same := torch.eq(y[:, None], z), same.logical_not()), True),
+            (lambda y, z: (same := y[:, None] == z, (same * 1.0 - 1).abs()), False),
             (lambda y, z: (same := (y[:, None] - z) == 0, ~same), False),
         ):
             ours, theirs = queues(losses.ContrastiveLoss(), miner=Nearest(masks))
@@ -219,6 +235,23 @@ class TestCorrections(RankTestCase):
                 batch = labelled(10, classes=7, seed=step)
                 assert_same_step(self, ours, theirs, batch, call_theirs=compared_without_own_copy(theirs))
             self.assertEqual(ours.miner.calls == 3, once)
+
+    @on_ranks(2)
+    def test_a_mask_that_blanks_out_cells_blanks_the_own_copy_too(self):
+        def assigned(scores, mask, value):
+            scores = scores.clone()
+            scores[mask] = value
+            return scores
+
+        blanks = [torch.masked_fill, assigned, lambda scores, mask, value: torch.where(mask, value, scores)]
+        blanks.append(lambda scores, mask, value: torch.where(~mask, scores, value))
+        for blank in blanks:
+            ours, theirs = queues(losses.ContrastiveLoss(), miner=BeyondTheMeanPositive(blank))
+            theirs.miner = BeyondTheMeanPositive(blank)
+            for step in range(3):
+                batch = labelled(10, classes=4, seed=step)
+                assert_same_step(self, ours, theirs, batch, call_theirs=compared_without_own_copy(theirs))
+            self.assertEqual(ours.miner.calls, 3)
 
     @on_ranks(2)
     def test_miners_over_the_whole_batch_never_see_the_own_copy(self):

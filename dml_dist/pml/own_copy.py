@@ -1,18 +1,23 @@
 """Labels that hide each anchor's own copy from a miner whose insides are unknown.
 
-They offer just what it takes to make masks of positives and negatives, as pml's helpers do. A miner that
-wants more of them fails, or never asks for the negatives, and must then be called anchor by anchor.
+They offer just what it takes to make masks of positives and negatives. A miner that wants more of them fails,
+or never tells the two sides apart through them, and must then be called anchor by anchor.
 """
 
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# By the names of torch's functions, without underscores at either end.
+INVERTING = {"invert", "logical_not", "bitwise_not", "xor", "rsub", "eq"}
+KEEPING = {"and", "or", "logical_and", "logical_or", "bool", "byte", "float", "long", "int", "to", "clone"}
 
 
 class HidingLabels:
-    """Stands in for `ref_labels`. `was_understood` tells whether both masks were made through it."""
+    """Stands in for `ref_labels`. `was_understood` tells whether both sides were found through it."""
 
     def __init__(self, labels: Tensor, own: Tensor) -> None:
         self._labels, self._own, self.was_understood = labels, own, False
@@ -23,45 +28,88 @@ class HidingLabels:
         return len(self._labels)
 
     def unsqueeze(self, dim: int) -> "HidingLabels":
-        return self[None if dim == 0 else ...]
+        return self._as_row(self._labels.unsqueeze(dim))
 
-    def __getitem__(self, index: object) -> "HidingLabels":
+    def view(self, *shape: Any) -> "HidingLabels":
+        return self._as_row(self._labels.view(*shape))
+
+    def __getitem__(self, index: Any) -> "HidingLabels":
         if index is not None and not (isinstance(index, tuple) and index == (None, slice(None))):
             raise TypeError("only a row of all the labels can hide a cell")
         return self
 
     def __eq__(self, column: Any) -> Any:
-        return _Matches(self._mask(torch.eq, column), lambda: self != column)
+        return self._compared(torch.eq, column)
 
     def __ne__(self, column: Any) -> Any:
         self.was_understood = True
-        return self._mask(torch.ne, column)
+        return self._compared(torch.ne, column)
 
-    def _mask(self, compare: Any, column: Tensor) -> Tensor:
-        if column.shape != (len(self._own), 1):
-            raise TypeError("only a column of all the anchors' labels can hide a cell")
-        return compare(column, self._labels).scatter_(1, self._own[:, None], False)
-
-
-class _Matches:
-    """A mask whose complement lacks the hidden cells too. In any other use it is a plain tensor."""
-
-    def __init__(self, mask: Tensor, complement: Any) -> None:
-        self._mask, self._complement = mask, complement
-
-    def byte(self) -> "_Matches":
-        return _Matches(self._mask.byte(), lambda: self._complement().byte())
-
-    def __invert__(self) -> Tensor:
-        return self._complement()
-
-    def __xor__(self, one: int) -> Tensor:
-        return self._complement() if one == 1 else self._mask ^ one
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._mask, name)
+    reshape, eq, ne = view, __eq__, __ne__
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, lambda matches: matches._mask, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        if (name := _name(function)) not in ("eq", "ne") or kwargs:
+            raise TypeError("these labels can only be compared")
+        labels, column = args if isinstance(args[0], cls) else args[::-1]
+        return getattr(labels, name)(column)
+
+    def with_own(self, mask: Tensor, value: bool) -> Tensor:
+        return mask.scatter(1, self._own[:, None].to(mask.device), value)
+
+    def _as_row(self, shaped: Tensor) -> "HidingLabels":
+        return self[None if shaped.shape == (1, len(self)) else ...]
+
+    def _compared(self, compare: Any, column: Any) -> "_Mask":
+        if getattr(column, "shape", None) != (len(self._own), 1):
+            raise TypeError("only a column of all the anchors' labels can hide a cell")
+        return _Mask(self, compare(column, self._labels))
+
+
+class _Mask:
+    """The own copies are in neither it nor its complement, yet whichever blanks out cells blanks them too.
+
+    In any other use it is a plain tensor.
+    """
+
+    def __init__(self, labels: HidingLabels, mask: Tensor) -> None:
+        self._labels, self._mask = labels, labels.with_own(mask, False)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._mask, name)
+        return partial(self._call_method, name) if callable(found) else found
+
+    def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(getattr(Tensor, name), self, *args, **kwargs)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls._call(function, *args, **(kwargs or {}))
+
+    @classmethod
+    def _call(cls, function: Any, /, *given: Any, **named: Any) -> Any:
+        first = next(each for each in tree_leaves((given, named)) if isinstance(each, cls))
+        name, labels, place = _name(function), first._labels, _place_of_blanking_mask(function, given)
+        args, kwargs = tree_map_only(cls, lambda mask: mask._mask, (list(given), named))
+        if place is not None:
+            args[place] = labels.with_own(args[place], True)
+        labels.was_understood |= place is not None or name in INVERTING
+        result = function(*args, **kwargs)
+        is_mask = name in INVERTING | KEEPING and result.shape == first._mask.shape
+        return cls(labels, result) if is_mask else result
+
+
+for _operator in ("invert", "xor", "and", "or", "eq", "ne", "mul", "rmul", "rsub", "getitem"):
+    setattr(_Mask, f"__{_operator}__", partialmethod(_Mask._call_method, f"__{_operator}__"))
+
+
+def _name(function: Any) -> str:
+    return function.__name__.strip("_")
+
+
+def _place_of_blanking_mask(function: Any, args: Any) -> int | None:
+    """Among the arguments of a call that puts one number wherever that mask is set."""
+    if len(args) != 3 or (function is not torch.where and _name(function) not in ("masked_fill", "setitem")):
+        return None
+    place = 0 if function is torch.where else 1
+    return place if isinstance(args[place], _Mask) and getattr(args[place + 1], "ndim", 0) == 0 else None
