@@ -76,11 +76,9 @@ def of_pml(ours, loss, rows, width=128, miner=None, wrapped=False):
     return stepper(lambda x, _: loss(x, labels, miner and miner(x, labels)), (rows, width))
 
 
-def given_tuples(ours, loss, rows):
+def given_tuples(ours, loss, miner, rows):
     labels = torch.arange(rows) // 4
-    tuples = miners.PairMarginMiner(0, 1.4)(
-        torch.randn(rows, 128, generator=torch.Generator().manual_seed(1)), labels
-    )
+    tuples = miner(torch.randn(rows, 128, generator=torch.Generator().manual_seed(1)), labels)
     loss = dml_dist.DistributedLossWrapper(loss) if ours else loss
     return stepper(lambda x, _: loss(x, labels, tuples), (rows, 128))
 
@@ -154,9 +152,14 @@ def cases():
         ("TripletMargin with a semi-hard `miner=`, 512 x 128", "pml", semihard),
         *(
             (
-                f"Contrastive with an `indices_tuple`, {n:,} x 128",
+                f"{name} with an `indices_tuple` of {what}, {n:,} x 128",
                 "pml",
-                partial(given_tuples, loss=losses.ContrastiveLoss(), rows=n),
+                partial(given_tuples, loss=getattr(losses, f"{name}Loss")(), miner=miner, rows=n),
+            )
+            for name, what, miner in (
+                ("Contrastive", "many pairs", miners.PairMarginMiner(0, 1.4)),
+                ("MultiSimilarity", "many pairs", miners.MultiSimilarityMiner()),
+                ("TripletMargin", "one triplet a row", miners.BatchHardMiner()),
             )
             for n in (128, 2048)
         ),

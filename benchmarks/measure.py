@@ -14,7 +14,7 @@ import torch
 from dml_dist.comm.local_ranks import local_group
 
 MIB = 2**20
-RACE_SECONDS = 2  # quick steps get more rounds
+RACE_SECONDS = 6  # quick steps get more rounds
 MEMORY_CAP = 12 * 1024 * MIB
 
 processes = multiprocessing.get_context("forkserver")
@@ -65,7 +65,7 @@ def race(ours, peer, others, rounds):
     steps = [build() for build in (ours, peer, *others)]
     first = [step() for step in steps]
     assert_agree(first[0], first[1])
-    return median_seconds(steps, max(rounds, min(400, int(RACE_SECONDS / sum(median_seconds(steps, 1))))))
+    return median_seconds(steps, max(rounds, min(1000, int(RACE_SECONDS / sum(median_seconds(steps, 1))))))
 
 
 def time_alone(builders, rounds):

@@ -1,6 +1,6 @@
 """The kernels and host reads that a step would cost a GPU, counted on tensors that have no values.
 
-A read from a meta tensor fails, so each is answered as a healthy step would answer it.
+A read from a meta tensor fails, so each is answered with 1: the rows are finite, and two are duplicates.
 """
 
 import collections
@@ -60,6 +60,10 @@ def cases():
         wrapper = dml_dist.DistributedLossWrapper(loss, True, **options)
         return lambda: wrapper(rows(), labels)
 
+    def listed(loss):
+        wrapper = dml_dist.DistributedLossWrapper(loss, True)
+        return lambda: wrapper(rows(8), None, (labels, labels, labels))
+
     def queued(loss):
         queue = dml_dist.CrossBatchMemory(loss, 128, 65536).to("meta")
         queue.has_been_filled = True
@@ -67,17 +71,21 @@ def cases():
 
     clip, moco = dml_dist.TwoTowerLoss(losses.NTXentLoss()), dml_dist.MoCoLoss(128).to("meta")
     infonce, siglip, moco.has_been_filled = dml_dist.InfoNCELoss(), dml_dist.SigLIPLoss(), True
+    tuned = dml_dist.MoCoLoss(128, temperature=learned).to("meta")
+    tuned.has_been_filled = True
     return {
-        "two towers": (lambda: clip(rows(), rows(), temperature=learned), 69, 130, 3, 0),
-        "InfoNCE": (lambda: infonce(rows(), rows(), rows()), 57, 83, 3, 0),
-        "SigLIP": (lambda: siglip(rows(), rows(), scale=learned, bias=learned), 69, 95, 3, 0),
-        "MoCo": (lambda: moco(rows(), rows()), 61, 70, 2, 1),
-        "SupCon queue": (queued(losses.SupConLoss()), 99, 111, 4, 1),
-        "Contrastive queue": (queued(losses.ContrastiveLoss()), 78, 92, 3, 2),
-        "SupCon": (wrapped(losses.SupConLoss()), 93, 113, 3, 0),
-        "Contrastive": (wrapped(losses.ContrastiveLoss()), 70, 99, 3, 1),
-        "Triplet": (wrapped(losses.TripletMarginLoss()), 69, 96, 3, 1),
-        "mined": (wrapped(losses.MultiSimilarityLoss(), miner=miners.MultiSimilarityMiner()), 82, 107, 3, 0),
+        "two towers": (lambda: clip(rows(), rows(), temperature=learned), 66, 127, 3, 0),
+        "InfoNCE": (lambda: infonce(rows(), rows(), rows()), 49, 75, 3, 0),
+        "SigLIP": (lambda: siglip(rows(), rows(), scale=learned, bias=learned), 66, 92, 3, 0),
+        "MoCo": (lambda: moco(rows(), rows()), 42, 51, 2, 1),
+        "MoCo, learned": (lambda: tuned(rows().bfloat16(), rows().bfloat16()), 52, 65, 2, 1),
+        "SupCon queue": (queued(losses.SupConLoss()), 96, 108, 4, 1),
+        "Contrastive queue": (queued(losses.ContrastiveLoss()), 85, 99, 3, 1),
+        "SupCon": (wrapped(losses.SupConLoss()), 85, 109, 3, 0),
+        "Contrastive": (wrapped(losses.ContrastiveLoss()), 72, 100, 3, 1),
+        "Triplet": (wrapped(losses.TripletMarginLoss()), 87, 113, 3, 1),
+        "tuples": (listed(losses.NTXentLoss()), 73, 112, 3, 1),
+        "mined": (wrapped(losses.MultiSimilarityLoss(), miner=miners.MultiSimilarityMiner()), 79, 104, 3, 0),
     }
 
 

@@ -1,11 +1,13 @@
 """The blockwise path on hard inputs, and the memory of every path."""
 
 import itertools
+from unittest import mock
 
 import torch
 from pytorch_metric_learning import distances, losses, miners, reducers
 
-from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss
+from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss, TwoTowerLoss
+from dml_dist.fused import large_tiles
 
 from .allocations import Allocations, counting_products
 from .oracle import (
@@ -16,6 +18,7 @@ from .oracle import (
     leaves,
     randint,
     randn,
+    shard,
     tiny_blocks,
     with_references,
 )
@@ -62,6 +65,24 @@ class TestExactness(RankTestCase):
             for kept_cells, listed in itertools.product((0, 10**6), (False, True)):
                 with tiny_blocks(kept_cells=kept_cells, listed=listed):
                     assert_wraps(self, loss, labelled(19), backend="blockwise")
+
+    @on_ranks(2)
+    def test_the_passes_of_a_large_tile_on_a_gpu(self):
+        margin, batch = torch.nn.Parameter(torch.tensor(0.4)), labelled(24)
+        batch["embeddings"][12:16] = batch["embeddings"][:4]
+        kinds = [make_loss(name) for name in FUSED] + [losses.ContrastiveLoss(margin, 3 * margin.item())]
+        kinds += [losses.ContrastiveLoss(0.9, 0.2, distance=d) for d in (DOT, distances.LpDistance(power=2))]
+        with mock.patch.multiple(large_tiles, is_bound_by_memory=lambda _: True, BYTE_RUN=4):
+            for loss in kinds:
+                assert_wraps(self, loss, batch)
+                assert_wraps(self, losses.MultipleLosses([loss], [miners.PairMarginMiner(0.5, 1.5)]), batch)
+                assert_same_step(self, *queues(loss, 32), batch)
+                with tiny_blocks(listed=True):
+                    assert_wraps(self, loss, batch)
+                a, b, labels = batch["embeddings"], randn(24, 6, seed=1), batch["labels"]
+                both = (loss(a, labels, None, b, labels[:]) + loss(b, labels, None, a, labels[:])) / 2
+                own = (shard(self, rows) for rows in (a, b, labels))
+                assert_close(TwoTowerLoss(loss)(*own), both, loss)
 
     def test_backward_twice(self):
         batch = leaves(labelled())
@@ -113,6 +134,29 @@ class TestExactness(RankTestCase):
             assert_close(actual, expected, loss, 1e-5)
             found, wanted = single["embeddings"].grad, double["embeddings"].grad
             self.assertLessEqual((found - wanted).norm(), 1e-4 * wanted.norm(), loss)
+
+    def test_float32_on_either_side_of_the_temperature_that_needs_no_peak(self):
+        batch = clustered(24, 2, 0.01)
+        batch["embeddings"][batch["labels"] == 1] = -batch["embeddings"][batch["labels"] == 0]
+        batch["labels"][:2] = torch.tensor([5, 6])  # so that cosines near 1 are negatives too
+        for kind, scale in itertools.product((losses.NTXentLoss, losses.SupConLoss), (29.9, 30.1, 100)):
+            single = leaves(batch | {"embeddings": batch["embeddings"].float()})
+            double = leaves(single | {"embeddings": single["embeddings"].double()})
+            actual, expected = DistributedLossWrapper(kind(1 / scale))(**single), kind(1 / scale)(**double)
+            (65536 * (actual + expected)).backward()
+            assert_close(actual, expected, scale, 1e-5)
+            found, wanted = single["embeddings"].grad, double["embeddings"].grad
+            self.assertLessEqual((found - wanted).norm(), 1e-4 * wanted.norm(), (kind, scale))
+
+    def test_long_rows_assigned_to_a_moco_queue_do_not_overflow(self):
+        queries, keys, rows = randn(8, 6).requires_grad_(), randn(8, 6, seed=1), 5 * randn(40, 6, seed=2)
+        ours = MoCoLoss(6, 40).to(DEVICE)
+        ours.embedding_memory, ours.has_been_filled = rows.float(), True
+        unit, partners = (torch.nn.functional.normalize(each) for each in (queries, keys))
+        logits = torch.cat([(unit * partners).sum(1, keepdim=True), unit @ rows.T], 1) / 0.07
+        values = ours(queries.float(), keys.float()), -logits.log_softmax(1)[:, 0].mean()
+        assert_close(*values, tolerance=1e-5)
+        assert_close(*(torch.autograd.grad(value, queries) for value in values), tolerance=1e-4)
 
     def test_duplicate_and_zero_rows(self):
         batch = labelled(24)  # up to 25 rows, pml's cdist is exact

@@ -59,28 +59,3 @@ class TestMoCo(RankTestCase):
         ours(queries, keys).backward()
         self.assertIsNone(keys.grad)
         self.assertEqual(state(ours), before)
-
-    def test_a_step_reads_one_result_from_the_device(self):
-        from torch.overrides import TorchFunctionMode
-
-        reads, ours = [], MoCoLoss(WIDTH, 23, nn.Parameter(torch.tensor(0.2))).to(DEVICE)
-
-        class Reads(TorchFunctionMode):
-            def __torch_function__(self, func, types, args=(), kwargs=None):
-                if func.__name__ in (
-                    "item",
-                    "tolist",
-                    "cpu",
-                    "numpy",
-                    "nonzero",
-                    "__bool__",
-                    "__int__",
-                    "__float__",
-                ):
-                    reads.append(func.__name__)
-                return func(*args, **(kwargs or {}))
-
-        ours.enqueue(randn(20, WIDTH))
-        with Reads():
-            ours(randn(4, WIDTH).bfloat16().requires_grad_(), randn(4, WIDTH).bfloat16()).backward()
-        self.assertEqual(reads, ["tolist"])

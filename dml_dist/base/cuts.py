@@ -16,6 +16,11 @@ def own_span(counts: Sequence[int], rank: int) -> slice:
     return slice(start, start + counts[rank])
 
 
+def run_of(values: Tensor, span: slice) -> Tensor:
+    """`values[span]`, which takes as long as a small kernel even if that is all of them."""
+    return values if span.stop - span.start == values.shape[0] else values[span]
+
+
 class Cut(NamedTuple):
     """Runs of (start, length) along one axis of `length`, which lie side by side in the rank's tensor."""
 

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from .score import SMALLEST_NORM, Score, mend_small_distances
+from ..base.cuts import run_of
+from ..base.reading import Reading
+from .score import SMALLEST_NORM, Places, Score, close_cells, exact_distances
 
 HALVES = (torch.bfloat16, torch.float16)
 FAR = 1e12  # the squared distance given to an anchor's own copy, which no loss reads
@@ -74,11 +76,16 @@ class Grid:
     own: Tensor | int | None = None  # each anchor's own copy among the references, or the first anchor's
     temperature: Number | None = None
     divides_rows: bool = True  # whether it may do so before a product
+    reading: Reading | None = None  # to go along with its own first read
 
     def __post_init__(self) -> None:
         self.shape, self.device = (self.anchors.shape[0], len(self.refs)), self.anchors.device
         self._scratch: dict[str, Tensor] = {}
         self._right: tuple[slice, Operand] | None = None
+        # The rows of both sides are then one operand, and each side takes the root of the temperature.
+        self._is_square = self.refs is self.anchors and (
+            self.temperature is None or self.layout is Layout.SYMMETRIC
+        )
         self.sizes = CPU_SIZES if self.anchors.is_cpu else GPU_SIZES
         # A distance's gradient cancels, so its weights must not be rounded to half precision.
         in_half = self.anchors.is_cuda and self.operands in HALVES and not self.score.euclidean
@@ -96,10 +103,10 @@ class Grid:
             if self.layout is not Layout.SYMMETRIC or rows.start <= columns.start
         ]
 
-    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Memory that the next tile overwrites. A CPU would fetch new pages from the system for each."""
-        if len(self.tiles) <= 1 or self.device.type != "cpu":
-            return torch.empty(shape, dtype=dtype, device=self.device)
+    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+        """Memory that the next tile overwrites, where a CPU would fetch new pages for each."""
+        if len(self.tiles) <= 1 or not self.anchors.is_cpu:
+            return None
         if name not in self._scratch or self._scratch[name].numel() < math.prod(shape):
             self._scratch[name] = torch.empty(math.prod(shape), dtype=dtype, device=self.device)
         return self._scratch[name][: math.prod(shape)].view(shape)
@@ -113,13 +120,13 @@ class Grid:
     @cached_property
     def left(self) -> Operand:
         few = self.anchors.numel() <= 8 * self.sizes.cells
-        return self.measured(
-            self.anchors.to(self.multiplied), self.temperature, early=few and self._is_early(1)
-        )
+        divisor: Any = self.temperature
+        divisor = divisor**0.5 if self._is_square and divisor is not None else divisor
+        return self.measured(self.anchors.to(self.multiplied), divisor, early=few and self._is_early(1))
 
     def right(self, columns: slice) -> Operand:
         """A block of references. Only the last one is remembered, so a queue is never copied."""
-        if self.refs is self.anchors and self.temperature is None:
+        if self._is_square:
             return self.left.part(columns)
         if self._right is None or self._right[0] != columns:
             self._right = columns, self.fetch(columns)
@@ -140,7 +147,6 @@ class Grid:
     ) -> Operand:
         norms: Any = None
         divisors: Any = None
-        squares = None
         if (self.score.normalized and not unit) or self.score.euclidean:
             norms = lengths = _lengths(rows, self.dtype)
             if self.score.normalized:
@@ -149,14 +155,16 @@ class Grid:
                 norms = divisors = (
                     torch.where(norms > 0, norms, 1) if swamps else norms.clamp(min=SMALLEST_NORM)
                 )
-            if self.score.euclidean:
-                squares = (lengths if divisors is None else lengths / divisors).square()
         if temperature is not None:
             divisors = (
                 rows.new_ones(len(rows), 1, dtype=self.dtype) if divisors is None else divisors
             ) * temperature
-        if early and divisors is not None:
-            return Operand(torch.div(rows, divisors, out=out), rows, norms, divisors, None, squares)
+        divided = torch.div(rows, divisors, out=out) if early and divisors is not None else None
+        squares = None
+        if self.score.euclidean:
+            squares = (lengths if divisors is None else lengths / divisors).square()
+        if divided is not None:
+            return Operand(divided, rows, norms, divisors, None, squares)
         return Operand(rows, rows, norms, None, divisors, squares)
 
     def _is_early(self, other: int) -> bool:
@@ -164,24 +172,30 @@ class Grid:
         if not self.divides_rows or self.multiplied != self.dtype:
             return False
         if self.refs is self.anchors:  # both sides' gradients are added up, and so must be divided alike
-            return self.temperature is None and self.shape[0] >= self.anchors.shape[1]
+            return self._is_square and self.shape[0] >= self.anchors.shape[1]
         return self.shape[other] >= 2 * self.anchors.shape[1]
 
-    def scores(self, rows: slice, columns: slice, passing: bool = False) -> Tensor:
-        """If they are `passing`, the next tile's overwrite them."""
-        anchors, refs = self.left.part(rows), self.right(columns)
+    def scores(self, rows: slice, columns: slice, passing: bool = False) -> tuple[Tensor, Places]:
+        """With the cells that may be at distance 0. If they are `passing`, the next tile overwrites them."""
+        refs, anchors = self.right(columns), self.left.part(rows)  # a GPU gets the longer work first
         shape = rows.stop - rows.start, columns.stop - columns.start
-        out = self.scratch("scores", shape, self.dtype) if passing and self.device.type == "cpu" else None
+        out = self.scratch("scores", shape, self.dtype) if passing else None
         if not self.score.euclidean:
-            return _divided(self._product(anchors.rows, refs.rows.T, out), anchors.after, refs.after)
+            return _divided(self._product(anchors.rows, refs.rows.T, out), anchors.after, refs.after), ()
         if anchors.after is None and refs.after is None:
-            squared = torch.addmm(refs.squares.T, anchors.rows, refs.rows.T, alpha=-2, out=out)
+            squared = torch.add(anchors.squares, refs.squares.T, out=out)
+            squared.addmm_(anchors.rows, refs.rows.T, alpha=-2)
         else:
             squared = _divided(torch.mm(anchors.rows, refs.rows.T, out=out), anchors.after, refs.after)
-            torch.sub(refs.squares.T, squared, alpha=2, out=squared)
-        self.add_to_own(squared.add_(anchors.squares), rows, columns, FAR)
-        mend_small_distances(squared, anchors.squares, anchors.divided, refs.divided)
-        return squared.neg_() if self.score.power == 2 else squared.sqrt_().neg_()
+            torch.sub(refs.squares.T, squared, alpha=2, out=squared).add_(anchors.squares)
+        self.add_to_own(squared, rows, columns, FAR)
+        close = close_cells(squared, anchors.squares, self.reading)
+        is_root = self.score.power == 1
+        scores = squared.sqrt_() if is_root else squared  # first, so that a GPU has work during the mending
+        if close:
+            exact = exact_distances(close, anchors.divided, refs.divided)
+            scores.index_put_(close, exact if is_root else exact.square_())
+        return scores, close
 
     def add_to_own(self, cells: Tensor, rows: slice, columns: slice, value: float) -> None:
         if isinstance(self.own, int):
@@ -196,9 +210,10 @@ class Grid:
         factor = self.score.product_factor
         if into is not None and weights.dtype == self.dtype:
             gradient = into.addmm_(weights, others.rows, alpha=factor)
+        elif factor != 1:  # a distance, which is never multiplied in half precision
+            gradient = torch.addmm(own.rows, weights, others.rows, beta=0, alpha=factor)
         else:
             gradient = self._product(weights, others.rows)
-            gradient = gradient if factor == 1 else gradient.mul_(factor)
             gradient = gradient if into is None else into.add_(gradient)
         if self.score.euclidean and not self.score.normalized:  # normalising projects this part away
             gradient.addcmul_(own.rows, weights.sum(1, keepdim=True), value=-factor)
@@ -257,5 +272,16 @@ def _divided(cells: Tensor, row_divisors: Any, column_divisors: Any) -> Tensor:
     return cells
 
 
+def folded(weights: Tensor) -> Tensor:
+    """Those of a square tile plus its mirror image's, so that one product serves both sides."""
+    if weights.is_cpu:  # which transposes faster in a copy of its own
+        return weights.T.clone(memory_format=torch.contiguous_format).add_(weights)
+    return weights + weights.T
+
+
 def spans(length: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, length)) for first in range(0, length, step)]
+
+
+def column(values: Tensor, span: slice) -> Tensor:
+    return run_of(values, span).unsqueeze(1)

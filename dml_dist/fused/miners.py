@@ -15,12 +15,14 @@ from .relations import MASKED, Band, Side
 def multi_similarity(pairs: Pairs, epsilon: float) -> Band:
     """The pairs within `epsilon` of the hardest pair of the other side."""
     positive, negative = pairs.reduce(Largest(Side.POSITIVES, -1.0), Largest(Side.NEGATIVES))
+    if pairs.score.euclidean:
+        return Band(pairs.walk, -epsilon - negative.value, positive.value + epsilon)
     return Band(pairs.walk, negative.value + epsilon, -epsilon - positive.value)
 
 
 def pair_margin(pairs: Pairs, pos_margin: float, neg_margin: float) -> Band:
-    signs = pairs.anchors.new_full((pairs.walk.grid.size,), pairs.score.sign, dtype=pairs.dtype)
-    return Band(pairs.walk, signs * pos_margin, signs * neg_margin)
+    ones = pairs.anchors.new_ones(pairs.walk.grid.size, dtype=pairs.dtype)
+    return Band(pairs.walk, ones * pos_margin, ones * neg_margin)
 
 
 @torch.no_grad()
@@ -31,7 +33,7 @@ def batch_hard(pairs: Pairs) -> tuple[Tensor, Tensor, Tensor]:
         best = pairs.anchors.new_full((len(pairs.anchors),), MASKED / 2, dtype=pairs.dtype)
         found[side] = torch.full_like(best, -1, dtype=torch.int64)
         for place, cells in walk.cells(side, None):
-            values, places = Largest(side, gain).logits(cells)[0].max(1)
+            values, places = Largest(side, gain * pairs.score.sign).logits(cells)[0].max(1)
             if place is None:
                 slots = walk.relation.slots(walk.grid).gather(1, places[:, None])[:, 0]
             else:

@@ -1,26 +1,33 @@
 """Differentiable reductions over anchors x references: what a fused loss is written in."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..base.autograd import Number, needs_grad, refuse_double_backward, without_autocast
-from .grid import Grid, Layout, spans
+from ..base.autograd import Number, needs_grad
+from ..base.reading import Reading
+from .grid import Grid, Layout
 from .merging import Peers, merge_across
-from .reductions import Partial, Reduction
-from .relations import Band, Relation
+from .reductions import LogSumExp, Partial, Reduction
+from .relations import Band, Relation, Side
 from .score import Score
+from .tape import Aligned, Reduce, Rows, Tape, value_of
 from .walk import Sweep, Walk
 
+LARGEST_LOGIT = 30  # its exponential, times or over any sum of such, is far from the limits of float32
+
 Count = Tensor | int  # one for each anchor, or the same for all
+Members = Callable[[], Count]  # the cells that took part, which are counted only if that is asked for
 
 
 class Reduced(NamedTuple):
     value: Tensor  # one for each anchor
-    members: Count  # the cells that took part
+    members: Members
     counts: dict[str, Tensor]
 
 
@@ -28,16 +35,16 @@ class Terms(NamedTuple):
     """One sub-loss. For each anchor: the sum of its terms, their number, and the number above zero."""
 
     total: Tensor
-    size: Count
-    nonzero: Tensor | None = None
+    size: Count | Members
+    nonzero: Count | None = None
 
 
 class Outcome(NamedTuple):
     """A fused loss on some anchors, with the pairs that took part."""
 
     terms: dict[str, Terms]
-    positives: Count
-    negatives: Count
+    positives: Members
+    negatives: Members
 
 
 @dataclass
@@ -58,6 +65,7 @@ class Pairs:
     must_list: bool = False  # all of an anchor's positives have to come at once
     peers: Peers | None = None
     shared: int = 0
+    reading: Reading | None = None
 
     def over(self, temperature: Number) -> "Pairs":
         """From now on, every score is divided by `temperature`. Call this before `reduce`."""
@@ -66,27 +74,47 @@ class Pairs:
 
     def reduce(self, *reductions: Reduction) -> list[Reduced]:
         """One walk for all of them."""
+        if self.score.euclidean:
+            reductions = tuple(replace(one, gain=-one.gain) for one in reductions)
         if self.temperature is not None and not self._divides_rows:
             reductions = tuple(replace(one, gain=one.gain / self.temperature) for one in reductions)
         token, tape = self._root
         numbers = [number for one in reductions for number in (one.gain, one.offset)]
-        sweeps = [self._sweep(one, tape) for one in reductions]
+        sweeps = [self._sweep(self._bounded(one), tape) for one in reductions]
         merged = local = self.walk.forward(sweeps)
+        if self.score.unit_refs and any(map(_has_left_bounds, sweeps, local)):  # a user can assign any rows
+            sweeps = [self._sweep(one, tape) for one in reductions]
+            merged = local = self.walk.forward(sweeps)
         directions = [result.sums.pop("direction", None) for result in local]
         if self.peers is not None:
             merged = merge_across(self.peers, self.walk, sweeps, local, self.shared)
         if token is None and not any(map(needs_grad, numbers)):
-            values = [_value(result) for result in merged]
+            values = [value_of(result) for result in merged]
         else:
-            values = _Reduce.apply(self, tape, sweeps, local, merged, directions, token, *numbers)
-        return [
-            Reduced(
-                value,
-                result.counts["members"] if "members" in result.counts else self.walk.members(one.side),
-                result.counts,
+            values = Reduce.apply(
+                (self.peers, self.shared), tape, sweeps, local, merged, directions, token, *numbers
             )
+        return [
+            Reduced(value, partial(self._members, result, one), result.counts)
             for value, result, one in zip(values, merged, reductions, strict=True)
         ]
+
+    def aligned(self, others: Tensor) -> Tensor:
+        """Each anchor's score with its own row of `others`, which are unit rows. For a dot product, where
+        neither they nor the references need a gradient.
+        """
+        (token, tape), anchors = self._root, self.walk.grid.left
+        scores = (anchors.rows * others).sum(1)
+        scores = scores if anchors.after is None else scores.div_(anchors.after[:, 0])
+        return scores if token is None else Aligned.apply(tape, scores, others, token)
+
+    def closest(self) -> Number | None:
+        """Each anchor's score with its own copy, where there is one: the closest cell, though of no pair."""
+        if self.own is None:
+            return None
+        if self.score.euclidean or self.score.normalized:
+            return int(self.score.is_cosine)
+        return self.anchors.to(self.dtype).square().sum(1)
 
     def total(self, values: Tensor, mirror: bool | None = None) -> Tensor:
         """This rank's part of the sum over all the anchors, or over the rows or their `mirror` alone."""
@@ -98,11 +126,12 @@ class Pairs:
             return torch.add(own.sum(), shared.sum(), alpha=share)
         return shared.sum() * share if mirror else own.sum()
 
-    def count(self, counts: Count, mirror: bool = False) -> Count:
+    def count(self, counts: Count | Members, mirror: bool = False) -> Count:
         """This rank's part of a count over the rows, or with `mirror` over the columns."""
         rows = self.anchors.shape[0]
         if self.peers is not None and self.peers.rank and (mirror or self.layout is not Layout.BOTH):
             return 0
+        counts = counts() if callable(counts) else counts
         if isinstance(counts, int):
             return counts * (len(self.refs) if mirror else rows)
         if self.layout is Layout.BOTH:
@@ -118,6 +147,7 @@ class Pairs:
         temperature = _plain(self.temperature) if self._divides_rows else None
         refs = anchors if self.refs is self.anchors else refs
         grid = Grid(anchors, refs, self.score, self.dtype, self.operands, self.layout, self.own, temperature)
+        grid.reading = self.reading
         return self.backend(grid, self.relation, self.must_list)
 
     @property
@@ -126,7 +156,7 @@ class Pairs:
         return not self.score.euclidean and self.band is None
 
     @cached_property
-    def _root(self) -> tuple[Tensor | None, "_Tape"]:
+    def _root(self) -> tuple[Tensor | None, Tape]:
         refs = self.refs if isinstance(self.refs, Tensor) and self.refs is not self.anchors else None
         temperature = self.temperature if self._divides_rows else None
         of_anchors = needs_grad(self.anchors) or needs_grad(temperature)
@@ -137,10 +167,23 @@ class Pairs:
             and self.layout is Layout.ROWS
             and self.refs is not self.anchors
         )
-        tape = _Tape(self.walk.grid, None if one_pass else self.walk, wanted)
-        return _Rows.apply(tape, self.anchors, refs, temperature) if any(wanted) else None, tape
+        tape = Tape(self.walk.grid, None if one_pass else self.walk, wanted)
+        return Rows.apply(tape, self.anchors, refs, temperature) if any(wanted) else None, tape
 
-    def _sweep(self, reduction: Reduction, tape: "_Tape") -> Sweep:
+    def _members(self, result: Partial, reduction: Reduction) -> Count:
+        return result.counts["members"] if "members" in result.counts else self.walk.members(reduction.side)
+
+    def _bounded(self, reduction: Reduction) -> Reduction:
+        """At a mild temperature, a CPU saves two passes over cosines. A GPU would have to be asked for it."""
+        if type(reduction) is not LogSumExp or reduction.side is Side.POSITIVES or self.backend is not Walk:
+            return reduction
+        gain, offset, temperature = _plain(reduction.gain), reduction.offset, self.walk.grid.temperature
+        if not (self.anchors.is_cpu and self.score.is_cosine) or isinstance(offset, Tensor) or offset:
+            return reduction
+        is_mild = abs(float(gain)) <= LARGEST_LOGIT * (1 if temperature is None else abs(float(temperature)))
+        return LogSumExp(reduction.side, reduction.gain, is_bounded=is_mild)
+
+    def _sweep(self, reduction: Reduction, tape: Tape) -> Sweep:
         wanted = {
             "moment": needs_grad(reduction.gain),
             "slope": needs_grad(reduction.offset),
@@ -161,101 +204,6 @@ def _plain(number: Any) -> Any:
     return number.detach() if isinstance(number, Tensor) else number
 
 
-def _value(result: Partial) -> Any:
-    if result.peak is None or "total" not in result.sums:
-        return result.sums.get("total", result.peak)
-    return result.sums["total"].log().add_(result.peak)
-
-
-@dataclass
-class _Tape:
-    """Backward reaches each reduction first, which leaves its factors here, and the rows last.
-
-    So all the reductions of a loss, however they depend on each other, share the products of one walk.
-    """
-
-    grid: Grid
-    walk: Walk | None  # None if forward has found the directions
-    wanted: tuple[bool, bool]
-    factors: dict[int, tuple[Any, Tensor]] = field(default_factory=dict)
-
-
-class _Reduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pairs: Pairs, tape: _Tape, *arguments: Any) -> Any:
-        ctx.tape, (ctx.sweeps, local, merged, ctx.directions, _, *numbers) = tape, arguments
-        ctx.dims = [getattr(number, "ndim", 0) for number in numbers]
-        ctx.sums = [
-            {k: v for k, v in one.sums.items() if k != "total" or one.peak is not None} for one in merged
-        ]
-        ctx.boosts = [None] * len(merged)
-        if pairs.peers is not None:
-            # Each rank counts a share of a shared anchor's term, and is the only one to reach its own cells.
-            for number, (own, whole) in enumerate(zip(local, merged, strict=True)):
-                boost = (
-                    torch.ones_like(whole.sums["total"])
-                    if own.peak is None
-                    else (own.peak - whole.peak).exp_()
-                )
-                boost[len(boost) - pairs.shared :] *= pairs.peers.size
-                ctx.boosts[number] = boost
-        return tuple(map(_value, merged))
-
-    @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> Any:
-        refuse_double_backward()
-        gradients: list[Tensor | None] = []
-        for number, (sweep, sums, upstream) in enumerate(zip(ctx.sweeps, ctx.sums, upstreams, strict=True)):
-            upstream = upstream / sums["total"] if "total" in sums else upstream
-            for name, dims in zip(("moment", "slope"), ctx.dims[2 * number :], strict=False):
-                each = upstream * sums[name] if name in sums else None
-                gradients.append(each if each is None or dims else each.sum())
-            gain, boost = sweep.reduction.gain, ctx.boosts[number]
-            factors = upstream * gain if isinstance(gain, Tensor) or gain != 1 else upstream
-            source = ctx.directions[number] if ctx.tape.walk is None else sweep
-            if source is not None:
-                ctx.tape.factors[id(sweep)] = source, factors if boost is None else factors * boost
-        return *[None] * 7, *gradients
-
-
-class _Rows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tape: _Tape, anchors: Tensor, refs: Tensor | None, temperature: Any) -> Tensor:
-        ctx.tape = tape
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(anchors, None if tape.walk is None else refs)  # so that changes are noticed
-        return anchors.new_empty(())
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> Any:
-        tape, (anchors, refs) = ctx.tape, ctx.saved_tensors
-        grid, factors = tape.grid, list(tape.factors.values())
-        tape.factors.clear()
-        with without_autocast(grid.device):
-            if tape.walk is not None:
-                to_anchors, to_refs = tape.walk.backward(factors, tape.wanted)
-            else:
-                to_anchors, to_refs = _along_directions(grid, factors), None
-            moment, found = None, [to_anchors, to_refs]
-            given = [anchors, anchors if refs is None else refs]
-            to_anchors, to_refs = (
-                each if each is None or each.dtype == rows.dtype else torch.empty_like(each, dtype=rows.dtype)
-                for each, rows in zip(found, given, strict=True)
-            )
-            if to_anchors is not None:
-                moment = grid.finish(found[0], grid.left, to_anchors, ctx.needs_input_grad[3])
-            for columns in () if to_refs is None else spans(grid.shape[1], grid.width):
-                whole = grid.width >= grid.shape[1]
-                part, out = (each if whole else each[columns] for each in (found[1], to_refs))
-                grid.finish(part, grid.right(columns), part if to_refs is found[1] else out)
-        if moment is not None:  # scores are homogeneous in the anchors, and in one over the temperature
-            moment = moment / grid.temperature * (-0.5 if grid.refs is grid.anchors else -1)
-        return None, to_anchors, to_refs, moment
-
-
-def _along_directions(grid: Grid, factors: list[tuple[Tensor, Tensor]]) -> Tensor:
-    total = None
-    for direction, factor in factors:
-        factor = factor[:, None] if grid.left.after is None else factor[:, None] / grid.left.after
-        total = direction * factor if total is None else total.addcmul_(direction, factor)
-    return torch.zeros_like(grid.anchors, dtype=grid.dtype) if total is None else total
+def _has_left_bounds(sweep: Sweep, result: Partial) -> bool:
+    is_bounded = isinstance(sweep.reduction, LogSumExp) and sweep.reduction.is_bounded
+    return is_bounded and not result.sums["total"].sum().item() < math.exp(2 * LARGEST_LOGIT)

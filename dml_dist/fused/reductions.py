@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.functional import softplus as torch_softplus
 
 from ..base.autograd import Number
+from . import large_tiles
+from .grid import column
 from .relations import MASKED, Cells, Side
 
-# From so many cells on, a GPU gains by fewer passes more than it loses by more kernels.
-BOUND_BY_MEMORY = 2**22
+LOG2_E = math.log2(math.e)  # on a CPU, exp2 is twice as fast as exp, and up to ten times where it underflows
 
 
 @dataclass
@@ -68,6 +69,10 @@ class Reduction:
         }
         return Partial(sums, peak, counts)
 
+    def completed(self, result: Partial) -> Partial:
+        """From the result over the last of a rank's tiles."""
+        return result
+
     def logits(self, cells: Cells, masked: bool = True) -> tuple[Tensor, Tensor | None]:
         """The logits; and the same again if they may be overwritten, as an `out` argument."""
         logits, spare, gain = cells.scores, cells.scores if cells.is_spare else None, self.gain
@@ -77,6 +82,8 @@ class Reduction:
             logits = spare = torch.add(
                 offset, logits, alpha=gain, out=torch.empty_like(logits) if spare is None else spare
             )
+        elif not isinstance(gain, Tensor) and gain != 1 and offset and spare is None:
+            logits = spare = torch.rsub(logits, offset, alpha=-gain)
         else:
             if isinstance(gain, Tensor) or gain != 1:
                 logits = spare = torch.mul(logits, gain, out=spare)
@@ -92,11 +99,25 @@ class Reduction:
 class LogSumExp(Reduction):
     """log sum exp z. Over no cells it is about MASKED: finite, so that a loss's gradient is 0 and not NaN."""
 
+    is_bounded: bool = False  # whether exp z can neither overflow nor vanish, so that no peak is taken out
+
     def start(self, zeros: Tensor) -> Partial:
         return Partial({"total": zeros + 1}, zeros + MASKED)
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        return _exponentials(*self.logits(cells))
+        logits, spare = self.logits(cells)
+        if not self.is_bounded:
+            return _exponentials(logits, spare)
+        slopes = torch.mul(logits, LOG2_E, out=spare).exp2_()
+        return Partial({"total": slopes.sum(1)}), slopes
+
+    def completed(self, result: Partial) -> Partial:
+        if result.peak is None:
+            total = result.sums["total"]
+            is_empty = torch.eq(total, 0, out=torch.empty_like(total))
+            total += is_empty
+            result.peak = is_empty.mul_(MASKED)
+        return result
 
 
 @dataclass
@@ -141,10 +162,26 @@ class Hinge(Reduction):
         return Partial({"total": zeros}, counts={"active": zeros})
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
+        if large_tiles.is_bound_by_memory(cells.scores) and not isinstance(self.gain, Tensor) and self.gain:
+            return self._by_mask(cells, self.gain)
         logits, spare = self.logits(cells)
         terms = torch.clamp(logits, min=0, out=spare)
         total, slopes = terms.sum(1), terms.sign_()
         return Partial({"total": total}, counts={"active": slopes.sum(1)}), slopes
+
+    def _by_mask(self, cells: Cells, gain: float) -> tuple[Partial, Tensor]:
+        """No logit is written: the total is linear in the active cells' scores."""
+        offset: Any = self.offset
+        offset = offset[cells.anchors] if getattr(offset, "ndim", 0) else offset
+        edge = offset[:, None] / -gain if getattr(offset, "ndim", 0) else offset / -gain
+        active = cells.scores > edge if gain > 0 else cells.scores < edge
+        active = active if cells.dropped is None else active.view(torch.uint8) > cells.dropped
+        count, summed = large_tiles.summable(active).sum(1), (cells.scores * active).sum(1)
+        summed = summed if gain == 1 else summed.mul_(gain)
+        total = (
+            summed.addcmul_(count, offset) if isinstance(offset, Tensor) else summed.add_(count, alpha=offset)
+        )
+        return Partial({"total": total}, counts={"active": count}), active
 
 
 @dataclass
@@ -156,8 +193,9 @@ class Softplus(Reduction):
 
     def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
         logits, spare = self.logits(cells)
-        if logits.is_cpu and logits.amax() < min(80, self.cap - 40):  # one quick exponential serves both
-            odds = torch.mul(logits, math.log2(math.e), out=spare).exp2_()
+        is_costly = logits.is_cpu and (logits.numel() > 2**12 or self.cap < math.inf)
+        if is_costly and logits.amax().item() < min(80, self.cap - 40):  # one quick exponential serves both
+            odds = torch.mul(logits, LOG2_E, out=spare).exp2_()
             terms, slopes = odds.log1p(), odds.div_(odds + 1)
         elif self.cap == math.inf:
             terms, slopes = softplus(logits), logits.sigmoid()
@@ -188,20 +226,17 @@ def row_sums(cells: Tensor) -> Tensor:
     return cells[:, 0] if cells.shape[1] == 1 else cells.sum(1)
 
 
-def column(values: Tensor, anchors: slice) -> Tensor:
-    return (values if anchors.stop - anchors.start == values.shape[0] else values[anchors]).unsqueeze(1)
-
-
 def per_anchor(values: Tensor, like: Tensor) -> Tensor:
     return values if like.ndim == values.ndim else values[..., None]
 
 
 def _exponentials(logits: Tensor, spare: Tensor | None) -> tuple[Partial, Tensor]:
-    peak = logits.amax(1)
-    if not logits.is_cpu and logits.numel() >= BOUND_BY_MEMORY:
+    if large_tiles.is_bound_by_memory(logits):
         slopes = logits.softmax(1) if logits.is_contiguous() else logits.T.softmax(0).T
-        return Partial({"total": torch.ones_like(peak)}, peak.sub_(slopes.amax(1).log_())), slopes
+        largest, places = slopes.max(1, keepdim=True)
+        peak = logits.gather(1, places).sub_(largest.log_())[:, 0]
+        return Partial({"total": torch.ones_like(peak)}, peak), slopes
+    peak = logits.amax(1)
     slopes = torch.sub(logits, peak[:, None], out=spare)
-    # On a CPU, exp2 is twice as fast as exp, and up to ten times as fast where it underflows.
-    slopes = slopes.mul_(math.log2(math.e)).exp2_() if slopes.is_cpu else slopes.exp_()
+    slopes = slopes.mul_(LOG2_E).exp2_() if slopes.is_cpu else slopes.exp_()
     return Partial({"total": slopes.sum(1)}, peak), slopes

@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..base.checks import comparable
-from .grid import Grid, Layout
+from ..base.cuts import run_of
+from .grid import Grid, Layout, column
+from .large_tiles import summable
+from .score import Places
 
 # Masks are numbers, added or multiplied in: on a CPU that is many times faster than masked_fill.
 MASKED = -1e30
@@ -28,6 +31,7 @@ class Cells(NamedTuple):
     scores: Tensor
     dropped: Tensor | None = None  # 1 where a cell does not count. A negative may be MASKED instead
     is_spare: bool = False  # whether the scores may be overwritten
+    zeros: Places | None = None  # if it is known which cells may be at distance 0
 
 
 class Split(NamedTuple):
@@ -37,6 +41,7 @@ class Split(NamedTuple):
     not_negative: Tensor | None = None
     not_positive: Tensor | None = None
     listed: Tensor | None = None
+    zeros: Places = ()  # the cells that may be at distance 0
 
 
 class Relation:
@@ -78,7 +83,7 @@ class Partners(Relation):
     def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
         diagonal = scores.diagonal(self.first + rows.start - columns.start)
         listed = diagonal.clone()
-        diagonal.fill_(MASKED)
+        diagonal.fill_(MASKED * grid.score.sign)
         return Split(scores, listed=listed)
 
     def members(self, grid: Grid, side: Side) -> int:
@@ -112,6 +117,7 @@ class Labels(Relation):
     def __init__(self, labels: Tensor, ref_labels: Tensor) -> None:
         self.labels, self.ref_labels = comparable(labels, ref_labels)
         self._matches: Tensor | None = None
+        self._same: Tensor | None = None  # the mask of the only tile
 
     def arranged(self, grid: Grid, must_list: bool = False) -> Relation:
         # Listing asks for the size of the largest class, which would make a GPU wait.
@@ -120,7 +126,7 @@ class Labels(Relation):
         if not must_list and (not grid.anchors.is_cpu or 0 in grid.shape):
             return self
         runs = [class_runs(*pair) for pair in self._directions(grid)]
-        self._matches = torch.cat([count for _, _, count in runs])
+        self._matches = _joined([count for _, _, count in runs])
         longest = max(1, int(self._matches.max()))
         fits = is_sparse(longest, grid) and longest * grid.size <= grid.sizes.cells
         if fits or must_list:
@@ -132,23 +138,31 @@ class Labels(Relation):
         return self
 
     def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
-        labels, ref_labels = self.labels[rows, None], self.ref_labels[columns]
+        labels, ref_labels = column(self.labels, rows), run_of(self.ref_labels, columns)
         if scores.is_cpu:  # which compares many times faster into the labels' own dtype
-            equal = torch.eq(labels, ref_labels, out=grid.scratch("equal", scores.shape, labels.dtype))
-            same = grid.scratch("same", scores.shape, scores.dtype).copy_(equal)
-            others = torch.eq(same, 0, out=grid.scratch("others", scores.shape, scores.dtype))
+
+            def mask(name: str, dtype: torch.dtype = scores.dtype) -> Tensor:
+                spare = grid.scratch(name, scores.shape, dtype)
+                return torch.empty_like(scores, dtype=dtype) if spare is None else spare
+
+            same = mask("same").copy_(torch.eq(labels, ref_labels, out=mask("equal", labels.dtype)))
+            others = torch.eq(same, 0, out=mask("others"))
         else:  # which reads a mask of bytes faster
-            same = (labels == ref_labels).view(torch.uint8)
-            others = 1 - same
+            same, others = (
+                (labels == ref_labels).view(torch.uint8),
+                (labels != ref_labels).view(torch.uint8),
+            )
         if len(grid.tiles) == 1 and grid.layout is not Layout.BOTH:
-            self._matches = same.sum(1)
+            self._same = same
         grid.add_to_own(others, rows, columns, 1)
         return Split(scores, same, others)
 
     def matches(self, grid: Grid) -> Tensor:
         """For each anchor, the references with its label."""
-        if self._matches is None:
-            self._matches = torch.cat([class_runs(*pair)[2] for pair in self._directions(grid)])
+        if self._matches is None and self._same is not None:
+            self._matches = summable(self._same).sum(1)
+        elif self._matches is None:
+            self._matches = _joined([class_runs(*pair)[2] for pair in self._directions(grid)])
         return self._matches
 
     def members(self, grid: Grid, side: Side) -> Tensor:
@@ -173,7 +187,7 @@ class Listed(Relation):
 
     def __init__(self, source: Labels, grid: Grid, runs: list[Any], longest: int) -> None:
         self.source, steps = source, torch.arange(longest, device=grid.device)
-        self._slots = torch.cat(
+        self._slots = _joined(
             [pad(order, (0, longest)).take(first[:, None] + steps) for order, first, _ in runs]
         )
         present = steps < source.matches(grid)[:, None]
@@ -203,7 +217,7 @@ class Listed(Relation):
     def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
         cells, _ = self._of_tile(grid, rows, columns)
         listed = scores.view(-1).index_select(0, cells)
-        scores.view(-1).index_fill_(0, cells, MASKED)
+        scores.view(-1).index_fill_(0, cells, MASKED * grid.score.sign)
         return Split(scores, listed=listed)
 
     def members(self, grid: Grid, side: Side) -> Tensor:
@@ -223,6 +237,10 @@ class Listed(Relation):
 
     def _of_tile(self, grid: Grid, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
         return self.by_tile[columns.start // grid.width * len(grid.row_spans) + rows.start // grid.height]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def is_sparse(positives: int, grid: Grid) -> bool:
@@ -245,7 +263,10 @@ def class_runs(labels: Tensor, ref_labels: Tensor) -> tuple[Tensor, Tensor, Tens
 
 @dataclass
 class Band:
-    """A miner's choice: of each anchor's cells, those on the hard side of its limits, by `judge`'s scores."""
+    """A miner's choice: of each anchor's cells, those on the hard side of its limits, as `judge` sees them.
+
+    The limits are in the units of its tiles, so for a distance, "below" is farther.
+    """
 
     judge: Any  # a Walk over the same rows, maybe under another score
     positives_below: Tensor | None = None
@@ -253,8 +274,13 @@ class Band:
     negatives_up_to: Tensor | None = None
 
     def narrowed(self, side: Side, cells: Cells, judged: Tensor) -> Cells:
-        tests = [(torch.le, self.negatives_above), (torch.gt, self.negatives_up_to)]
-        for fails, limits in [(torch.ge, self.positives_below)] if side is Side.POSITIVES else tests:
+        le, gt, ge = (
+            (torch.ge, torch.lt, torch.le)
+            if self.judge.grid.score.euclidean
+            else (torch.le, torch.gt, torch.ge)
+        )
+        tests = [(le, self.negatives_above), (gt, self.negatives_up_to)]
+        for fails, limits in [(ge, self.positives_below)] if side is Side.POSITIVES else tests:
             if limits is not None:
                 outside = fails(judged, limits[cells.anchors, None], out=torch.empty_like(judged))
                 cells = cells._replace(

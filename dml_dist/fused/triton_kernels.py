@@ -112,25 +112,25 @@ def _cells(
     POWER: tl.constexpr,
     POSITIVES: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's closeness, and which of its cells count. `a` and `r` are row numbers that broadcast to it."""
+    """A tile's cells, and which of them count. `a` and `r` are row numbers that broadcast to it."""
     anchor_scales, ref_scales, anchor_squares, ref_squares = metric
     anchor_classes, ref_classes, own = labels
-    closeness = products
+    cells = products
     if anchor_scales is not None:
-        closeness *= tl.load(anchor_scales + a, a_valid, 1.0)
+        cells *= tl.load(anchor_scales + a, a_valid, 1.0)
     if ref_scales is not None:
-        closeness *= tl.load(ref_scales + r, r_valid, 1.0)
+        cells *= tl.load(ref_scales + r, r_valid, 1.0)
     if POWER != 0:
         squares = tl.load(anchor_squares + a, a_valid, 0.0) + tl.load(ref_squares + r, r_valid, 0.0)
-        squared = tl.maximum(squares - 2 * closeness, 0.0)
-        closeness = -squared if POWER == 2 else -tl.sqrt_rn(squared)
+        squared = tl.maximum(squares - 2 * cells, 0.0)
+        cells = squared if POWER == 2 else tl.sqrt_rn(squared)
     counted = a_valid & r_valid
     if anchor_classes is not None:
         same = tl.load(anchor_classes + a, a_valid, 0) == tl.load(ref_classes + r, r_valid, 0)
         counted &= same if POSITIVES else ~same
         if own is not None:
             counted &= tl.load(own + a, a_valid, 0) != r
-    return closeness, counted
+    return cells, counted
 
 
 @triton.jit
@@ -175,7 +175,7 @@ def _pull(
     gradient: tl.tensor,
     inward: tl.tensor,
     weights: tl.tensor,
-    closeness: tl.tensor,
+    cells: tl.tensor,
     others: tl.tensor,
     scales: tl.tensor,
     POWER: tl.constexpr,
@@ -184,9 +184,9 @@ def _pull(
 ) -> tl.tuple:
     """Add weights x others to `gradient`. A distance also pulls a row towards 0, by `inward` times itself."""
     if POWER == 1:
-        weights = tl.where(closeness < 0, weights, 0.0) / tl.where(closeness < 0, -closeness, 1.0)
+        weights = tl.where(cells > 0, -weights, 0.0) / tl.where(cells > 0, cells, 1.0)
     elif POWER == 2:
-        weights *= 2
+        weights *= -2
     if scales is not None:
         weights *= scales
     if DTYPE == tl.float16:  # its narrow range would flush small weights to zero
@@ -258,7 +258,7 @@ def sweep_forward(
             products = _dot(held, tl.trans(others), None, PRECISION)
         else:
             products = _wide_products(anchors, a, a_valid, refs, r, r_valid, WIDTH, DTYPE, PRECISION)
-        closeness, counted = _cells(
+        cells, counted = _cells(
             products,
             a[:, None],
             a_valid[:, None],
@@ -269,7 +269,7 @@ def sweep_forward(
             POWER,
             POSITIVES,
         )
-        terms, slopes = _terms(closeness * scale + offset, counted, logit[2], logit[3], KIND)
+        terms, slopes = _terms(cells * scale + offset, counted, logit[2], logit[3], KIND)
         if KIND <= CIRCLE:
             new_peak = tl.maximum(peak, tl.max(terms, 1))
             decay = tl.exp(peak - new_peak)
@@ -285,12 +285,10 @@ def sweep_forward(
         if SLOPE:
             slope += tl.sum(slopes, 1)
         if MOMENT:
-            moment += tl.sum(slopes * closeness, 1)
+            moment += tl.sum(slopes * cells, 1)
         if direction is not None:
             scales = None if metric[1] is None else tl.load(metric[1] + r, r_valid, 1.0)[None, :]
-            gradient, inward = _pull(
-                gradient, inward, slopes, closeness, others, scales, POWER, DTYPE, PRECISION
-            )
+            gradient, inward = _pull(gradient, inward, slopes, cells, others, scales, POWER, DTYPE, PRECISION)
 
     out = tl.program_id(1).to(tl.int64) * anchor_count + a
     plane = tl.num_programs(1).to(tl.int64) * anchor_count
@@ -349,14 +347,14 @@ def sweep_gradient(
             a, a_valid, r, r_valid = x_rows[:, None], x_valid[:, None], y_rows[None, :], y_valid[None, :]
         else:
             a, a_valid, r, r_valid = y_rows[None, :], y_valid[None, :], x_rows[:, None], x_valid[:, None]
-        closeness, counted = _cells(products, a, a_valid, r, r_valid, metric, labels, POWER, POSITIVES)
-        logits = closeness * scale + tl.load(logit[1] + a, a_valid, 0.0)
+        cells, counted = _cells(products, a, a_valid, r, r_valid, metric, labels, POWER, POSITIVES)
+        logits = cells * scale + tl.load(logit[1] + a, a_valid, 0.0)
         terms, slopes = _terms(logits, counted, logit[2], logit[3], KIND)
         if KIND <= CIRCLE:
             slopes *= tl.exp(terms - tl.load(upstream[0] + a, a_valid, 0.0))
         slopes *= tl.load(upstream[1] + a, a_valid, 0.0)
         scales = None if metric[Y] is None else tl.load(metric[Y] + y_rows, y_valid, 1.0)[None, :]
-        gradient, inward = _pull(gradient, inward, slopes, closeness, others, scales, POWER, DTYPE, PRECISION)
+        gradient, inward = _pull(gradient, inward, slopes, cells, others, scales, POWER, DTYPE, PRECISION)
 
     if POWER != 0:
         gradient -= _inward_pull(inward, held, metric[X], x_rows, x_valid)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .grid import Grid, Layout, Operand, spans
-from .reductions import Partial, Reduction, column, row_sums
+from .grid import Grid, Layout, Operand, column, folded, spans
+from .reductions import Partial, Reduction, row_sums
 from .relations import Band, Cells, Relation, Side, Split, is_sparse
 
 Place = tuple[slice, slice] | None  # a tile's rows and columns, or None for the listed positives
@@ -56,7 +56,10 @@ class Walk:
         keeps = cells * len(in_tiles) <= grid.sizes.kept and any(
             "backward" in each.wanted for each in in_tiles
         )
-        last = in_tiles[-1] if in_tiles and len(grid.tiles) > 1 else None  # a single tile is kept
+        last = in_tiles[-1] if in_tiles else None
+        # A single tile is kept while a miner looks at it, or its positives may be asked for.
+        if len(grid.tiles) == 1 and not (last and last.wanted and self.relation.lists_positives):
+            last = None
         for place, split in self._walk(bool(in_tiles), passing=not keeps):
             for sweep, partials in zip(sweeps, found, strict=True):
                 for partial, slopes in self.reduced(sweep, place, split, is_last=sweep is last):
@@ -65,6 +68,7 @@ class Walk:
                     elif "backward" in sweep.wanted and (keeps or place is None):
                         sweep.kept.setdefault(_key(place), []).append(slopes)
                     self.add(sweep, partials, slopes.anchors, partial)
+        self._only_tile = self._only_tile if last is None else None
         return [self.joined(sweep, partials) for sweep, partials in zip(sweeps, found, strict=True)]
 
     def backward(self, sweeps: Sequence[tuple[Sweep, Tensor]], wanted: Sequence[bool]) -> list[Any]:
@@ -87,17 +91,12 @@ class Walk:
                 weights = anchors.rows.new_zeros(len(anchors.rows), len(refs.rows), dtype=grid.dtype)
             if listed is not None:
                 self.relation.add_listed(grid, rows, columns, weights, listed)
-            folded = same and rows == columns
-            if folded:  # one product instead of two. A CPU transposes faster in a copy of its own
-                weights = (
-                    weights.T.clone(memory_format=torch.contiguous_format).add_(weights)
-                    if weights.is_cpu
-                    else weights + weights.T
-                )
+            is_folded = same and rows == columns
+            weights = folded(weights) if is_folded else weights
             weights, unit = grid.weighed(weights, anchors.after, refs.after)
             if wanted[0]:
                 gradients[0] = self._pulled(gradients[0], rows, weights, unit, anchors, refs)
-            if wanted[1] and not folded:
+            if wanted[1] and not is_folded:
                 side = 0 if same else 1
                 gradients[side] = self._pulled(gradients[side], columns, weights.T, unit, refs, anchors)
         return gradients
@@ -110,7 +109,9 @@ class Walk:
     def split(self, rows: slice, columns: slice, passing: bool = True) -> Split:
         if self._only_tile is not None:
             return self._only_tile
-        split = self.relation.split(self.grid, rows, columns, self.grid.scores(rows, columns, passing))
+        scores, zeros = self.grid.scores(rows, columns, passing)
+        split = self.relation.split(self.grid, rows, columns, scores)
+        split = split._replace(zeros=zeros) if zeros else split
         self._only_tile = split if len(self.grid.tiles) == 1 else None
         return split
 
@@ -163,10 +164,12 @@ class Walk:
         if side is Side.POSITIVES and dropped is None:
             return
         judged = split.scores if judge is self else judge.split(*place).scores
-        cells = Cells(place[0], split.scores, dropped)
+        cells = Cells(place[0], split.scores, dropped, False, split.zeros)
         yield cells if band is None else band.narrowed(side, cells, judged), False
         if (mirror := self.grid.mirror(*place)) is not None:
-            cells = Cells(mirror, split.scores.T, None if dropped is None else dropped.T)
+            cells = Cells(
+                mirror, split.scores.T, None if dropped is None else dropped.T, False, split.zeros[::-1]
+            )
             yield cells if band is None else band.narrowed(side, cells, judged.T), True
 
     def reduced(
@@ -182,11 +185,13 @@ class Walk:
                 partial.counts["members"] = cells.scores.shape[1] - cells.dropped.sum(1)
             if "slope" in sweep.wanted:
                 is_kept_apart = place is None and not self.grid.score.euclidean  # or it is overwritten
-                partial.sums["slope"] = row_sums(slopes) if is_kept_apart else slopes.sum(1)
+                partial.sums["slope"] = (
+                    row_sums(slopes) if is_kept_apart else slopes.sum(1, dtype=self.grid.dtype)
+                )
             if "moment" in sweep.wanted:
-                partial.sums["moment"] = torch.linalg.vecdot(slopes, cells.scores)
+                partial.sums["moment"] = (slopes * cells.scores).sum(1)
             if "direction" in sweep.wanted or "backward" in sweep.wanted:
-                slopes = self.grid.score.product_weights(slopes, cells.scores)
+                slopes = self.grid.score.product_weights(slopes, cells.scores, cells.zeros)
             yield partial, Slopes(cells.anchors, slopes, partial.peak, mirrored)
 
     def add(self, sweep: Sweep, partials: dict[int, Partial], anchors: slice, partial: Partial) -> None:
@@ -210,7 +215,7 @@ class Walk:
                 {name: torch.cat([part.counts[name] for part in parts]) for name in first.counts},
             )
         sweep.peak = first.peak if len(grid.tiles) > 1 else None
-        return first
+        return sweep.reduction.completed(first)
 
     def _direction(self, sweep: Sweep, place: Place, slopes: Slopes) -> Tensor:
         """Not yet over the anchors' own divisors."""

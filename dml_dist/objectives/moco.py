@@ -3,14 +3,13 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..base.autograd import Number
 from ..fused.pairs import as_number
 from ..fused.reductions import LogSumExp, softplus
 from ..fused.relations import Relation, Side
-from ..fused.score import SMALLEST_NORM, Score
+from ..fused.score import Score
 from .objective import Batch, Objective, Placement, Route, Tally
 
 TO_UNIT_ROWS = Score(normalized=True, unit_refs=True)
@@ -36,9 +35,7 @@ class MoCo(Objective):
         if self.sharded:
             pairs.peers, pairs.shared = batch.peers, len(queries)
         (negatives,) = pairs.over(temperature).reduce(LogSumExp(Side.NEGATIVES))
-        wide = queries.to(batch.dtype)
-        lengths = torch.linalg.vector_norm(wide, dim=1).clamp(min=SMALLEST_NORM)
-        terms = softplus(negatives.value - (wide * batch.own["keys"]).sum(1) / (lengths * temperature))
+        terms = softplus(negatives.value - pairs.aligned(batch.own["keys"]))
         return Tally({"loss": pairs.total(terms)}, local=sum(batch.counts["queries"]))
 
     def finish(self, tally: Tally) -> Number:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..base.autograd import Number
 from ..base.checks import Indices
+from ..base.reading import Reading
 from ..errors import InputError, UnsupportedError
 from ..fused.backends import RowType, backend_named, why_triton_cannot_run
 from ..fused.merging import Peers
@@ -33,13 +34,18 @@ class Placement(Enum):
 class Route(NamedTuple):
     """How an objective is evaluated. `repr`, the warnings, the header and the run all read this."""
 
-    method: str  # "blockwise", "triton", "by anchor", "by row" or "whole"
+    method: str  # "blockwise", "triton", "listed", "by anchor", "by row" or "whole"
     placement: Placement
     warning: str | None = None  # why every rank does work that it was asked to share
 
     @property
     def fused(self) -> bool:
         return self.method in ("blockwise", "triton")
+
+    @property
+    def takes_any_rows(self) -> bool:
+        """Whether it casts them itself, and is safe on NaN, where pml's code may index out of range."""
+        return self.fused or self.method == "listed"
 
 
 @dataclass
@@ -57,6 +63,7 @@ class Batch:
     all_indices: Indices | None = None
     queue: Contents | None = None
     peers: Peers | None = None
+    reading: Reading | None = None  # what the pipeline has yet to read from the device
 
     def whole(self) -> "Batch":
         """As one process would see it."""
@@ -91,6 +98,7 @@ class Objective:
     enqueues_first = False  # whether it is compared with a queue that already holds its `entries`
     advice: str | None = None  # a likely mistake, which the user is warned of once
     spreads_nan = False  # whether any non-finite row makes its sums non-finite, which saves a check
+    reaches_all = False  # whether its sums reach all that it learns, and all the rows, if they reach any
     waits_for_nothing = True  # whether it reads nothing from a GPU
 
     def temperatures(self) -> list[Tensor]:
@@ -121,8 +129,9 @@ class Objective:
         operands = batch.operands
         if batch.queue is not None and refs is batch.queue.rows:
             operands = torch.promote_types(operands, batch.queue.dtype)
+        walk = backend_named(self.route.method)
         return Pairs(
-            anchors, refs, score, relation, batch.dtype, operands, backend_named(self.route.method), **rest
+            anchors, refs, score, relation, batch.dtype, operands, walk, reading=batch.reading, **rest
         )
 
 

@@ -61,7 +61,7 @@ def place(channel: Channel, inputs: Inputs, terms: Sequence[Term], sizes: Sizes)
         own |= {name: reconciled(channel, name, tag, sizes.traits[name]) for name, tag in inputs.tags.items()}
         gathered, all_indices = _gather(channel, own, own_indices, terms, sizes)
         batch.all = {name: rows.to(dtype) if name in inputs.rows else rows for name, rows in gathered.items()}
-    if channel.size > 1 or not all(o.route.fused for o in objectives):
+    if channel.size > 1 or not all(o.route.takes_any_rows for o in objectives):
         own |= {name: rows.to(dtype) for name, rows in inputs.rows.items()}
         own |= {name: requiring_grad(own[name]) for name in trained}
     tied = [own[name] for name in trained] + [each for each in weights if needs_grad(each)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..base.autograd import needs_grad
 from ..base.checks import check_temperature
+from ..base.reading import Reading
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
 from ..comm.sums import add_up, described, stacked
@@ -41,30 +42,39 @@ def evaluate(
     There is none where every rank computes the same and writes nothing. Whether the `rows` are finite stays
     on a GPU, unless a queue or pml's code must be kept from them.
     """
-    looks_first = any(term.queue is not None or not term.objective.route.fused for term in terms)
-    finite = not looks_first or math.isfinite(_probe(terms, rows).tolist())
+    is_safe = all(term.objective.route.takes_any_rows for term in terms)
+    must_know = not is_safe or any(term.queue is not None for term in terms)
+    probe = Reading(partial(_probe, terms, rows)) if must_know else None
+    if probe is not None and is_safe and not all(term.objective.waits_for_nothing for term in terms):
+        batches = [replace(batch, reading=probe) for batch in batches]  # one wait serves both
+    elif probe is not None:
+        probe.value()  # now, while the device has the least to catch up on
+
+    def is_finite() -> bool:
+        return probe is None or math.isfinite(probe.value())
+
     split = [channel.size > 1 and term.objective.route.placement is not Placement.ALL for term in terms]
     may_fail = any(term.queue is not None and not term.objective.always_writes for term in terms)
     if channel.size == 1 or not (may_fail or any(split)):
         channel.is_halfway = False
-        if not finite:
-            return _totals(terms, [], math.nan)
-        tallies = [t.objective.tally(b, values) for t, b, values in zip(terms, batches, learned, strict=True)]
-        return _totals(terms, tallies, None if looks_first else _probe(terms, rows, tallies))
+        work = zip(terms, batches, learned, strict=True) if is_safe or is_finite() else ()
+        tallies = [term.objective.tally(batch, values) for term, batch, values in work]
+        if probe is None:
+            return _totals(terms, tallies, _probe(terms, rows, tallies))
+        return _totals(terms, tallies, probe.value())
 
     peers, tallies = Peers(channel.rank, channel.size, partial(stacked, channel, STAGE)), []
     with agreement(channel, STAGE) as header:
-        if not finite:
-            check_temperatures(terms)
         for (objective, *_), batch, values, own in zip(terms, batches, learned, split, strict=True):
-            # pml's code may index out of range on NaN. A fused loss is safe, and its peers may count on it.
-            if finite or objective.route.fused:
+            if objective.route.takes_any_rows or is_finite():  # a fused loss's peers count on it
                 tallies.append(objective.tally(replace(batch, peers=peers) if own else batch, values))
+        if not (finite := is_finite()):
+            check_temperatures(terms)
         shared = [tally for tally, own in zip(tallies, split, strict=False) if own and finite]
         numbers = [
             number for tally in shared for part in (tally.sums, tally.counts) for number in part.values()
         ]
-        numbers += [] if looks_first else [_probe(terms, rows, tallies)]
+        numbers += [_probe(terms, rows, tallies)] if probe is None else []
         header.numbers = not finite, *described(numbers)
     if any(row[0] for row in header.by_rank):
         return Totals(None)
@@ -93,8 +103,10 @@ def finish(terms: Sequence[Term], totals: Totals, placed: Placed, alone: bool) -
     value = reduce(
         add, (v if isinstance(w, int) and w == 1 else v * w for v, w in zip(values, weights, strict=True))
     )
-    # A fused route reaches all its inputs, and a single rank keeps nobody waiting.
-    reaches_all = all(term.objective.route.fused for term in terms) and alone
+    # A single rank keeps nobody waiting. A fused route also passes a probe's NaN on to all its inputs.
+    reaches_all = alone and all(
+        term.objective.route.fused or (term.objective.reaches_all and totals.probe is None) for term in terms
+    )
     tied = ([] if reaches_all else placed.tied) if needs_grad(value) else placed.tied + placed.shards
     value = value if isinstance(value, Tensor) else scalar(value)
     return _Tied.apply(value, totals.probe, *tied) if tied or totals.probe is not None else value

@@ -14,7 +14,7 @@ from ..errors import InputError
 def survey(indices: Indices, rows: int, alone: bool) -> list[int]:
     """The largest anchor and reference, then each group's tuples of this rank's anchors. One device read."""
     parts = [(place > 0, part) for group in groups(indices) for place, part in enumerate(group) if len(part)]
-    found = [bound for _, part in parts for bound in (part.amin(), part.amax())]
+    found = [bound for _, part in parts for bound in part.aminmax()]
     if not alone:
         found += [(anchors < rows).sum() for anchors, *_ in groups(indices)]
     numbers = torch.stack(found).tolist() if found else []

@@ -13,6 +13,12 @@ from ..errors import InputError, InputTypeError
 from ..fused.score import SMALLEST_NORM
 
 
+def of_anchors(terms: Tensor) -> dict[str, Any]:
+    """What `compute_loss` returns for one term of each anchor."""
+    rows = torch.arange(terms.shape[0], device=terms.device)
+    return {"loss": {"losses": terms, "indices": rows, "reduction_type": "element"}}
+
+
 class AnchorFunction(losses.BaseMetricLossFunction):
     splits_by_anchor = True
 
@@ -53,8 +59,7 @@ class AnchorFunction(losses.BaseMetricLossFunction):
                 f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else f"a {type(terms).__name__}"
             )
             raise InputError(f"an AnchorLoss's function must return one value for each anchor, not {found}")
-        rows = torch.arange(len(anchors), device=anchors.device)
-        return {"loss": {"losses": terms, "indices": rows, "reduction_type": "element"}}
+        return of_anchors(terms)
 
     def _scores(self, anchors: Tensor, refs: Tensor) -> Tensor:
         distance = self.distance

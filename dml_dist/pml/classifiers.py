@@ -16,6 +16,7 @@ from ..fused.score import COSINE
 from ..objectives.objective import Batch, Tally
 from ..pipeline.class_shard import cut_of
 from . import reducing
+from .anchor_function import of_anchors
 from .losses import PmlLoss
 
 
@@ -51,12 +52,7 @@ class ShardedClassifier(PmlLoss):
             terms = softplus(wrong.value - logits)
             indices = self._all_indices(batch)
             terms = terms if indices is None else terms * self._row_weights(indices, batch)
-            entry = {
-                "losses": terms,
-                "indices": torch.arange(len(rows), device=rows.device),
-                "reduction_type": "element",
-            }
-            tally = reducing.tally_terms(loss, self.description, {"loss": entry}, rows, labels)
+            tally = reducing.tally_terms(loss, self.description, of_anchors(terms), rows, labels)
         # Every rank has all the terms. Each takes a share of them, and the first counts them.
         ranks, counts = (
             len(batch.counts["labels"]),

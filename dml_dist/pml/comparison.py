@@ -1,14 +1,16 @@
 """Some anchors against all the references, and the index tuples between them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import chain
 from typing import Any
 
 import torch
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 from torch import Tensor
 
-from ..base.checks import Indices, groups
+from ..base.checks import Indices, groups, shifted
 from ..objectives.objective import Batch
 
 CPU_CELLS, GPU_CELLS = 2**20, 2**24
@@ -49,6 +51,8 @@ class Comparison:
 
     def for_pml(self, dtype: torch.dtype) -> "Comparison":
         """With tensors for all that a fused loss can do without."""
+        if not (self.queue or self.partners) and self.anchors.dtype == self.refs.dtype == dtype:
+            return self
         anchors, labels, ref_labels = self.anchors.to(dtype), self.labels, self.ref_labels
         refs = anchors if self.refs is self.anchors else (self.refs[:] if self.queue else self.refs).to(dtype)
         if self.partners:
@@ -127,6 +131,22 @@ def between(indices: Indices, start: int, stop: int) -> Indices:
         (keep,) = torch.where((anchors >= start) & (anchors < stop))
         kept += [anchors[keep] - start, *(part[keep] for part in others)]
     return tuple(kept)
+
+
+def in_runs(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:
+    """`between` for each run of `step` anchors, without looking through all the tuples for each."""
+    starts, cut = range(0, anchors, step), []
+    for group in groups(indices):
+        if (group[0][1:] < group[0][:-1]).any():  # most miners list theirs in order
+            order = group[0].argsort(stable=True)
+            group = tuple(part[order] for part in group)
+        edges = torch.searchsorted(
+            group[0].contiguous(), torch.arange(step, anchors, step, device=group[0].device)
+        )
+        ends = edges.tolist()
+        cut.append(zip(*(part.tensor_split(ends) for part in group), strict=True))
+    for start, *runs in zip(starts, *cut, strict=True):
+        yield shifted(tuple(chain(*runs)), -start)
 
 
 def restricted(indices: Indices, source: Comparison, target: Comparison) -> Indices:

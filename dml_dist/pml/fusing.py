@@ -146,12 +146,14 @@ def counts_each_direction(loss: Loss, description: "Description") -> bool:
     )
 
 
+def arguments_of(loss: Loss, learned: Attributes) -> list[Any]:
+    return [as_number(learned.get((loss, name), getattr(loss, name))) for name in FUSED[type(loss)].arguments]
+
+
 def tally_fused(objective: "PmlLoss", batch: Batch, comparison: Comparison, learned: Attributes) -> Tally:
     loss, miner, description = objective.loss, objective.miner, objective.description
     fused, pairs = FUSED[type(loss)], _pairs(objective, batch, comparison, loss.distance)
-    arguments: list[Any] = [
-        as_number(learned.get((loss, name), getattr(loss, name))) for name in fused.arguments
-    ]
+    arguments = arguments_of(loss, learned)
     if isinstance(miner, miners.TripletMarginMiner):
         arguments.append(_window(miner))
     elif miner is not None:
@@ -173,7 +175,10 @@ def tally_fused(objective: "PmlLoss", batch: Batch, comparison: Comparison, lear
                 pairs.total(terms.total, mirror),
                 pairs.count(count, bool(mirror)),
             )
-    if miner is not None or description.split.gate is not Gate.NEVER:  # type: ignore[union-attr]
+    gate, (rows, columns) = description.split.gate, pairs.walk.grid.shape  # type: ignore[union-attr]
+    if miner is None and gate is Gate.FEW_PAIRS and rows * (columns - 1) > 2:
+        tally.counts["positives"] = 2  # one side has so many, whatever the labels, and that opens the gate
+    elif miner is not None or gate is not Gate.NEVER:
         tally.counts |= {
             "positives": pairs.count(outcome.positives),
             "negatives": pairs.count(outcome.negatives),

@@ -16,6 +16,7 @@ from .by_anchor import tally_by_anchor
 from .catalog import MINED_COUNTS, Loss, Miner, name_of, samples_triplets
 from .comparison import Comparison, View, anchors_of, compare, joined, restricted
 from .description import Description
+from .listed import tally_listed
 from .mining import mine, mine_in_chunks
 from .routes import why_mined_whole
 from .statistics import record_statistics
@@ -43,6 +44,7 @@ class PmlLoss(Objective):
             isinstance(part, losses.CrossBatchMemory) and part.training for part in self.loss.modules()
         )
         self.waits_for_nothing = self.route.fused and not description.waits
+        self.reaches_all = self.route.method == "listed" and not self.learned
         partners = self.view is View.BOTH and not self.form.labels
         self.spreads_nan = partners and type(self.loss) is losses.NTXentLoss and description.on_cosines
         if self.form.mined and (self.view is View.QUEUE or self.hides_references):
@@ -150,6 +152,8 @@ class PmlLoss(Objective):
         if self.route.fused and not is_empty:
             own, mined = fusing.mine_batch_hard(self, batch, own)
         own = own.for_pml(batch.dtype)
+        if self.route.method == "listed":
+            return Tally() if is_empty else tally_listed(loss, self.description, own, learned)
         # Whatever draws at random runs before any early return, so the ranks' generators stay in step.
         sampled = samples_triplets(loss) and miner is None and own.indices is None and not own.queue
         if self.mines_whole or sampled:

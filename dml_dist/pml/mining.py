@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..base.checks import Indices, groups, shifted
 from ..base.overrides import overriding
 from .anchor_function import AnchorFunction
 from .catalog import TUPLE_WISE_MINERS, Miner, pml_ancestor
-from .comparison import Comparison, concatenated, no_tuples
+from .comparison import Comparison, concatenated, in_runs, no_tuples
 from .own_copy import HidingLabels
 
 
@@ -59,8 +60,13 @@ def chunks(comparison: Comparison, *workers: nn.Module | None) -> Iterator[tuple
         comparison.indices is not None and not comparison.queue
     )
     step = max(1, comparison.cell_budget * (4 if roomy else 1) // max(cells, 1))
-    for start in range(0, len(comparison), step):
-        yield start, comparison.part(start, start + step)
+    if step >= len(comparison):
+        yield from [(0, comparison)] * (len(comparison) > 0)
+        return
+    given, plain = comparison.indices, replace(comparison, indices=None)
+    runs = repeat(None) if given is None else in_runs(given, step, len(comparison))
+    for start, indices in zip(range(0, len(comparison), step), runs, strict=False):
+        yield start, replace(plain.part(start, start + step), indices=indices)
 
 
 def _cells_per_pair(worker: nn.Module | None, refs: Tensor) -> int:

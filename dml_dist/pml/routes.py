@@ -25,6 +25,7 @@ def choose_route(loss: Description, view: View, form: Form, options: Options) ->
         raise UnsupportedError(f"a queue cannot serve {loss.name}: {loss.not_in_queue}")
     whole_because, mined_whole_because = _why_whole(loss, view, form), why_mined_whole(loss, view, form)
     not_fused = loss.not_fused or whole_because or mined_whole_because
+    is_listed = form.indices and view is View.GIVEN and not not_fused
     if form.indices:
         not_fused = not_fused or "the call has an indices_tuple (a miner belongs in `miner=`)"
     if options.sharded:
@@ -35,8 +36,8 @@ def choose_route(loss: Description, view: View, form: Form, options: Options) ->
         if reason := not_fused or (options.backend == "triton" and loss.not_triton):
             raise UnsupportedError(f"backend={options.backend!r} cannot serve {loss.name}: {reason}")
         return Route(options.backend, placement)
-    if options.backend == "auto" and not not_fused:
-        return Route("blockwise", placement)
+    if options.backend == "auto" and (is_listed or not not_fused):
+        return Route("listed" if is_listed else "blockwise", placement)
 
     by_row = loss.split is not None and loss.split.unit is Unit.ROW
     if whole_because or (by_row and not options.efficient):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.cuts import run_of
 from ..errors import InputError
 from .contents import Contents, Overlay, Runs
 
@@ -38,8 +39,8 @@ class Ring(nn.Module):
         return self.size if self.store.has_been_filled else int(self.store.queue_idx)
 
     def contents(self) -> Contents:
-        store, filled = self.store, self._held_below(self.filled)
-        rows, labels = store.embedding_memory[:filled], store.label_memory[:filled]
+        store, written = self.store, slice(0, self._held_below(self.filled))
+        rows, labels = run_of(store.embedding_memory, written), run_of(store.label_memory, written)
         return Contents(rows, labels, rows.dtype, [])
 
     def facts(self) -> dict[str, object]:
@@ -81,9 +82,9 @@ class Ring(nn.Module):
         """`rows` have the stored dtype. Returns the contents then, with where they went."""
         store, first, runs = self.store, int(self.store.queue_idx), self._runs(len(rows))
         for slots, entries in runs:
-            store.embedding_memory[slots] = rows[entries]
+            store.embedding_memory[slots] = run_of(rows, entries)
             if labels is not None:
-                store.label_memory[slots] = labels[entries]
+                store.label_memory[slots] = run_of(labels, entries)
         store.has_been_filled = store.has_been_filled or first + len(rows) >= self.size
         store.queue_idx = (first + len(rows)) % self.size
         return self.contents()._replace(runs=runs)

@@ -76,16 +76,17 @@ def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Ou
     for rows in spans(grid.shape[0], height):
         terms, *sides = _outcome(_part(pairs, rows), sums.leaves[2], window)
         sums.add({"loss": terms["loss"].total.sum()})
-        counts.append([*terms["loss"][1:], *sides])
+        counts.append([*terms["loss"][1:], *(members() for members in sides)])
     size, nonzero, positives, negatives = (torch.cat(numbers) for numbers in zip(*counts, strict=True))
     total: Any = sums.totals()["loss"]
-    return Outcome({"loss": Terms(total, size, nonzero)}, positives, negatives)
+    return Outcome({"loss": Terms(total, size, nonzero)}, lambda: positives, lambda: negatives)
 
 
 def _outcome(pairs: Pairs, margin: Number, window: Window) -> Outcome:
     with torch.no_grad():
         ((_, cells),) = pairs.walk.cells(Side.POSITIVES, pairs.band)
-        scores = cells.scores if cells.dropped is None else cells.scores.add(cells.dropped, alpha=-MASKED)
+        scores = cells.scores.neg() if pairs.score.euclidean else cells.scores
+        scores = scores if cells.dropped is None else scores.add(cells.dropped, alpha=-MASKED)
         ascending, order = scores.sort(1)
     limit = margin.detach() if isinstance(margin, Tensor) else margin
     (negatives,) = pairs.reduce(Violations(Side.NEGATIVES, positives=ascending, margin=limit, window=window))
@@ -96,7 +97,7 @@ def _outcome(pairs: Pairs, margin: Number, window: Window) -> Outcome:
     (positives,) = pairs.reduce(Sum(Side.POSITIVES, weights=weights))
     violated, chosen = violators.sum(1), negatives.counts.get("chosen")
     if chosen is None:
-        chosen = _whole(positives.members) * _whole(negatives.members)
+        chosen = _whole(positives.members()) * _whole(negatives.members())
     if "passed over" in negatives.counts:
         chosen = chosen - negatives.counts["passed over"]
     total = negatives.value - positives.value + margin * violated.to(scores.dtype)
