@@ -174,6 +174,16 @@ class TestListed(RankTestCase):
             )
         self.assertGreaterEqual(dropping, 25)
 
+    def test_a_zero_row_and_references_that_alone_learn(self):
+        batch, miner = with_references(labelled()), Scattered(60)
+        batch["embeddings"][0] = 0
+        for loss, dense in itertools.product(kinds(), (False, True)):
+            refs = [batch["ref_emb"].clone().requires_grad_() for _ in range(2)]
+            for call, rows in zip((DistributedLossWrapper(loss), loss), refs, strict=True):
+                with lookups(dense):
+                    call(**batch | {"ref_emb": rows}, indices_tuple=miner(**batch)).backward()
+            assert_close(refs[0].grad, refs[1].grad, loss)
+
     def test_multiples_of_a_row_are_at_distance_zero(self):
         rows, first = labelled(40)["embeddings"], torch.arange(40, device=DEVICE)
         loss, none = losses.ContrastiveLoss(), first[:0]

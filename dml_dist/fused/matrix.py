@@ -11,7 +11,8 @@ from ..base.autograd import without_autocast
 from .grid import Grid, folded
 from .score import DUPLICATE_ULPS, Places, Score
 
-CELLS_PER_LOOKUP = 128  # a matrix product gives about so many cells in the time that two rows are fetched
+# In the time for one cell of the matrix: fetching a cell's two rows, and the matrix's further kernels.
+CELLS_PER_LOOKUP, CELLS_TO_START = 160, 2**15
 
 
 def matrix(score: Score, anchors: Tensor, refs: Tensor) -> Tensor:
@@ -21,26 +22,20 @@ def matrix(score: Score, anchors: Tensor, refs: Tensor) -> Tensor:
 
 def cells_at(score: Score, anchors: Tensor, refs: Tensor, *lists: Places) -> Sequence[Tensor]:
     """A vector for each list. Memory follows their length, since the matrix is made only for long ones."""
-    if sum(rows.shape[0] for rows, _ in lists) * CELLS_PER_LOOKUP >= anchors.shape[0] * refs.shape[0]:
-        places = [torch.add(columns, rows, alpha=refs.shape[0]) for rows, columns in lists]
-        return _Cells.apply(score, places, anchors, None if refs is anchors else refs)
-    sides, indices = _compared(score, anchors, refs), map(torch.cat, zip(*lists, strict=True))
-    left, right = (side.index_select(0, index) for side, index in zip(sides, indices, strict=True))
-    if score.power is None:
-        cells = torch.linalg.vecdot(left, right)
-    else:
-        cells = torch.linalg.vector_norm(left - right, dim=1)
-        if score.normalized:  # as in the matrix, rows that differ only in length are at distance 0
-            cells = cells.hardshrink(DUPLICATE_ULPS * torch.finfo(cells.dtype).eps)
-        cells = cells if score.power == 1 else cells.square()
-    return cells.split([rows.shape[0] for rows, _ in lists])
+    lengths, others = [rows.shape[0] for rows, _ in lists], None if refs is anchors else refs
+    if sum(lengths) * CELLS_PER_LOOKUP >= anchors.shape[0] * refs.shape[0] + CELLS_TO_START:
+        return _Cells.apply(score, [flat(cells, refs) for cells in lists], anchors, others)
+    joined = tuple(map(torch.cat, zip(*lists, strict=True)))
+    return _Lookups.apply(score, joined, anchors, others).split_with_sizes(lengths)
 
 
-def _compared(score: Score, anchors: Tensor, refs: Tensor) -> tuple[Tensor, Tensor]:
-    if not score.normalized:
-        return anchors, refs
-    unit = normalize(anchors)
-    return unit, unit if refs is anchors else normalize(refs)
+def flat(cells: Places, refs: Tensor) -> Tensor:
+    return torch.add(cells[1], cells[0], alpha=refs.shape[0])
+
+
+def _over(distances: Tensor, upstream: Tensor) -> Tensor:
+    """The gradient is zero at distance 0, as in cdist, but an overflow upstream must still show."""
+    return distances.reciprocal().nan_to_num_(0, 0, 0).mul_(upstream)
 
 
 def _picked(cells: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -56,7 +51,7 @@ class _Cells(torch.autograd.Function):
         grid = Grid(anchors, anchors if refs is None else refs, score, anchors.dtype, anchors.dtype, own=own)
         cells, _ = grid.scores(slice(0, grid.shape[0]), slice(0, grid.shape[1]))
         found = _picked(cells if own is None else cells.fill_diagonal_(0), places)
-        ctx.grid, ctx.lists = grid, len(places)
+        ctx.score, ctx.grid, ctx.lists = score, grid, len(places)
         ctx.save_for_backward(anchors, refs, *places, *(found if score.power == 1 else ()))
         return found
 
@@ -67,12 +62,10 @@ class _Cells(torch.autograd.Function):
         with without_autocast(grid.device):
             if torch.is_grad_enabled():
                 return None, None, *_with_graph(ctx, anchors, refs, places, upstreams)
-            if distances:  # the gradient is zero at distance 0, as in cdist, and an overflow must still show
-                inverses = (each.reciprocal().nan_to_num_(0, 0, 0) for each in distances)
-                upstreams = tuple(map(Tensor.mul_, inverses, upstreams))
+            upstreams = tuple(map(_over, distances, upstreams)) if distances else upstreams
             weights = anchors.new_zeros(grid.shape) if places else upstreams[0]
-            for flat, upstream in zip(places, upstreams, strict=False):
-                weights.view(-1).scatter_add_(0, flat, upstream)
+            for each, upstream in zip(places, upstreams, strict=False):
+                weights.view(-1).scatter_add_(0, each, upstream)
             if refs is None:
                 weights = folded(weights)
             elif not saved:
@@ -90,12 +83,58 @@ class _Cells(torch.autograd.Function):
         return None, None, *gradients
 
 
+class _Lookups(torch.autograd.Function):
+    """Some cells, each from its two rows."""
+
+    @staticmethod
+    def forward(ctx: Any, score: Score, cells: Places, anchors: Tensor, refs: Tensor | None) -> Tensor:
+        given = [anchors] if refs is None else [anchors, refs]
+        ctx.score, ctx.grid = (
+            score,
+            Grid(anchors, given[-1], Score(score.normalized), anchors.dtype, anchors.dtype),
+        )
+        ctx.sides = [ctx.grid.measured(rows, early=True) for rows in given]
+        left, right = (
+            ctx.sides[0].rows.index_select(0, cells[0]),
+            ctx.sides[-1].rows.index_select(0, cells[1]),
+        )
+        if score.power is None:
+            ctx.save_for_backward(anchors, refs, *cells, right, left)
+            return torch.linalg.vecdot(left, right)
+        distances = torch.linalg.vector_norm(left.sub_(right), dim=1)
+        if score.normalized:  # as in the matrix, rows that differ only in length are at distance 0
+            distances = distances.hardshrink(DUPLICATE_ULPS * torch.finfo(distances.dtype).eps)
+        ctx.save_for_backward(anchors, refs, *cells, left, distances)
+        return distances if score.power == 1 else distances.square()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        anchors, refs, rows, columns, *saved = ctx.saved_tensors
+        with without_autocast(anchors.device):
+            if torch.is_grad_enabled():
+                places = [flat((rows, columns), anchors if refs is None else refs)]
+                return None, None, *_with_graph(ctx, anchors, refs, places, [upstream])
+            if ctx.score.power is None:
+                to_rows, to_columns = (other * upstream[:, None] for other in saved)
+            else:
+                differences, distances = saved
+                slopes = _over(distances, upstream) if ctx.score.power == 1 else 2 * upstream
+                to_rows = to_columns = differences * slopes[:, None]
+            gradients = [side.rows.new_zeros(side.rows.shape) for side in ctx.sides]
+            gradients[0].index_add_(0, rows, to_rows)
+            gradients[-1].index_add_(0, columns, to_columns, alpha=ctx.score.sign)
+            for gradient, side in zip(gradients, ctx.sides, strict=True):
+                ctx.grid.finish(gradient, side, gradient)
+        return None, None, gradients[0], None if refs is None else gradients[1]
+
+
 def _with_graph(ctx: Any, anchors: Tensor, refs: Any, places: Any, upstreams: Sequence[Tensor]) -> list[Any]:
     """For create_graph=True, autograd differentiates the same cells again."""
-    score, wanted = ctx.grid.score, ctx.needs_input_grad[2:]
+    score, wanted = ctx.score, ctx.needs_input_grad[2:]
     # Views, since one of the two may have been computed from the other.
     given: Any = [rows if rows is None else rows.view_as(rows) for rows in (anchors, refs)]
-    left, right = _compared(score, given[0], given[0] if refs is None else given[1])
+    sides = [normalize(rows) if score.normalized else rows for rows in given if rows is not None]
+    left, right = sides[0], sides[-1]
     if score.power is None:
         cells = left @ right.T
     else:  # the mask stops the NaN that cdist's second derivative has at distance 0

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from pytorch_metric_learning import losses, reducers
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from ..base.checks import Indices, as_pairs, groups
 from ..base.overrides import Attributes, overriding
 from ..fused.losses import listed
 from ..fused.masked import MaskedPairs
-from ..fused.matrix import cells_at, matrix
+from ..fused.matrix import cells_at, flat, matrix
 from ..fused.relations import Side
 from ..fused.score import Score
 from ..objectives.objective import Tally
@@ -56,7 +55,7 @@ def _through_masks(
     loss: Loss, score: Score, anchors: Tensor, labels: Any, pairs: Indices, refs: Tensor, ref_labels: Any
 ) -> Any:
     """The loss's `compute_loss`, by its fused formula."""
-    places = [torch.add(columns, rows, alpha=refs.shape[0]) for rows, columns in groups(pairs)]
+    places = [flat(side, refs) for side in groups(pairs)]
     cells = matrix(score, anchors, refs)
     dropped = [cells.new_ones(cells.numel()).scatter_(0, each, 0) for each in places]
     if not dropped[1].index_select(0, places[0]).all():  # pml says that a pair cannot be on both sides

@@ -85,8 +85,8 @@ def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Ou
 def _outcome(pairs: Pairs, margin: Number, window: Window) -> Outcome:
     with torch.no_grad():
         ((_, cells),) = pairs.walk.cells(Side.POSITIVES, pairs.band)
-        scores = cells.scores.neg() if pairs.score.euclidean else cells.scores
-        scores = scores if cells.dropped is None else scores.add(cells.dropped, alpha=-MASKED)
+        scores = cells.scores * pairs.score.sign
+        scores = scores if cells.dropped is None else scores.add_(cells.dropped, alpha=-MASKED)
         ascending, order = scores.sort(1)
     limit = margin.detach() if isinstance(margin, Tensor) else margin
     (negatives,) = pairs.reduce(Violations(Side.NEGATIVES, positives=ascending, margin=limit, window=window))
