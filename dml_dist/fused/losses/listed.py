@@ -40,7 +40,7 @@ def ntxent(given: Given, temperature: Number) -> dict[str, Tensor]:
     logits = given.negatives * gain
     peaks = logits.new_full((given.anchors,), MASKED).scatter_reduce_(0, owners, logits.detach(), "amax")
     totals = torch.zeros_like(peaks).scatter_add(0, owners, (logits - peaks.gather(0, owners)).exp_())
-    wrong = totals.clamp(min=1).log() + peaks  # only an anchor without negatives is below 1
+    wrong = (totals + (totals == 0)).log() + peaks  # a clamp at 1 would cut the gradient of a lone negative
     excess = (wrong.gather(0, given.positive_anchors) - given.positives * gain).clamp(max=CAP + 40)
     return {"loss": softplus(excess) - softplus(excess - CAP)}
 
