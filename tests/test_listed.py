@@ -82,7 +82,7 @@ class TestListed(RankTestCase):
         )
         for (name, size), (counts, reducer) in zip(itertools.product(FUSED, sizes), settings, strict=False):
             loss = make_loss(name, reducer=reducer)
-            assert_wraps(self, loss, labelled(), counts, miner=Scattered(*size), modes=[True])
+            assert_wraps(self, loss, labelled(), counts, miner=Scattered(*size))
 
     @on_ranks(1, 2)
     def test_what_the_loss_learns(self):
@@ -214,3 +214,14 @@ class TestListed(RankTestCase):
                     DistributedLossWrapper(copy.deepcopy(loss))(**batch, indices_tuple=tuples).backward()
                 self.assertEqual(counter.get_total_flops(), products * 2 * 1024 * 1024 * 6)
                 self.assertLessEqual(used.largest, 1024 * 1024 * 8 if products else 2**17)
+
+    def test_tuples_that_pml_gives_up_on_cost_no_product(self):
+        cases = [(name, (0, 0)) for name in FUSED] + [("SupConLoss", (60, 0)), ("NTXentLoss", (0, 60))]
+        for name, sizes in cases:
+            batch = leaves(labelled())
+            tuples = Scattered(*sizes)(**batch)
+            with lookups(dense=True), counting_products() as counter:
+                value = DistributedLossWrapper(make_loss(name))(**batch, indices_tuple=tuples)
+                value.backward()
+            found = counter.get_total_flops(), value.item(), batch["embeddings"].grad.count_nonzero().item()
+            self.assertEqual(found, (0, 0, 0), name)

@@ -30,9 +30,16 @@ FORMULAS: dict[type, Callable[..., dict[str, Tensor]]] = {
 }
 
 
-def tally_listed(loss: Loss, description: Description, c: Comparison, learned: Attributes) -> Tally:
+def tally_listed(
+    loss: Loss, description: Description, c: Comparison, learned: Attributes, alone: bool
+) -> Tally:
+    """`alone` says that no other rank has other tuples."""
     score, formula = score_of(loss.distance), FORMULAS.get(type(loss))
-    assert score is not None and c.indices is not None
+    assert score is not None and c.indices is not None and description.split is not None
+    a1, p, a2, n = as_pairs(c.indices)
+    pairs = p.shape[0], n.shape[0]
+    if alone and not (any(pairs) and description.split.gate.is_open(*pairs)):
+        return Tally()  # too few for pml, as a miner's often are late in training
     if formula is None:
         with overriding({(loss, "compute_loss"): partial(_through_masks, loss, score)}):
             return tally_by_anchor(loss, description, c, learned)
@@ -40,10 +47,9 @@ def tally_listed(loss: Loss, description: Description, c: Comparison, learned: A
         with overriding({(loss.distance, "forward"): partial(matrix, score)}):
             return tally_by_anchor(loss, description, c, learned)
 
-    a1, p, a2, n = as_pairs(c.indices)
     positives, negatives = cells_at(score, c.anchors, c.refs, (a1, p), (a2, n))
     given = listed.Given(positives, negatives, score.sign, a1, a2, len(c))
-    tally = Tally(counts={"positives": p.shape[0], "negatives": n.shape[0]})
+    tally = Tally(counts={"positives": pairs[0], "negatives": pairs[1]})
     for name, terms in formula(given, *arguments_of(loss, learned)).items():
         skips_zeros = description.sub_losses[name] is reducers.AvgNonZeroReducer
         tally.sums[name] = terms.sum()

@@ -151,9 +151,9 @@ class PmlLoss(Objective):
             return Tally() if is_empty else fusing.tally_fused(self, batch, own, learned)
         if self.route.fused and not is_empty:
             own, mined = fusing.mine_batch_hard(self, batch, own)
-        own = own.for_pml(batch.dtype)
+        own, alone = own.for_pml(batch.dtype), batch.peers is None
         if self.route.method == "listed":
-            return Tally() if is_empty else tally_listed(loss, self.description, own, learned)
+            return Tally() if is_empty else tally_listed(loss, self.description, own, learned, alone)
         # Whatever draws at random runs before any early return, so the ranks' generators stay in step.
         sampled = samples_triplets(loss) and miner is None and own.indices is None and not own.queue
         if self.mines_whole or sampled:
@@ -165,11 +165,9 @@ class PmlLoss(Objective):
             else:
                 mined = mine(miner, whole)
             mined = restricted(mined, whole, own)
-        return (
-            Tally()
-            if is_empty
-            else tally_by_anchor(loss, self.description, own, learned, miner, mined, batch.peers is None)
-        )
+        if is_empty:
+            return Tally()
+        return tally_by_anchor(loss, self.description, own, learned, miner, mined, alone)
 
     def _all_indices(self, batch: Batch) -> Indices | None:
         if self.miner is None:
