@@ -20,7 +20,10 @@ def supcon(pairs: Pairs, temperature: Number) -> Outcome:
     )
     count = positives.members()
     terms = softplus(negatives.value - positives.value)
-    if isinstance(count, Tensor):  # or else each anchor has just its partner
+    if isinstance(count, Tensor) and count.is_cpu and len(count) > 0 and count.amin().item() > 1:
+        # Every anchor has several positives, so nothing needs a mask.
+        terms = torch.addcdiv(terms + positives.value, summed.value, count.to(terms.dtype), value=-1)
+    elif isinstance(count, Tensor):  # or else each anchor has just its partner
         some = count.clamp(min=1)
         terms = torch.addcmul(terms * (count > 0), positives.value - summed.value / some, some > 1)
     with torch.no_grad():
