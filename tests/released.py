@@ -1,23 +1,28 @@
-"""The modules behind the fixtures. `python -m tests.released FILE` saves those that no fixture has yet."""
+"""The modules behind the fixtures. `python -m tests.released NAME` saves them as this code builds them."""
 
 import io
 import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from pytorch_metric_learning import losses, miners
 from torch import nn
 
 import dml_dist
+from dml_dist.integrations.sentence_transformers import Loss
 
+from .launching import launch
 from .test_anchor_loss import Soft
+
+FOLDER = Path(__file__).with_name("fixtures")
+TWO_SIDED = ("moco", "sharded moco", "towers", "infonce", "symmetric infonce", "siglip")
 
 
 def fixtures():
-    files = Path(__file__).with_name("fixtures").glob("modules_*.pt")
-    return {
-        name: saved for file in sorted(files) for name, saved in torch.load(file, weights_only=True).items()
-    }
+    """(the module's name, what one process saved of it) from every file."""
+    for file in sorted(FOLDER.glob("modules_*.pt")):
+        yield from torch.load(file, weights_only=True).items()
 
 
 def build():
@@ -46,6 +51,13 @@ def build():
         "mined": dml_dist.DistributedLossWrapper(losses.SupConLoss(), miner=miners.MultiSimilarityMiner(0.5)),
         "sharded queue": dml_dist.CrossBatchMemory(losses.SupConLoss(), 4, 10, sharded=True),
         "sharded head": dml_dist.DistributedLossWrapper(losses.ArcFaceLoss(3, 4), sharded=True),
+        "sharded moco": dml_dist.MoCoLoss(4, 16, learned(0.2), sharded=True),
+        "symmetric infonce": dml_dist.InfoNCELoss(0.2, symmetric=True, false_negative_margin=0.1),
+        "our queue, wrapped": dml_dist.DistributedLossWrapper(
+            dml_dist.CrossBatchMemory(losses.TripletMarginLoss(), 4, 10)
+        ),
+        "function alone": dml_dist.DistributedLossWrapper(dml_dist.AnchorLoss(Soft().cpu()), True),
+        "sentence-transformers": Loss(nn.Identity(), dml_dist.CrossBatchMemory(losses.SupConLoss(), 4, 10)),
     }
     return {name: module.double() for name, module in modules.items()}
 
@@ -55,19 +67,64 @@ def step(name, module, seed, own=slice(None)):
     generator = torch.Generator().manual_seed(seed)
     rows, others = torch.randn(2, 6, 4, dtype=torch.float64, generator=generator)[:, own]
     rows = rows.clone().requires_grad_()
-    second = others if name in ("moco", "towers", "infonce", "siglip") else (torch.arange(6) % 3)[own]
-    result = module(rows, second, **{"scale": 5, "bias": -1} if name == "siglip" else {})
+    second = others if name in TWO_SIDED else (torch.arange(6) % 3)[own]
+    first = [{"sentence_embedding": rows}] if name == "sentence-transformers" else rows
+    result = module(first, second, **{"scale": 5, "bias": -1} if name == "siglip" else {})
     return list(result) if name == "miner" else [result.detach(), *torch.autograd.grad(result, rows)]
 
 
-if __name__ == "__main__":
-    saved, known = {}, fixtures()
+def sampler():
+    return dml_dist.DistributedMPerClassSampler(torch.arange(24) % 4, 2, 4, seed=3, num_replicas=2, rank=1)
+
+
+def as_bytes(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def from_bytes(data, weights_only=False):
+    return torch.load(io.BytesIO(data), weights_only=weights_only)
+
+
+def own_rows(rank):
+    return slice(0, 2) if rank == 0 else slice(2, 6)
+
+
+def _save_modules(file):
+    saved = {}
     for name, module in build().items():
-        if name in known:
-            continue
         for seed in range(2):
             step(name, module, seed)
-        pickled, state = io.BytesIO(), {key: value.clone() for key, value in module.state_dict().items()}
-        torch.save(module, pickled)
-        saved[name] = {"pickle": pickled.getvalue(), "state": state, "next": step(name, module, 2)}
-    torch.save(saved, sys.argv[1])
+        state = {key: value.clone() for key, value in module.state_dict().items()}
+        saved[name] = {"pickle": as_bytes(module), "state": state, "next": step(name, module, 2)}
+    torch.save(saved, file)
+
+
+def _save_shards(file):
+    """Each of two ranks' own pickle and state dict of the sharded modules."""
+    dist.init_process_group("gloo")
+    saved, own = {}, own_rows(dist.get_rank())
+    for name, module in build().items():
+        if name.startswith("sharded"):
+            for seed in range(2):
+                step(name, module, seed, own)
+            saved[name] = {"pickle": as_bytes(module), "state": as_bytes(module.state_dict())}
+            saved[name]["next"] = step(name, module, 2, own)
+    by_rank = [None, None]
+    dist.all_gather_object(by_rank, saved)
+    if dist.get_rank() == 0:
+        torch.save(by_rank, file)
+    dist.destroy_process_group()
+
+
+def _save_sampler(file):
+    made = sampler()
+    made.set_epoch(2)
+    torch.save({"pickle": as_bytes(made), "next": list(made)}, file)
+
+
+if __name__ == "__main__":
+    _save_modules(FOLDER / f"modules_{sys.argv[1]}.pt")
+    _save_sampler(FOLDER / f"sampler_{sys.argv[1]}.pt")
+    launch(_save_shards, FOLDER / f"shards_{sys.argv[1]}.pt")

@@ -1,7 +1,6 @@
 """What a release promised: its signatures, and that its pickles and state dicts load."""
 
 import inspect
-import io
 
 import torch
 
@@ -19,7 +18,7 @@ SIGNATURES = {
     "shuffle_batch": f"tensor, *, {RANKS}",
     "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, scaler=None",
     "evaluate_retrieval": (
-        f"embeddings, labels, ref_emb=None, ref_labels=None, *, ids=None, ref_ids=None, "
+        f"embeddings, labels=None, ref_emb=None, ref_labels=None, *, ids=None, ref_ids=None, "
         f"relevance=None, k=(1, 5, 10), {RANKS}"
     ),
     "DistributedMPerClassSampler": "labels, m, batch_size, *, seed=0, num_replicas=None, rank=None",
@@ -53,6 +52,10 @@ SIGNATURES = {
         "self, queries, documents, negatives=None, *, ids=None, negative_ids=None, temperature=None"
     ),
     "InfoNCELoss.enqueue": "self, documents, ids=None",
+    "InfoNCELoss.reset_queue": "self",
+    "MoCoLoss.reset_queue": "self",
+    "DistributedMPerClassSampler.set_epoch": "self, epoch",
+    "integrations.sentence_transformers.Loss.forward": "self, sentence_features, labels=None",
     "SigLIPLoss": f"*, {OPTIONS}",
     "SigLIPLoss.forward": "self, a, b, labels=None, *, scale, bias",
     "integrations.sentence_transformers.Loss": "model, loss_fn, *, chunk_size=None",
@@ -84,8 +87,8 @@ class TestSavedModules(RankTestCase):
     def test_pickles_and_state_dicts_take_the_step_that_the_release_took(self):
         counts = uneven(6, self.size)
         own = slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
-        for name, saved in released.fixtures().items():
-            unpickled = torch.load(io.BytesIO(saved["pickle"]), weights_only=False)
+        for name, saved in released.fixtures():
+            unpickled = released.from_bytes(saved["pickle"])
             built = released.build()[name]
             built.load_state_dict(saved["state"])
             for module in (unpickled, built):
@@ -103,3 +106,22 @@ class TestSavedModules(RankTestCase):
                     assert_close(
                         everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
                     )
+
+    @on_ranks(2)
+    def test_each_rank_s_own_shards_take_the_step_that_the_release_took(self):
+        if self.size != 2:
+            self.skipTest("they were saved on 2 ranks")
+        for file in released.FOLDER.glob("shards_*.pt"):
+            for name, saved in torch.load(file, weights_only=True)[self.rank].items():
+                built = released.build()[name]
+                built.load_state_dict(released.from_bytes(saved["state"], weights_only=True))
+                for module in (released.from_bytes(saved["pickle"]), built):
+                    with self.case(file.name, name, module is built):
+                        found = released.step(name, module, 2, released.own_rows(self.rank))
+                        assert_close(found, saved["next"])
+
+    def test_a_pickled_sampler_draws_what_the_release_drew(self):
+        for file in released.FOLDER.glob("sampler_*.pt"):
+            saved, built = torch.load(file, weights_only=True), released.sampler()
+            built.set_epoch(2)
+            self.assertEqual([list(released.from_bytes(saved["pickle"])), list(built)], [saved["next"]] * 2)
