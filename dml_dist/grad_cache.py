@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from .base.trainers import running_trainer
+from .base.interpreter import running_trainer
 from .caching.replay import Encoders
 from .caching.towers import read_towers
 from .errors import UnsupportedError
 
 Encoder = Callable[..., Any]
-Batch = Tensor | Mapping[str, Any]
+Input = Tensor | Mapping[str, Any]
 
 
 @torch.compiler.disable(recursive=False)
 def cached_loss(
     loss_fn: Callable[..., Tensor],
     encoders: Encoder | Sequence[Encoder],
-    inputs: Batch | Sequence[Batch],
+    inputs: Input | Sequence[Input],
     *,
     chunk_size: int,
 ) -> Tensor:
@@ -46,7 +46,7 @@ def cached_loss(
 def cached_backward(
     loss_fn: Callable[..., Tensor],
     encoders: Encoder | Sequence[Encoder],
-    inputs: Batch | Sequence[Batch],
+    inputs: Input | Sequence[Input],
     *,
     chunk_size: int,
     scaler: GradScaler | None = None,

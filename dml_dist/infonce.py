@@ -7,22 +7,26 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .base.autograd import Number
 from .base.checks import (
     check_number,
-    check_temperature,
     presence,
     read_embeddings,
     read_matrix,
+    read_temperature,
     require_aligned,
     require_positive_int,
 )
 from .base.ids import read_ids
 from .errors import InputError
+from .fused.backends import RowType
 from .fused.score import COSINE, DOT
 from .objectives.infonce import InfoNCE
-from .objectives.objective import own_route
+from .objectives.matryoshka import Matryoshka
+from .objectives.objective import Objective
+from .objectives.routes import Method, own_route
+from .pipeline.call import Call, Inputs, QueueWrite, Term, Timing
 from .pipeline.has_queue import HasQueue
-from .pipeline.inputs import Inputs, Term
 
 Ids = Tensor | Sequence[Any]
 
@@ -59,9 +63,13 @@ class InfoNCELoss(HasQueue):
         timeout: float | None = None,
     ) -> None:
         super().__init__(group, timeout)
-        check_temperature(temperature, may_wait=True)
-        self.temperature, self.symmetric, self.normalize = temperature, symmetric, normalize
-        self.false_negative_margin, self.dims, self.backend = false_negative_margin, dims, backend
+        read_temperature(temperature, may_wait=True)
+        self.temperature = temperature
+        self.symmetric = symmetric
+        self.normalize = normalize
+        self.false_negative_margin = false_negative_margin
+        self.dims = dims
+        self.backend = backend
         if memory_size != 0:
             self._make_queue(embedding_size, memory_size)  # type: ignore[arg-type]
         self._terms()
@@ -88,7 +96,12 @@ class InfoNCELoss(HasQueue):
         of a number for each document; one header, one all-to-all each for documents and negatives, and one
         all-reduce if the temperature is learned, backward.
         """
-        return self._call(self._read, queries, documents, negatives, ids, negative_ids, temperature)
+        with self._reading(queries) as channel:
+            inputs = self._read(queries, documents, negatives, ids, negative_ids)
+            inputs.facts["temperature"] = presence(temperature)
+            checked = self._checked_temperature(self.temperature if temperature is None else temperature)
+            call = Call(inputs, self._terms(inputs.type, checked))
+        return self._run(channel, call)
 
     @torch.compiler.disable
     def enqueue(self, documents: Tensor, ids: Ids | None = None) -> None:
@@ -96,62 +109,74 @@ class InfoNCELoss(HasQueue):
 
         Collectives: one header and one gather.
         """
-        self._call(self._read_entries, documents, ids, method=".enqueue")
+        with self._reading(documents, method=".enqueue") as channel:
+            if self.memory_size == 0:
+                raise InputError("this InfoNCELoss has no queue: give it embedding_size and memory_size")
+            rows = read_matrix("documents", documents).detach()
+            tags = {"ids": read_ids("ids", ids, (len(rows),), rows.device)}
+            call = self._enqueueing(Inputs({"documents": rows}, tags))
+        self._run(channel, call)
 
     def _read(
-        self, queries: Any, documents: Any, negatives: Any, ids: Any, negative_ids: Any, temperature: Any
-    ) -> tuple[Inputs, list[Term]]:
+        self,
+        queries: Tensor,
+        documents: Tensor,
+        negatives: Tensor | None,
+        ids: Ids | None,
+        negative_ids: Ids | None,
+    ) -> Inputs:
         require_aligned(
             "queries and documents", read_matrix("queries", queries), read_matrix("documents", documents)
         )
         device, width = queries.device, queries.shape[1]
-        negatives = (
-            documents.new_empty(0, width) if negatives is None else read_embeddings("negatives", negatives)
-        )
+        if negatives is None:
+            negatives = documents.new_empty(0, width)
+        read_embeddings("negatives", negatives)
         if negatives.ndim > 3 or negatives.shape[-1] != width:
             raise InputError(f"negatives has shape {tuple(negatives.shape)}, but queries has width {width}")
-        if max(self.dims or (0,)) > width:
-            raise InputError(f"dims has {max(self.dims or ())}, but queries has width {width}")
+        if self.dims and max(self.dims) > width:
+            raise InputError(f"dims has {max(self.dims)}, but queries has width {width}")
         rows = {
             "queries": queries,
             "documents": documents.to(device),
             "negatives": negatives.flatten(0, -2).to(device),
         }
-        given = {"ids": (ids, documents), "negative_ids": (negative_ids, negatives)}
-        none = torch.empty(0, dtype=torch.int64, device=device)
         tags = {
-            n: none if v is None else read_ids(n, v, of.shape[:-1], device) for n, (v, of) in given.items()
+            "ids": read_ids("ids", ids, documents.shape[:-1], device),
+            "negative_ids": read_ids("negative_ids", negative_ids, negatives.shape[:-1], device),
         }
-        inputs = Inputs(rows, tags, facts={"temperature": presence(temperature)})
-        return inputs, self._terms(inputs, temperature)
-
-    def _read_entries(self, documents: Any, ids: Any) -> tuple[Inputs, list[Term]]:
-        if self.memory_size == 0:
-            raise InputError("this InfoNCELoss has no queue: give it embedding_size and memory_size")
-        rows = read_matrix("documents", documents).detach()
-        return self._enqueueing(
-            Inputs({"documents": rows}, {"labels": read_ids("ids", ids, (len(rows),), rows.device)})
-        )
+        return Inputs(rows, tags, flags={"has ids": ids is not None})
 
     def _options(self) -> dict[str, object]:
         names = "symmetric", "normalize", "false_negative_margin", "dims", "memory_size", "backend"
         return {name: getattr(self, name) for name in names}
 
-    def _terms(self, inputs: Inputs | None = None, temperature: Any = None) -> list[Term]:
-        temperature, margin = (
-            self.temperature if temperature is None else temperature,
-            self.false_negative_margin,
-        )
-        check_temperature(temperature)
+    def _terms(self, rows: RowType | None = None, temperature: Number = 1.0) -> list[Term]:
+        write = None
+        if self.memory_size:
+            write = QueueWrite(
+                self.queue, Timing.AFTER_SCORING, ("documents", "negatives"), ("ids", "negative_ids")
+            )
+        return [Term(self._objective(rows, temperature), queue=write)]
+
+    def _objective(self, rows: RowType | None, temperature: Number) -> Objective:
+        margin = self.false_negative_margin
         if margin is not None:
             check_number("false_negative_margin", margin)
+            margin = float(margin)
         if self.dims is not None and (not isinstance(self.dims, Sequence) or not self.dims):
             raise InputError(f"dims must be a sequence of widths, not {self.dims!r}")
         for width in self.dims or ():
             require_positive_int("each of dims", width)
+
+        method = Method.BY_ROWS if self.dims else Method.BLOCKWISE
         not_triton = "the kernels take no dims and no margin" if self.dims or margin is not None else None
-        route = own_route("InfoNCELoss", self.backend, None if inputs is None else inputs.type, not_triton)
-        score, widths = COSINE if self.normalize else DOT, tuple(sorted(self.dims or ()))
-        margin = None if margin is None else float(margin)
-        objective = InfoNCE(route, {"temperature": temperature}, bool(self.symmetric), score, margin, widths)
-        return [Term(objective, queue=self.queue if self.memory_size else None)]
+        route = own_route("InfoNCELoss", self.backend, rows, method=method, not_triton=not_triton)
+        shared = (
+            route,
+            {"temperature": temperature},
+            COSINE if self.normalize else DOT,
+            bool(self.symmetric),
+            margin,
+        )
+        return Matryoshka(*shared, tuple(sorted(self.dims))) if self.dims else InfoNCE(*shared)

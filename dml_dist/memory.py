@@ -6,15 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .base.checks import Labels, read_labels, read_matrix, whole_labels
+from .base.checks import LabelsLike, read_labels, read_matrix, whole_labels
 from .errors import InputError, InputTypeError
+from .pipeline.call import Inputs
 from .pipeline.has_queue import HasQueue
-from .pipeline.inputs import Inputs, Term
 from .pml.arguments import read_arguments
 from .pml.catalog import require_miner
 from .pml.comparison import View
 from .pml.module import PmlModule
-from .pml.terms import Part
+from .pml.parts import Part
+from .pml.routes import Options
 
 
 class CrossBatchMemory(PmlModule, HasQueue):
@@ -59,9 +60,9 @@ class CrossBatchMemory(PmlModule, HasQueue):
     def forward(
         self,
         embeddings: Tensor,
-        labels: Labels,
+        labels: LabelsLike,
         indices_tuple: Any = None,
-        enqueue_mask: Labels | None = None,
+        enqueue_mask: LabelsLike | None = None,
     ) -> Tensor:
         """(rows, embedding_size), (rows,) -> the global loss, a scalar. Rows may differ between ranks.
 
@@ -73,28 +74,27 @@ class CrossBatchMemory(PmlModule, HasQueue):
         and `efficient` is on: then one header and one all-reduce. A sharded queue adds one header and one
         gather of a few numbers for each anchor to each walk, and one header and one all-to-all backward.
         """
-        return self._call(self._read, embeddings, labels, indices_tuple, enqueue_mask)
+        with self._reading(embeddings, labels) as channel:
+            inputs, form = read_arguments(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)
+            call = self._call_of(inputs, form)
+        return self._run(channel, call)
 
     @torch.compiler.disable
-    def enqueue(self, embeddings: Tensor, labels: Labels) -> None:
+    def enqueue(self, embeddings: Tensor, labels: LabelsLike) -> None:
         """Write every rank's rows, in any mode. (rows, embedding_size), (rows,).
 
         Collectives: one header and one gather.
         """
-        self._call(self._read_entries, embeddings, labels, method=".enqueue")
+        with self._reading(embeddings, labels, method=".enqueue") as channel:
+            rows = read_matrix("embeddings", embeddings).detach()
+            checked = read_labels("labels", labels, "embeddings", rows)
+            if checked is None:
+                raise InputError("labels is None, but a CrossBatchMemory needs labels")
+            call = self._enqueueing(Inputs({"embeddings": rows}, {"labels": whole_labels(checked)}))
+        self._run(channel, call)
 
-    def _read(self, embeddings: Any, labels: Any, indices: Any, mask: Any) -> tuple[Inputs, list[Term]]:
-        inputs, form = read_arguments(embeddings, labels, indices, enqueue_mask=mask)
-        return inputs, self._terms(inputs, form)
-
-    def _read_entries(self, embeddings: Any, labels: Any) -> tuple[Inputs, list[Term]]:
-        rows = read_matrix("embeddings", embeddings).detach()
-        if (labels := read_labels("labels", labels, "embeddings", rows)) is None:
-            raise InputError("labels is None, but a CrossBatchMemory needs labels")
-        return self._enqueueing(Inputs({"embeddings": rows}, {"labels": whole_labels(labels)}))
-
-    def _options(self) -> dict[str, Any]:
-        return super()._options() | ({"sharded": True} if self.queue.is_sharded else {})
+    def _route_options(self) -> Options:
+        return Options(bool(self.efficient), self.backend, self.queue.is_sharded)
 
     def _parts(self) -> list[Part]:
         return [Part(self.loss, View.QUEUE, self.miner, queue=self.queue)]

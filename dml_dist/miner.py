@@ -1,14 +1,13 @@
 """Any pml miner, on the global batch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .base.checks import Indices, Labels, require_matrix
+from .base.checks import LabelsLike, read_matrix
+from .base.tuples import Indices
 from .errors import InputError, InputTypeError
-from .pipeline.inputs import Inputs, Term
+from .pipeline.call import Call, Term
 from .pipeline.module import DistributedModule
 from .pml.arguments import PLAIN_CALL, Form, read_arguments
 from .pml.catalog import require_miner
@@ -42,9 +41,9 @@ class DistributedMinerWrapper(DistributedModule):
     def forward(
         self,
         embeddings: Tensor | None = None,
-        labels: Labels | None = None,
+        labels: LabelsLike | None = None,
         ref_emb: Tensor | None = None,
-        ref_labels: Labels | None = None,
+        ref_labels: LabelsLike | None = None,
         *,
         emb: Tensor | None = None,
     ) -> Indices:
@@ -54,22 +53,16 @@ class DistributedMinerWrapper(DistributedModule):
         Collectives: one header and one gather; one more header with efficient=True; one broadcast for
         a miner that may draw at random.
         """
-        twice = emb is not None and embeddings is not None
+        rows = emb if embeddings is None else embeddings
+        with self._reading(rows, labels, ref_labels) as channel:
+            if emb is not None and embeddings is not None:
+                raise InputTypeError("pass either embeddings or emb, not both")
+            inputs, form = read_arguments(read_matrix("embeddings", rows), labels, None, ref_emb, ref_labels)
+            if labels is None:
+                raise InputError("labels is None, but a miner needs labels")
+            call = Call(inputs, self._terms(form))
         with torch.no_grad():
-            return self._call(
-                self._read, emb if embeddings is None else embeddings, labels, ref_emb, ref_labels, twice
-            )
-
-    def _read(
-        self, rows: Any, labels: Any, ref_emb: Any, ref_labels: Any, twice: bool
-    ) -> tuple[Inputs, list[Term]]:
-        if twice:
-            raise InputTypeError("pass either embeddings or emb, not both")
-        inputs, form = read_arguments(rows, labels, None, ref_emb, ref_labels)
-        require_matrix("embeddings", rows)
-        if labels is None:
-            raise InputError("labels is None, but a miner needs labels")
-        return inputs, self._terms(form)
+            return self._run(channel, call)
 
     def _options(self) -> dict[str, object]:
         return {"efficient": bool(self.efficient)}

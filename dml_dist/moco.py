@@ -1,17 +1,17 @@
 """The loss of Momentum Contrast (He et al., 2020)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import normalize
 
-from .base.checks import check_temperature, read_matrix, require_aligned
+from .base.autograd import Number
+from .base.checks import read_matrix, read_temperature, require_aligned
+from .fused.backends import RowType
 from .objectives.moco import MoCo
-from .objectives.objective import own_route
+from .objectives.routes import own_route
+from .pipeline.call import Call, Inputs, QueueWrite, Term, Timing
 from .pipeline.has_queue import HasQueue
-from .pipeline.inputs import Inputs, Term
 
 
 class MoCoLoss(HasQueue):
@@ -39,7 +39,7 @@ class MoCoLoss(HasQueue):
         timeout: float | None = None,
     ) -> None:
         super().__init__(group, timeout)
-        check_temperature(temperature, may_wait=True)
+        read_temperature(temperature, may_wait=True)
         self.temperature = temperature
         self.backend = backend
         self._make_queue(embedding_size, memory_size, sharded)
@@ -56,7 +56,14 @@ class MoCoLoss(HasQueue):
         learned: then one header and one all-reduce. A sharded queue adds one header and one gather of a few
         numbers for each query forward, and one header and one all-to-all backward.
         """
-        return self._call(self._read, queries, keys)
+        with self._reading(queries) as channel:
+            require_aligned("queries and keys", read_matrix("queries", queries), read_matrix("keys", keys))
+            inputs = Inputs({"queries": queries, "keys": keys.detach().to(queries.device)})
+            inputs.facts["keys dtype"] = keys.dtype
+            # Only now, so that `inputs.type` remains that of the arguments.
+            inputs.rows["keys"] = normalize(inputs.rows["keys"].to(inputs.compute_dtype))
+            call = Call(inputs, self._terms(inputs.type, self._checked_temperature(self.temperature)))
+        return self._run(channel, call)
 
     @torch.compiler.disable
     def enqueue(self, keys: Tensor) -> None:
@@ -64,28 +71,17 @@ class MoCoLoss(HasQueue):
 
         Collectives: one header and one gather.
         """
-        self._call(self._read_entries, keys, method=".enqueue")
-
-    def _read(self, queries: Any, keys: Any) -> tuple[Inputs, list[Term]]:
-        require_aligned("queries and keys", read_matrix("queries", queries), read_matrix("keys", keys))
-        check_temperature(self.temperature)
-        inputs = Inputs({"queries": queries, "keys": keys.detach().to(queries.device)})
-        inputs.facts["keys dtype"] = keys.dtype
-        inputs.rows["keys"] = normalize(inputs.rows["keys"].to(inputs.compute_dtype))
-        return inputs, self._terms(inputs)
-
-    def _read_entries(self, keys: Any) -> tuple[Inputs, list[Term]]:
-        wide = torch.promote_types(read_matrix("keys", keys).dtype, torch.float32)
-        return self._enqueueing(Inputs({"keys": normalize(keys.detach().to(wide))}))
+        with self._reading(keys, method=".enqueue") as channel:
+            wide = torch.promote_types(read_matrix("keys", keys).dtype, torch.float32)
+            call = self._enqueueing(Inputs({"keys": normalize(keys.detach().to(wide))}))
+        self._run(channel, call)
 
     def _options(self) -> dict[str, object]:
         return {"backend": self.backend} | ({"sharded": True} if self.queue.is_sharded else {})
 
-    def _terms(self, inputs: Inputs | None = None) -> list[Term]:
-        route = own_route(
-            "MoCoLoss", self.backend, None if inputs is None else inputs.type, sharded=self.queue.is_sharded
-        )
-        return [Term(MoCo(route, self.temperature), queue=self.queue)]
+    def _terms(self, rows: RowType | None = None, temperature: Number = 1.0) -> list[Term]:
+        route = own_route("MoCoLoss", self.backend, rows, sharded=self.queue.is_sharded)
+        return [Term(MoCo(route, temperature), queue=QueueWrite(self.queue, Timing.AFTER_SCORING, ("keys",)))]
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}, {super().extra_repr()}"

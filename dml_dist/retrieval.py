@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import normalize
 
 from .base.checks import (
-    Labels,
+    LabelsLike,
     label_type,
     presence,
     read_labels,
@@ -28,7 +28,7 @@ from .errors import InputError
 from .metrics.judges import ByGrades, ByLabels, read_grades
 from .metrics.ranking import metric_names, summed_metrics
 
-Ids = Labels | Sequence[str]
+Ids = LabelsLike | Sequence[str]
 
 
 class _Set(NamedTuple):
@@ -42,9 +42,9 @@ class _Set(NamedTuple):
 @torch.compiler.disable
 def evaluate_retrieval(
     embeddings: Tensor,
-    labels: Labels | None = None,
+    labels: LabelsLike | None = None,
     ref_emb: Tensor | None = None,
-    ref_labels: Labels | None = None,
+    ref_labels: LabelsLike | None = None,
     *,
     ids: Ids | None = None,
     ref_ids: Ids | None = None,

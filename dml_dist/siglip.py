@@ -1,15 +1,15 @@
 """The sigmoid loss for image-text training (Zhai et al., 2023)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .base.checks import Labels, check_number
-from .objectives.objective import own_route
+from .base.autograd import Number, as_scalar
+from .base.checks import LabelsLike, check_number
+from .fused.backends import RowType
+from .objectives.routes import own_route
 from .objectives.siglip import SigLIP
-from .pipeline.inputs import Inputs, Term, read_two_towers
+from .pipeline.call import Call, Term, read_two_towers
 from .pipeline.module import DistributedModule
 
 
@@ -36,7 +36,7 @@ class SigLIPLoss(DistributedModule):
         self,
         a: Tensor,
         b: Tensor,
-        labels: Labels | None = None,
+        labels: LabelsLike | None = None,
         *,
         scale: float | Tensor,
         bias: float | Tensor,
@@ -48,17 +48,15 @@ class SigLIPLoss(DistributedModule):
         Collectives: two headers and one gather of `b` forward; one header, one all-to-all, and one
         all-reduce if `scale` or `bias` is learned, backward.
         """
-        return self._call(self._read, a, b, labels, scale, bias)
-
-    def _read(self, a: Any, b: Any, labels: Any, scale: Any, bias: Any) -> tuple[Inputs, list[Term]]:
-        inputs = read_two_towers(a, b, labels)
-        check_number("scale", scale)
-        check_number("bias", bias)
-        return inputs, self._terms(inputs, scale, bias)
+        with self._reading(a, labels) as channel:
+            inputs = read_two_towers(a, b, labels)
+            check_number("scale", scale)
+            check_number("bias", bias)
+            call = Call(inputs, self._terms(inputs.type, as_scalar(scale), as_scalar(bias)))
+        return self._run(channel, call)
 
     def _options(self) -> dict[str, object]:
         return {"backend": self.backend}
 
-    def _terms(self, inputs: Inputs | None = None, scale: Any = 1.0, bias: Any = 0.0) -> list[Term]:
-        route = own_route("SigLIPLoss", self.backend, None if inputs is None else inputs.type)
-        return [Term(SigLIP(route, scale, bias))]
+    def _terms(self, rows: RowType | None = None, scale: Number = 1.0, bias: Number = 0.0) -> list[Term]:
+        return [Term(SigLIP(own_route("SigLIPLoss", self.backend, rows), scale, bias))]

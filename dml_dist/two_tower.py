@@ -1,19 +1,17 @@
 """A symmetric loss between the aligned rows of two encoders."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .base.checks import Labels, check_temperature, presence
+from .base.checks import LabelsLike, presence
 from .errors import InputError, InputTypeError, UnsupportedError
-from .pipeline.inputs import Inputs, Term, read_two_towers
+from .pipeline.call import read_two_towers
 from .pml.arguments import Form
 from .pml.catalog import PLAIN_LOSS, SUM_OF_LOSSES, compares_with_references, name_of
 from .pml.comparison import View
 from .pml.module import PmlModule
-from .pml.terms import Part, parts_of
+from .pml.parts import Part, parts_of
 
 
 class TwoTowerLoss(PmlModule):
@@ -52,7 +50,12 @@ class TwoTowerLoss(PmlModule):
 
     @torch.compiler.disable
     def forward(
-        self, a: Tensor, b: Tensor, labels: Labels | None = None, *, temperature: float | Tensor | None = None
+        self,
+        a: Tensor,
+        b: Tensor,
+        labels: LabelsLike | None = None,
+        *,
+        temperature: float | Tensor | None = None,
     ) -> Tensor:
         """(rows, width) twice -> the global loss, a scalar. Rows may differ between ranks.
 
@@ -63,18 +66,16 @@ class TwoTowerLoss(PmlModule):
         fused loss; one header, one all-to-all for each gathered tower and one all-reduce for the loss's
         parameters backward. With efficient=False: one header and one gather forward, none backward.
         """
-        return self._call(self._read, a, b, labels, temperature)
-
-    def _read(self, a: Any, b: Any, labels: Any, temperature: Any) -> tuple[Inputs, list[Term]]:
-        inputs = read_two_towers(a, b, labels)
-        inputs.facts["temperature"] = presence(temperature)
-        form = Form(labels=labels is not None, ref_given=True, same_rows=False)
-        if temperature is None:
-            return inputs, self._terms(inputs, form)
-        check_temperature(temperature)
-        if not any(hasattr(part.loss, "temperature") for part in self._parts()):
-            raise InputError(f"temperature was given, but {name_of(self.loss)} has none")
-        return inputs, self._terms(inputs, form, temperature=temperature)
+        with self._reading(a, labels) as channel:
+            inputs = read_two_towers(a, b, labels)
+            inputs.facts["temperature"] = presence(temperature)
+            if temperature is not None:
+                temperature = self._checked_temperature(temperature)
+                if not any(hasattr(part.loss, "temperature") for part in self._parts()):
+                    raise InputError(f"temperature was given, but {name_of(self.loss)} has none")
+            form = Form(labels=labels is not None, ref_given=True, same_rows=False)
+            call = self._call_of(inputs, form, temperature)
+        return self._run(channel, call)
 
     def _parts(self) -> list[Part]:
         return list(parts_of(Part(self.loss, View.BOTH)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .base.checks import Labels
+from .base.checks import LabelsLike
 from .comm.channel import Channel
 from .comm.groups import rank_and_size
 from .comm.pieces import Piece, own_part
@@ -14,13 +14,13 @@ from .errors import InputError, InputTypeError, UnsupportedError
 from .memory import CrossBatchMemory
 from .pipeline import class_shard
 from .pipeline.has_queue import checked_state
-from .pipeline.inputs import Inputs, Term
 from .pipeline.module import DistributedModule
 from .pipeline.settling import watch_loads
 from .pml import catalog
 from .pml.arguments import read_arguments
 from .pml.module import PmlModule
-from .pml.terms import Part, parts_of
+from .pml.parts import Part, parts_of
+from .pml.routes import Options
 from .queues.checkpoint import Keys, check_shapes, prepare_queue
 from .queues.ring import BorrowedRing, Ring
 
@@ -82,11 +82,11 @@ class DistributedLossWrapper(PmlModule):
     def forward(
         self,
         embeddings: Tensor,
-        labels: Labels | None = None,
+        labels: LabelsLike | None = None,
         indices_tuple: Any = None,
         ref_emb: Tensor | None = None,
-        ref_labels: Labels | None = None,
-        enqueue_mask: Labels | None = None,
+        ref_labels: LabelsLike | None = None,
+        enqueue_mask: LabelsLike | None = None,
     ) -> Tensor:
         """(rows, width), (rows,) -> the global loss, a scalar. Rows may differ between ranks.
 
@@ -98,7 +98,14 @@ class DistributedLossWrapper(PmlModule):
         With efficient=True: two headers and one gather forward; one header, one all-to-all for the
         references and one all-reduce for the loss's parameters, if it has any, backward.
         """
-        return self._call(self._read, embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask)
+        with self._reading(embeddings, labels, ref_labels) as channel:
+            self._check_loss(labels)
+            per_row = isinstance(self.loss, catalog.TAKES_INDICES_PER_ROW)
+            inputs, form = read_arguments(
+                embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask, indices_per_row=per_row
+            )
+            call = self._call_of(inputs, form)
+        return self._run(channel, call)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state if "miner" in state["_modules"] else {"miner": None} | state)
@@ -120,14 +127,11 @@ class DistributedLossWrapper(PmlModule):
             class_shard.deal(channel, self.loss)
         super()._settle(channel)
 
-    def _read(self, embeddings: Any, labels: Any, *rest: Any) -> tuple[Inputs, list[Term]]:
+    def _check_loss(self, labels: object) -> None:
         if isinstance(self.loss, catalog.SELF_SUPERVISED) and labels is not None:
             raise InputError("SelfSupervisedLoss takes no labels: pass the second view as ref_emb=")
         if self._shards_classes or class_shard.cut_of(self.loss) is not None:
             class_shard.check(self.loss, *rank_and_size(self.group), self.sharded)
-        per_row = isinstance(self.loss, catalog.TAKES_INDICES_PER_ROW)
-        inputs, form = read_arguments(embeddings, labels, *rest, indices_per_row=per_row)
-        return inputs, self._terms(inputs, form)
 
     def _channel(self, like: object, method: str) -> Channel:
         """A queue of ours inside has a say in what the wrapper leaves open."""
@@ -142,18 +146,15 @@ class DistributedLossWrapper(PmlModule):
         timeouts = (module.timeout for module in (self, *queues) if module.timeout is not None)
         return Channel(type(self).__name__, next(iter(groups), None), next(timeouts, None), like)
 
-    def _options(self) -> dict[str, Any]:
+    def _route_options(self) -> Options:
         inherits = self.backend == "auto" and isinstance(self.loss, CrossBatchMemory)
-        options = super()._options() | ({"backend": self.loss.backend} if inherits else {})
-        return options | ({"sharded": True} if self.sharded else {})
+        return Options(
+            bool(self.efficient), self.loss.backend if inherits else self.backend, bool(self.sharded)
+        )
 
     def _parts(self) -> list[Part]:
-        is_container = not isinstance(self.loss, catalog.PLAIN_LOSS)
-        if (
-            self.sharded
-            and is_container
-            and not (isinstance(self.loss, CrossBatchMemory) and self.loss.queue.is_sharded)
-        ):
+        is_sharded_queue = isinstance(self.loss, CrossBatchMemory) and self.loss.queue.is_sharded
+        if self.sharded and not (isinstance(self.loss, catalog.PLAIN_LOSS) or is_sharded_queue):
             raise UnsupportedError(
                 f"sharded=True cannot serve a {type(self.loss).__name__}: wrap one classification loss, "
                 "or use dml_dist.CrossBatchMemory(..., sharded=True)"
@@ -173,9 +174,8 @@ class DistributedLossWrapper(PmlModule):
             return module.queue
         if not catalog.is_plain_queue(module):
             return None
-        return next((ring for ring in self._borrowed_rings() if ring.store is module), None) or BorrowedRing(
-            module
-        )
+        known = [ring for ring in self._borrowed_rings() if ring.store is module]
+        return known[0] if known else BorrowedRing(module)
 
     def _borrowed_rings(self) -> list[BorrowedRing]:
         return [child for child in vars(self)["_modules"].values() if isinstance(child, BorrowedRing)]

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 
 import dml_dist
-from dml_dist.fused import grid, relations
-from dml_dist.pml import comparison
+from dml_dist.base import by_rows
+from dml_dist.fused import positives, tiles
 
 from .ranks import DEVICE
 
@@ -128,14 +128,14 @@ def assert_wraps(case, loss, batch, counts=None, *, miner=None, modes=(False, Tr
 
 
 @contextlib.contextmanager
-def tiny_blocks(cells=40, kept_cells=0, listed=False, tile=None):
-    """Make a batch of a few rows span several chunks and tiles, with positives masked or `listed`."""
-    blocks = grid.Sizes(rows=5, columns=7, cells=400 if listed else 35, kept=kept_cells, unlisted=0)
-    blocks = blocks if tile is None else blocks._replace(rows=tile, columns=tile, cells=tile * tile)
+def tiny_blocks(cells=40, kept_cells=0, indexed=False, tile=None):
+    """Make a batch of a few rows span several chunks and tiles, with positives masked or `indexed`."""
+    limits = tiles.Limits(rows=5, columns=7, cells=400 if indexed else 35, kept=kept_cells, dense=0)
+    limits = limits if tile is None else limits._replace(rows=tile, columns=tile, cells=tile * tile)
     with (
-        mock.patch.multiple(comparison, CPU_CELLS=cells, GPU_CELLS=cells),
-        mock.patch.multiple(grid, CPU_SIZES=blocks, GPU_SIZES=blocks),
-        mock.patch.object(relations, "LISTED_SHARE", 1 if listed else 1000),
+        mock.patch.multiple(by_rows, CPU_CELLS=cells, GPU_CELLS=cells),
+        mock.patch.multiple(tiles, CPU_LIMITS=limits, GPU_LIMITS=limits),
+        mock.patch.object(positives, "INDEXED_SHARE", 1 if indexed else 1000),
     ):
         yield
 

@@ -50,7 +50,7 @@ class TestAnchorLoss(RankTestCase):
             ours = DistributedLossWrapper(AnchorLoss(Soft()), efficient)
             with tiny_blocks(cells):
                 assert_same_step(self, ours, function, labelled(), counts, call_theirs=plain)
-        self.assertIn("AnchorLoss: by anchor", repr(ours))
+        self.assertIn("AnchorLoss: by rows", repr(ours))
         assert_wraps(self, AnchorLoss(Soft(), distances.LpDistance()), with_references(labelled()))
         assert_wraps(self, losses.MultipleLosses([AnchorLoss(Soft()), losses.NTXentLoss()]), labelled())
 

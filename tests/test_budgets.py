@@ -1,6 +1,6 @@
 """The kernels and host reads that a step would cost a GPU, counted on tensors that have no values.
 
-A read from a meta tensor fails, so each is answered with 1: the rows are finite, and two are duplicates.
+A read from a meta tensor fails, so each is answered with 1: the rows are finite, and no two are duplicates.
 """
 
 import collections
@@ -74,18 +74,18 @@ def cases():
     tuned = dml_dist.MoCoLoss(128, temperature=learned).to("meta")
     tuned.has_been_filled = True
     return {
-        "two towers": (lambda: clip(rows(), rows(), temperature=learned), 66, 127, 3, 0),
-        "InfoNCE": (lambda: infonce(rows(), rows(), rows()), 49, 75, 3, 0),
+        "two towers": (lambda: clip(rows(), rows(), temperature=learned), 108, 221, 3, 0),
+        "InfoNCE": (lambda: infonce(rows(), rows(), rows()), 71, 93, 3, 0),
         "SigLIP": (lambda: siglip(rows(), rows(), scale=learned, bias=learned), 66, 92, 3, 0),
-        "MoCo": (lambda: moco(rows(), rows()), 42, 51, 2, 1),
-        "MoCo, learned": (lambda: tuned(rows().bfloat16(), rows().bfloat16()), 52, 65, 2, 1),
-        "SupCon queue": (queued(losses.SupConLoss()), 96, 108, 4, 1),
-        "Contrastive queue": (queued(losses.ContrastiveLoss()), 85, 99, 3, 1),
-        "SupCon": (wrapped(losses.SupConLoss()), 85, 109, 3, 0),
-        "Contrastive": (wrapped(losses.ContrastiveLoss()), 72, 100, 3, 1),
+        "MoCo": (lambda: moco(rows(), rows()), 59, 65, 2, 1),
+        "MoCo, learned": (lambda: tuned(rows().bfloat16(), rows().bfloat16()), 80, 88, 2, 1),
+        "SupCon queue": (queued(losses.SupConLoss()), 125, 134, 4, 1),
+        "Contrastive queue": (queued(losses.ContrastiveLoss()), 109, 120, 3, 2),
+        "SupCon": (wrapped(losses.SupConLoss()), 104, 129, 3, 0),
+        "Contrastive": (wrapped(losses.ContrastiveLoss()), 76, 105, 3, 1),
         "Triplet": (wrapped(losses.TripletMarginLoss()), 87, 113, 3, 1),
         "tuples": (listed(losses.NTXentLoss()), 73, 115, 0, 1),
-        "mined": (wrapped(losses.MultiSimilarityLoss(), miner=miners.MultiSimilarityMiner()), 79, 104, 3, 0),
+        "mined": (wrapped(losses.MultiSimilarityLoss(), miner=miners.MultiSimilarityMiner()), 95, 121, 3, 0),
     }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from pytorch_metric_learning import losses, miners
 
 import dml_dist
-from dml_dist.pml import catalog, fusing
+from dml_dist.pml import catalog, fusable
 
 from .ranks import RankTestCase
 from .zoo import exported, make_loss, make_miner
@@ -31,7 +31,7 @@ def loss_rows():
 def miner_rows():
     for name in exported(miners):
         miner = make_miner(name)
-        fused = "yes" if type(miner) in fusing.FUSED_MINERS else "no"
+        fused = "yes" if type(miner) in fusable.FUSED_MINERS else "no"
         reason = catalog.MINED_WHOLE_BECAUSE.get(type(miner), "")
         yield f"| {name} | {route(dml_dist.DistributedMinerWrapper(miner, True))} | {fused} | {reason} |"
 

@@ -1,13 +1,11 @@
 """The blockwise path on hard inputs, and the memory of every path."""
 
 import itertools
-from unittest import mock
 
 import torch
 from pytorch_metric_learning import distances, losses, miners, reducers
 
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss, TwoTowerLoss
-from dml_dist.fused import large_tiles
 
 from .allocations import Allocations, counting_products
 from .oracle import (
@@ -45,8 +43,8 @@ class TestExactness(RankTestCase):
     def test_every_metric_reducer_and_kind_of_reference(self):
         metrics = [distances.CosineSimilarity(), DOT, distances.LpDistance()]
         metrics += [distances.LpDistance(normalize_embeddings=False), distances.LpDistance(power=2)]
-        for name, distance, listed in itertools.product(FUSED, metrics, (False, True)):
-            with tiny_blocks(listed=listed):
+        for name, distance, indexed in itertools.product(FUSED, metrics, (False, True)):
+            with tiny_blocks(indexed=indexed):
                 if name == "CircleLoss" and distance is not metrics[0]:
                     continue
                 for reducer in (None, reducers.MeanReducer(), reducers.SumReducer()):
@@ -62,27 +60,26 @@ class TestExactness(RankTestCase):
         temperature = torch.nn.Parameter(torch.tensor(0.2))
         mined = losses.MultipleLosses([losses.ContrastiveLoss()], [miners.MultiSimilarityMiner()])
         for loss in (*map(make_loss, FUSED), losses.NTXentLoss(temperature), mined):
-            for kept_cells, listed in itertools.product((0, 10**6), (False, True)):
-                with tiny_blocks(kept_cells=kept_cells, listed=listed):
+            for kept_cells, indexed in itertools.product((0, 10**6), (False, True)):
+                with tiny_blocks(kept_cells=kept_cells, indexed=indexed):
                     assert_wraps(self, loss, labelled(19), backend="blockwise")
 
     @on_ranks(2)
-    def test_the_passes_of_a_large_tile_on_a_gpu(self):
+    def test_duplicates_with_learned_margins_miners_queues_and_towers(self):
         margin, batch = torch.nn.Parameter(torch.tensor(0.4)), labelled(24)
         batch["embeddings"][12:16] = batch["embeddings"][:4]
         kinds = [make_loss(name) for name in FUSED] + [losses.ContrastiveLoss(margin, 3 * margin.item())]
         kinds += [losses.ContrastiveLoss(0.9, 0.2, distance=d) for d in (DOT, distances.LpDistance(power=2))]
-        with mock.patch.multiple(large_tiles, is_bound_by_memory=lambda _: True, BYTE_RUN=4):
-            for loss in kinds:
+        for loss in kinds:
+            assert_wraps(self, loss, batch)
+            assert_wraps(self, losses.MultipleLosses([loss], [miners.PairMarginMiner(0.5, 1.5)]), batch)
+            assert_same_step(self, *queues(loss, 32), batch)
+            with tiny_blocks(indexed=True):
                 assert_wraps(self, loss, batch)
-                assert_wraps(self, losses.MultipleLosses([loss], [miners.PairMarginMiner(0.5, 1.5)]), batch)
-                assert_same_step(self, *queues(loss, 32), batch)
-                with tiny_blocks(listed=True):
-                    assert_wraps(self, loss, batch)
-                a, b, labels = batch["embeddings"], randn(24, 6, seed=1), batch["labels"]
-                both = (loss(a, labels, None, b, labels[:]) + loss(b, labels, None, a, labels[:])) / 2
-                own = (shard(self, rows) for rows in (a, b, labels))
-                assert_close(TwoTowerLoss(loss)(*own), both, loss)
+            a, b, labels = batch["embeddings"], randn(24, 6, seed=1), batch["labels"]
+            both = (loss(a, labels, None, b, labels[:]) + loss(b, labels, None, a, labels[:])) / 2
+            own = (shard(self, rows) for rows in (a, b, labels))
+            assert_close(TwoTowerLoss(loss)(*own), both, loss)
 
     def test_backward_twice(self):
         batch = leaves(labelled())

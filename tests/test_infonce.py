@@ -116,8 +116,8 @@ class TestInfoNCE(RankTestCase):
     @on_ranks(2)
     def test_random_shapes_over_many_tiles(self):
         def check(example):
-            options, steps, with_ids, size, kept, listed = example
-            with tiny_blocks(kept_cells=kept, listed=listed):
+            options, steps, with_ids, size, kept, indexed = example
+            with tiny_blocks(kept_cells=kept, indexed=indexed):
                 self.assert_steps(options, steps, with_ids, size)
 
         counts = st.lists(st.integers(0, 8), min_size=self.size, max_size=self.size)
@@ -247,7 +247,7 @@ class TestInfoNCE(RankTestCase):
             ),
             lambda: SigLIPLoss()(rows, rows + 1, scale=10, bias=-10),
         ):
-            with tiny_blocks(tile=128), Allocations() as used:
+            with tiny_blocks(2**12, tile=128), Allocations() as used:
                 call().backward()
             self.assertLess(used.peak, 1024 * 1024)
 
@@ -258,11 +258,11 @@ class TestSigLIP(RankTestCase):
         cases = itertools.product(
             (None, randint(4, 11)), (10.0, -3.0, 0.0), layouts(11, self.size), (False, True)
         )
-        for labels, scale, counts, listed in cases:
+        for labels, scale, counts, indexed in cases:
             whole = [randn(11, WIDTH, seed=seed).requires_grad_() for seed in range(2)]
             own = [shard(self, rows, counts).detach().requires_grad_() for rows in whole]
             ours, theirs = ({"scale": number(scale), "bias": number([-2.0])} for _ in range(2))
-            with self.case(labels, scale, counts), tiny_blocks(listed=listed):
+            with self.case(labels, scale, counts), tiny_blocks(indexed=indexed):
                 actual = SigLIPLoss()(*own, None if labels is None else shard(self, labels, counts), **ours)
                 expected = plain_siglip(*whole, labels, **theirs)
                 actual.backward(), expected.backward()

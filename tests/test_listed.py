@@ -8,7 +8,7 @@ import torch
 from pytorch_metric_learning import distances, losses, miners, reducers
 
 from dml_dist import DistributedLossWrapper, DistributedMinerWrapper
-from dml_dist.fused import matrix
+from dml_dist.fused import listed
 
 from .allocations import Allocations, counting_products
 from .oracle import (
@@ -55,7 +55,7 @@ class Scattered(miners.BaseMiner):
 
 
 def lookups(dense):
-    return mock.patch.object(matrix, "CELLS_PER_LOOKUP", 10**6 if dense else 0)
+    return mock.patch.object(listed, "CELLS_PER_LOOKUP", 10**6 if dense else 0)
 
 
 def kinds(**options):

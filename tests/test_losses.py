@@ -3,6 +3,7 @@
 import copy
 import itertools
 import warnings
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
@@ -292,13 +293,10 @@ class TestSplitting(RankTestCase):
                 if name in ("ContrastiveLoss", "TripletMarginLoss")
                 else make_loss(name)
             )
-            seen = []
-            compute = loss.compute_loss
-            loss.compute_loss = lambda rows, *rest, seen=seen, f=compute: (
-                seen.append(len(rows)) or f(rows, *rest)
-            )
-            DistributedLossWrapper(loss, True, backend="pml")(**sharded(self, batch, counts))
-            self.assertEqual(sum(seen), counts[self.rank], name)
+            compute = type(loss).compute_loss
+            with mock.patch.object(type(loss), "compute_loss", autospec=True, side_effect=compute) as spy:
+                DistributedLossWrapper(loss, True, backend="pml")(**sharded(self, batch, counts))
+            self.assertEqual(sum(len(call.args[1]) for call in spy.mock_calls), counts[self.rank], name)
             if name in FUSED:
                 flops = {}
                 for efficient in (False, True):
@@ -323,7 +321,7 @@ class TestSplitting(RankTestCase):
 
     @on_ranks(3)
     def test_a_subclass_can_opt_in(self):
-        self.assertIn("ScaledPairs: by anchor", repr(DistributedLossWrapper(ScaledPairs(), True)))
+        self.assertIn("ScaledPairs: by rows", repr(DistributedLossWrapper(ScaledPairs(), True)))
         for counts in layouts(18, self.size):
             assert_wraps(self, ScaledPairs(), labelled(), counts)
 

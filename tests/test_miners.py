@@ -136,10 +136,10 @@ class TestMiners(RankTestCase):
     def test_the_triplet_miner_is_fused_in_all_its_modes(self):
         modes, cosine = ("all", "hard", "semihard", "easy"), {"distance": distances.CosineSimilarity()}
         settings = [(0.05, None, {}), (0.4, reducers.MeanReducer(), cosine), (0.2, reducers.SumReducer(), {})]
-        for mode, (margin, reducer, options), listed in itertools.product(modes, settings, (False, True)):
+        for mode, (margin, reducer, options), indexed in itertools.product(modes, settings, (False, True)):
             loss = losses.TripletMarginLoss(margin, reducer=reducer, **options)
             miner = miners.TripletMarginMiner(0.2, mode, **options)
-            with tiny_blocks(listed=listed):
+            with tiny_blocks(indexed=indexed):
                 ours = self.assert_mines_inside(loss, miner, labelled(), backend="blockwise")
                 self.assertEqual(ours.miner.num_triplets, miner.num_triplets)
                 pair = queues(loss, miner=miner, backend="blockwise")

@@ -178,11 +178,11 @@ class TestSavedState(RankTestCase):
     @on_ranks(2)
     def test_eval_mode_does_not_write_at_all(self):
         names = (*FUSED, "MarginLoss", "NCALoss")
-        for name, listed, rows in itertools.product(names, (False, True), (4, 10, 19)):
+        for name, indexed, rows in itertools.product(names, (False, True), (4, 10, 19)):
             ours, theirs = queues(make_loss(name))
             assert_same_step(self, ours, theirs, labelled(rows))
             versions, before = (ours.embedding_memory._version, ours.label_memory._version), state(ours)
-            with self.case(name, listed, rows), tiny_blocks(200, listed=listed):
+            with self.case(name, indexed, rows), tiny_blocks(200, indexed=indexed):
                 assert_same_step(self, ours.eval(), theirs, labelled(13, seed=1))
             self.assertEqual((ours.embedding_memory._version, ours.label_memory._version), versions)
             self.assertEqual(state(ours), before)

@@ -103,7 +103,7 @@ def under_the_trainers(folder):
 class TestRecipes(RankTestCase):
     @on_ranks(2)
     def test_adding_a_loss(self):
-        ours, margins = run("architecture", "class Repel").RepelLoss(None, None), [number(0.1), number(0.1)]
+        ours, margins = run("architecture", "class Repel").RepelLoss(), [number(0.1), number(0.1)]
         whole, own = leaves(labelled()), leaves(sharded(self, labelled()))
         rows, labels = normalize(whole["embeddings"]), whole["labels"]
         expected, actual = (

@@ -191,9 +191,9 @@ class TestChanges(RankTestCase):
             (lambda loss: setattr(loss, "margin", 0.7), "blockwise"),
             (lambda loss: setattr(loss, "margin", nn.Parameter(class_weights()[0])), "blockwise"),
             (lambda loss: setattr(loss, "reducer", reducers.SumReducer()), "blockwise"),
-            (lambda loss: setattr(loss.distance, "p", 1), "by anchor"),
+            (lambda loss: setattr(loss.distance, "p", 1), "by rows"),
             (lambda loss: setattr(loss, "distance", distances.CosineSimilarity()), "blockwise"),
-            (lambda loss: setattr(loss, "reducer", reducers.ThresholdReducer(0.2)), "by anchor"),
+            (lambda loss: setattr(loss, "reducer", reducers.ThresholdReducer(0.2)), "by rows"),
             (lambda loss: setattr(loss, "swap", True), "whole"),
         ):
             change(theirs), change(ours.loss)
@@ -230,7 +230,7 @@ class TestChanges(RankTestCase):
         ours, theirs = queues(losses.SupConLoss(), group=group, backend="pml")
         wrapper = DistributedLossWrapper(ours)
         assert_same_step(types.SimpleNamespace(rank=0, size=1), wrapper, theirs, labelled(seed=self.rank))
-        self.assertIn("[SupConLoss: by anchor]", repr(wrapper))
+        self.assertIn("[SupConLoss: by rows]", repr(wrapper))
         for refused in (
             DistributedLossWrapper(ours, group=dist.group.WORLD),
             DistributedLossWrapper(losses.MultipleLosses([ours])),

@@ -72,13 +72,13 @@ def assert_same_head_step(case, ours, theirs, batch, counts=None, call_theirs=No
 class TestQueues(RankTestCase):
     @on_ranks(1, 3)
     def test_every_loss_while_it_fills_and_wraps(self):
-        for name, listed in itertools.product(FUSED[:-1], (False, True)):
+        for name, indexed in itertools.product(FUSED[:-1], (False, True)):
             ours, theirs = queues(make_loss(name), 53, sharded=True)
             for step, rows in enumerate((2, 17, 17, 25, 17)):
                 batch = labelled(rows, 5, step) | (
                     {"enqueue_mask": randint(3, rows, step) > 0} if step == 2 else {}
                 )
-                with self.case(name, step), tiny_blocks(listed=listed):
+                with self.case(name, step), tiny_blocks(indexed=indexed):
                     assert_same_step(self, ours, theirs, batch, (layouts(rows, self.size) * 5)[step])
             self.assertEqual(whole_queue(ours), state(theirs))
             self.assertLessEqual(len(ours.embedding_memory), 53 // self.size + 1)
@@ -123,7 +123,7 @@ class TestQueues(RankTestCase):
         assert_same_step(self, ours.eval(), copy.deepcopy(theirs), labelled(10, seed=1))
         bad["embeddings"][-1] = torch.nan
         self.assertTrue(ours.train()(**sharded(self, bad)).isnan())
-        failing = mock.patch("dml_dist.fused.walk.Walk.forward", side_effect=MemoryError("no room"))
+        failing = mock.patch("dml_dist.fused.dense.Dense.reduce", side_effect=MemoryError("no room"))
         with failing if self.rank == 0 else torch.enable_grad(), self.assertRaisesRegex(Exception, "no room"):
             ours(**sharded(self, labelled(10)))
         self.assertEqual(state(ours), before)
@@ -184,7 +184,7 @@ class TestClasses(RankTestCase):
     @on_ranks(1, 3)
     def test_values_and_gradients(self):
         for name, classes, counts in itertools.product(HEADS, (2, 7, 40), layouts(18, self.size)):
-            with self.case(name, classes, counts), tiny_blocks(listed=classes == 40):
+            with self.case(name, classes, counts), tiny_blocks(indexed=classes == 40):
                 assert_same_head_step(self, *heads(name, classes), labelled(classes=min(classes, 9)), counts)
 
     @on_ranks(2)
@@ -311,7 +311,7 @@ class TestCheckpoints(RankTestCase):
                 getattr(Both(is_sharded), name).load_state_dict(part)
         for module in torch.load(io.BytesIO(pickles[0]), weights_only=False):
             self.assertRaisesRegex(
-                errors.CheckpointError, "rank 1.*another rank", module, **sharded(self, labelled())
+                errors.CheckpointError, r"ranks? 1\b.*another rank", module, **sharded(self, labelled())
             )
         if self.rank == 0:
             first.head.load_state_dict(pickle.loads(pickle.dumps(first.head.state_dict())))

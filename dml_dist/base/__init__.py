@@ -1,1 +1,1 @@
-"""What every layer may use: argument checks, autograd helpers and random state."""
+"""What every layer may use: argument checks, autograd helpers, the by-rows engine and random state."""

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, InputTypeError
+from .autograd import Number, as_scalar
+from .tuples import Indices, as_pairs
 
-Indices = tuple[Tensor, ...]  # pml's (a, p, n) or (a1, p, a2, n)
-Labels = Tensor | np.ndarray | Sequence[float]
+LabelsLike = Tensor | np.ndarray | Sequence[float]
 
 # A header gives a label type by its place here; NO_LABELS stands for absent or empty labels.
 LABEL_TYPES = (torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -37,14 +38,24 @@ def check_number(name: str, value: object) -> None:
         raise InputError(f"{name} must be a number or a tensor, not {value!r}")
 
 
-def check_temperature(value: object, may_wait: bool = False) -> None:
-    """A tensor's value is looked at only if this `may_wait` for its device."""
-    if isinstance(value, Tensor):
-        check_number("temperature", value)
-        if may_wait and not value.is_meta and (number := value.item()) <= 0:
-            raise InputError(f"temperature must be positive, but is {number:g}")
-    elif not isinstance(value, int | float | np.floating) or not value > 0:
-        raise InputError(f"temperature must be a positive number or a tensor, not {value!r}")
+def read_temperature(value: object, may_wait: bool) -> Number:
+    """`value` as a positive scalar.
+
+    A tensor on a GPU is read only if the host `may_wait` for it. Otherwise it becomes NaN unless it is
+    positive, and so does the loss.
+    """
+    if not isinstance(value, Tensor):
+        if not isinstance(value, int | float | np.floating) or not value > 0:
+            raise InputError(f"temperature must be a positive number or a tensor, not {value!r}")
+        return float(value)
+    check_number("temperature", value)
+    if value.is_meta or not (value.is_cpu or may_wait):
+        return as_scalar(
+            torch.add(value, value.detach().log(), alpha=0) if value.is_floating_point() else value
+        )
+    if value.item() <= 0:
+        raise InputError(f"temperature must be positive, but is {value.item():g}")
+    return as_scalar(value)
 
 
 def require_matrix(name: str, tensor: Tensor) -> None:
@@ -102,9 +113,9 @@ def whole_labels(labels: Tensor) -> Tensor:
 
 
 def comparable(labels: Tensor, ref_labels: Tensor) -> tuple[Tensor, Tensor]:
-    return (
-        (labels, ref_labels) if labels.dtype == ref_labels.dtype else (labels.double(), ref_labels.double())
-    )
+    if labels.dtype == ref_labels.dtype:
+        return labels, ref_labels
+    return labels.double(), ref_labels.double()
 
 
 def label_type(labels: Tensor | None) -> int:
@@ -122,23 +133,6 @@ def tensor_facts(name: str, tensor: Tensor) -> dict[str, object]:
 
 def presence(value: object) -> str:
     return "None" if value is None else "given"
-
-
-def as_pairs(indices: Indices) -> Indices:
-    return indices if len(indices) == 4 else (indices[0], indices[1], indices[0], indices[2])
-
-
-def groups(indices: Indices) -> list[Indices]:
-    """The parts that share an anchor vector, which comes first."""
-    return [indices] if len(indices) == 3 else [indices[:2], indices[2:]]
-
-
-def shifted(indices: Indices, by: int) -> Indices:
-    return (
-        tuple(part for anchors, *others in groups(indices) for part in (anchors + by, *others))
-        if by
-        else indices
-    )
 
 
 def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:

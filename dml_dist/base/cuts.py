@@ -16,9 +16,13 @@ def own_span(counts: Sequence[int], rank: int) -> slice:
     return slice(start, start + counts[rank])
 
 
-def run_of(values: Tensor, span: slice) -> Tensor:
-    """`values[span]`, which takes as long as a small kernel even if that is all of them."""
+def part_of(values: Tensor, span: slice) -> Tensor:
+    """`values[span]`, without the cost of a view where that is all of them."""
     return values if span.stop - span.start == values.shape[0] else values[span]
+
+
+def spans(length: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, length)) for first in range(0, length, step)]
 
 
 class Cut(NamedTuple):

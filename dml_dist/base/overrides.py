@@ -1,6 +1,6 @@
 """Standing other values in for a module's attributes during one call."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,11 @@ class _Shadowed(dict[str, Any]):
 
     def __contains__(self, name: object) -> bool:
         return name not in self.names and super().__contains__(name)
+
+
+def runs(module: nn.Module, method: Callable[..., object]) -> bool:
+    """Whether the module's method of that name is `method`: neither overridden nor replaced."""
+    return getattr(getattr(module, method.__name__), "__func__", None) is method
 
 
 @contextmanager

@@ -24,6 +24,13 @@ def current_state(devices: Iterable[torch.device]) -> RandomState:
     return RandomState(states, np.random.get_state(), random.getstate())
 
 
+def has_drawn_since(state: RandomState) -> bool:
+    now = current_state(state.of_torch)
+    same_torch = all(torch.equal(now.of_torch[device], then) for device, then in state.of_torch.items())
+    same_numpy = all(map(np.array_equal, now.of_numpy, state.of_numpy))
+    return not (same_torch and same_numpy and now.of_python == state.of_python)
+
+
 def restore(state: RandomState) -> None:
     for device, value in state.of_torch.items():
         if device.type == "cpu":

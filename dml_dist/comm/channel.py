@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..base.interpreter import never_free
 from ..errors import DmlDistError, InputError, RankFailedError, RankLostError
 from .absence import Attendance, Wait, announce_leaving
 from .groups import Group, default_timeout, find_group
-from .links import CPU, Link, given_link, never_free, side_link
+from .links import CPU, Link, given_link, side_link
 
 BUSY_RANK_GRACE = 10.0  # seconds that a healthy rank has to notice a death, before it is named too
 SPIN_SECONDS = 0.004
@@ -48,10 +49,10 @@ class Channel:
         check_timeout(timeout)
         self.device = like.device if isinstance(like, Tensor) else CPU
         members = find_group(group)
-        self.timeout = default_timeout(members) if timeout is None else timeout
         self.ranks = [0] if members is None else dist.get_process_group_ranks(members)
         self.rank = 0 if members is None else members.rank()
         self.size = len(self.ranks)
+        self.timeout = timeout or default_timeout(members if self.size > 1 else None)
         if members is not None and self.size > 1:
             self.link = side_link(members, call, self.timeout) if group is None else given_link(members)
 
@@ -166,6 +167,7 @@ class Channel:
                 work.wait()
             except BaseException as error:
                 if not work.is_completed() and wait.elapsed < self.timeout:
+                    # It cannot be cancelled, and freeing its group, even at exit, waits out its timeout.
                     never_free(group, work, sent, received)
                 group = work = None
                 if not isinstance(error, RuntimeError):

@@ -1,7 +1,6 @@
 """The process groups that our collectives run on."""
 
 import atexit
-import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -95,11 +94,6 @@ class SideLink(Link):
     def abandon(self) -> None:
         # Closing the sockets at once wakes the ranks that wait for this one.
         self.broken, self.gloo = True, None
-
-
-def never_free(*objects: object) -> None:
-    """A gloo collective cannot be cancelled, and freeing its group, even at exit, waits out its timeout."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
 _side_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()

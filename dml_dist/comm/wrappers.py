@@ -3,7 +3,6 @@
 DDP has no public way to run its module many times within one step, so its two halves are called by name.
 """
 
-import gc
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakSet
@@ -14,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
+from ..base.interpreter import any_live_instance
 from .groups import rank_and_size
 
 SHARDING = (FSDPModule, FullyShardedDataParallel)
@@ -52,11 +52,10 @@ def is_inside_a_ddp(module: nn.Module) -> bool:
     if rank_and_size()[1] == 1 or module in _outside_any_ddp:
         return False
 
-    def is_found() -> bool:
-        ddps = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-        return any(shares_weights([ddp], module) for ddp in ddps if "_module_parameters" in vars(ddp))
+    def reduces_it(ddp: DistributedDataParallel) -> bool:
+        return "_module_parameters" in vars(ddp) and shares_weights([ddp], module)
 
-    if is_found() and (gc.collect() == 0 or is_found()):
+    if any_live_instance(DistributedDataParallel, reduces_it):
         return True
     _outside_any_ddp.add(module)
     return False

@@ -1,1 +1,4 @@
-"""Losses as reductions over the tiles of a score matrix that is never held whole. No collectives."""
+"""Losses as reductions over a score matrix that need not be held whole. No collectives.
+
+Read pairs.py for what a loss is written in, and dense.py for what that means.
+"""

@@ -1,12 +1,17 @@
-"""The walks by name. Triton is imported only when it is asked for."""
+"""Choosing the backend for a grid. Triton is imported only when it is asked for."""
 
-import importlib
 import importlib.util
 import os
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from ..base.autograd import first_order, needs_grad
+from .dense import Dense
+from .grid import Backend, Grid
+from .tape import Taped
+from .tiles import limits_of
 from .walk import Walk
 
 TRITON_MAX_WIDTH = 2048
@@ -20,8 +25,41 @@ class RowType(NamedTuple):
     width: int
 
 
-def backend_named(name: str) -> type[Walk]:
-    return importlib.import_module("dml_dist.fused.triton_backend").TritonWalk if name == "triton" else Walk
+def in_pytorch(grid: Grid) -> Backend:
+    """The dense backend for a small grid, and the walk for any other."""
+    limits = limits_of(grid)
+    columns = grid.shape[1]
+    is_small = grid.size * columns <= limits.dense and columns * grid.anchors.shape[1] <= limits.cells
+    return dense(grid) if is_small or 0 in grid.shape else Taped(Walk(grid))
+
+
+def with_whole_rows(grid: Grid) -> Backend:
+    """A walk that indexes all the positives. Its gradient must be taken before the references change."""
+    return Taped(Walk(grid, whole_rows=True))
+
+
+def in_triton(grid: Grid) -> Backend:
+    from .triton_backend import TritonWalk
+
+    return dense(grid) if 0 in grid.shape else Taped(TritonWalk(grid))
+
+
+def dense(grid: Grid) -> Backend:
+    # The walk has no second derivative, and whether a loss has one must not depend on the batch size.
+    return Dense(first_order(_matrix(grid)), grid.relation, grid.layout)
+
+
+def _matrix(grid: Grid) -> Tensor:
+    anchors = references = grid.anchors
+    if 0 in grid.shape:  # a large queue is not read, yet the result needs a gradient if any side does
+        column = grid.references[:][:, 0] if needs_grad(grid.references) else anchors.new_zeros(grid.shape[1])
+        return (anchors[:, :1] + column.to(anchors.dtype)) * grid.gain
+    if needs_grad(grid.references):
+        references = grid.references.to(anchors.dtype)
+    elif grid.references is not anchors:
+        references = grid.references[:].to(anchors.dtype, copy=True)  # a queue changes before backward
+    matrix = grid.score.matrix(anchors, references, grid.relation)
+    return matrix * grid.gain if isinstance(grid.gain, Tensor) or grid.gain != 1 else matrix
 
 
 def why_triton_cannot_run(rows: RowType | None) -> str | None:

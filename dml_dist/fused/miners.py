@@ -1,46 +1,51 @@
-"""Miners that need no list of pairs."""
+"""Miners that list no pairs. Each takes all the pairs and its own score, and returns the chosen pairs."""
 
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from .grid import Layout
+from .dense import Dense
+from .grid import Backend, Band, Layout
 from .pairs import Pairs
 from .reductions import Largest
-from .relations import MASKED, Band, Side
+from .relations import GivenMasks, Side
+from .score import Score
 
 
-@torch.no_grad()
-def multi_similarity(pairs: Pairs, epsilon: float) -> Band:
-    """The pairs within `epsilon` of the hardest pair of the other side."""
-    positive, negative = pairs.reduce(Largest(Side.POSITIVES, -1.0), Largest(Side.NEGATIVES))
-    if pairs.score.euclidean:
-        return Band(pairs.walk, -epsilon - negative.value, positive.value + epsilon)
-    return Band(pairs.walk, negative.value + epsilon, -epsilon - positive.value)
+def multi_similarity(pairs: Pairs, score: Score, epsilon: float) -> Pairs:
+    """The pairs within `epsilon` of the anchor's hardest pair on the other side."""
+    judged = pairs.under(score)
+    positive, negative = judged.reduce(Largest(Side.POSITIVES, -1.0), Largest(Side.NEGATIVES))
+    hardest_positive = -positive.value.detach()
+    hardest_negative = negative.value.detach()
+    band = Band(hardest_negative + epsilon, hardest_positive - epsilon, judge=_judge(pairs, judged))
+    return pairs.within(band)
 
 
-def pair_margin(pairs: Pairs, pos_margin: float, neg_margin: float) -> Band:
-    ones = pairs.anchors.new_ones(pairs.walk.grid.size, dtype=pairs.dtype)
-    return Band(pairs.walk, ones * pos_margin, ones * neg_margin)
+def pair_margin(pairs: Pairs, score: Score, pos_margin: float, neg_margin: float) -> Pairs:
+    """The positives farther than `pos_margin`, and the negatives closer than `neg_margin`."""
+    signs = pairs.grid.anchors.new_full((pairs.grid.size,), score.sign)
+    band = Band(signs * pos_margin, signs * neg_margin, judge=_judge(pairs, pairs.under(score)))
+    return pairs.within(band)
 
 
-@torch.no_grad()
-def batch_hard(pairs: Pairs) -> tuple[Tensor, Tensor, Tensor]:
-    """Each anchor that has both, with its farthest positive and its closest negative: the first of equals."""
-    walk, found = replace(pairs, layout=Layout.ROWS).walk, {}
-    for side, gain in ((Side.NEGATIVES, 1.0), (Side.POSITIVES, -1.0)):
-        best = pairs.anchors.new_full((len(pairs.anchors),), MASKED / 2, dtype=pairs.dtype)
-        found[side] = torch.full_like(best, -1, dtype=torch.int64)
-        for place, cells in walk.cells(side, None):
-            values, places = Largest(side, gain * pairs.score.sign).logits(cells)[0].max(1)
-            if place is None:
-                slots = walk.relation.slots(walk.grid).gather(1, places[:, None])[:, 0]
-            else:
-                slots = places + place[1].start
-            rows = cells.anchors
-            found[side][rows] = torch.where(values > best[rows], slots, found[side][rows])
-            best[rows] = torch.maximum(best[rows], values)
-    positives, negatives = found[Side.POSITIVES], found[Side.NEGATIVES]
-    (anchors,) = torch.where((positives >= 0) & (negatives >= 0))
-    return anchors, positives[anchors], negatives[anchors]
+def batch_hard(pairs: Pairs, score: Score) -> Pairs:
+    """For each anchor that has both: its farthest positive and its closest negative."""
+    grid = pairs.grid
+    judge = pairs.under(score).backend
+    negatives = judge.hardest(Side.NEGATIVES)
+    positives = judge.hardest(Side.POSITIVES)
+    chosen = torch.stack([positives, negatives], 1)
+    references = grid.references[chosen.clamp(min=0)].to(grid.anchors.dtype)
+    scores = grid.score.aligned(grid.anchors[:, None], references)
+
+    has_both = (chosen >= 0).all(1, keepdim=True)
+    first_column = torch.arange(2, device=chosen.device) == 0
+    not_positive = ~(has_both & first_column)
+    not_negative = ~(has_both & ~first_column)
+    masks = GivenMasks(not_positive.to(scores.dtype), not_negative.to(scores.dtype))
+    return replace(pairs, grid=replace(grid, layout=Layout.ROWS), given=Dense(scores, masks))
+
+
+def _judge(pairs: Pairs, judged: Pairs) -> Backend | None:
+    return None if judged is pairs else judged.backend

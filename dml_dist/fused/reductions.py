@@ -1,242 +1,205 @@
-"""What is made of an anchor's cells. A reduction sees a few at a time, and its partial results merge."""
+"""What is made of an anchor's cells: one number, from their logits."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus as torch_softplus
+from torch.nn import functional
 
-from ..base.autograd import Number
-from . import large_tiles
-from .grid import column
-from .relations import MASKED, Cells, Side
+from ..base.autograd import Number, detached
+from .cells import MASKED, Cells, above
+from .relations import Side
 
-LOG2_E = math.log2(math.e)  # on a CPU, exp2 is twice as fast as exp, and up to ten times where it underflows
+# Exponentials are taken in base 2. On a CPU, exp is forty times as slow as exp2 where it underflows, which
+# it does in every masked cell.
+LOG2_E = math.log2(math.e)
+
+Same = TypeVar("Same", bound="Reduction")
 
 
-@dataclass
-class Partial:
-    """For each of some anchors, the result over some of its cells. `sums` are in units of exp(`peak`)."""
+class TileResult(NamedTuple):
+    """A reduction over the cells of one tile."""
 
-    sums: dict[str, Tensor]
-    peak: Tensor | None = None
-    counts: dict[str, Tensor] = field(default_factory=dict)
+    total: Tensor | None  # (anchors,): the sum of the cells' terms
+    slopes: Tensor | None  # (anchors, references): the derivative of `total` in each logit
+    peak: Tensor | None = None  # (anchors,): if given, `total` and `slopes` are in units of 2**peak
+    counts: Tensor | None = None
 
 
 @dataclass
 class Reduction:
-    """Of the logits z = gain * score + offset on one side. The gain of negatives is above zero."""
+    """A sum of one term for each cell on `side`, which is a function of its logit, gain * score + offset.
+
+    A new reduction of this kind defines `of`, and then works on every backend.
+    """
 
     side: Side
-    gain: Number = 1.0  # a number, or 0-dim
+    gain: Number = 1.0  # a number, or a 0-dim tensor
     offset: Number = 0.0  # the same, or one for each anchor
 
-    def start(self, zeros: Tensor) -> Partial:
-        """The result over no cells."""
-        return Partial({"total": zeros})
-
-    def reduce(self, cells: Cells) -> tuple[Partial, Any]:
-        """The result over `cells`, and each cell's slope: the derivative of the total in its logit."""
+    def of(self, logits: Tensor) -> Tensor:
+        """The definition: (anchors, references) -> (anchors,). A cell that does not count is about MASKED."""
         raise NotImplementedError
 
-    def merge(self, stacked: Partial) -> Partial:
-        """Of results over disjoint cells that are stacked along a first axis, as the ranks' are."""
-        counts = {name: count.sum(0) for name, count in stacked.counts.items()}
-        if stacked.peak is None:
-            return Partial({name: sums.sum(0) for name, sums in stacked.sums.items()}, None, counts)
-        peak = stacked.peak.amax(0)
-        decay = (stacked.peak - peak).exp_()
-        return Partial(
-            {name: (sums * per_anchor(decay, sums)).sum(0) for name, sums in stacked.sums.items()},
-            peak,
-            counts,
-        )
+    def with_counts(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`of`, and what else a loss needs: whole numbers (anchors, ...) that add up over the references."""
+        return self.of(logits), None
 
-    def add(self, first: Partial, second: Partial) -> Partial:
-        """A running result, with one more tile's."""
-        counts = {name: count.long() + second.counts[name].long() for name, count in first.counts.items()}
-        if first.peak is None or second.peak is None:
-            return Partial(
-                {name: sums + second.sums[name] for name, sums in first.sums.items()}, None, counts
-            )
-        peak = torch.maximum(first.peak, second.peak)
-        one, other = (first.peak - peak).exp_(), (second.peak - peak).exp_()
-        sums = {
-            name: (sums * per_anchor(one, sums)).addcmul_(second.sums[name], per_anchor(other, sums))
-            for name, sums in first.sums.items()
-        }
-        return Partial(sums, peak, counts)
+    def of_tile(self, cells: Cells) -> TileResult:
+        """`of` and its derivative, for the walk. Subclasses write this out to save passes over the tile."""
+        logits = cells.logits(self.gain, self.offset)
+        with torch.enable_grad():
+            total, counts = self.with_counts(logits.requires_grad_())
+            (slopes,) = torch.autograd.grad(total.sum(), logits)
+        return TileResult(total.detach(), slopes, counts=counts)
 
-    def completed(self, result: Partial) -> Partial:
-        """From the result over the last of a rank's tiles."""
-        return result
+    def merged(self, parts: Tensor) -> Tensor:
+        """(parts, anchors) -> (anchors,): the value over all cells, from the values over disjoint parts."""
+        return parts.sum(0)
 
-    def logits(self, cells: Cells, masked: bool = True) -> tuple[Tensor, Tensor | None]:
-        """The logits; and the same again if they may be overwritten, as an `out` argument."""
-        logits, spare, gain = cells.scores, cells.scores if cells.is_spare else None, self.gain
-        offset: Any = self.offset
-        if isinstance(offset, Tensor) and not isinstance(gain, Tensor):
-            offset = column(offset, cells.anchors) if offset.ndim else offset
-            logits = spare = torch.add(
-                offset, logits, alpha=gain, out=torch.empty_like(logits) if spare is None else spare
-            )
-        elif not isinstance(gain, Tensor) and gain != 1 and offset and spare is None:
-            logits = spare = torch.rsub(logits, offset, alpha=-gain)
-        else:
-            if isinstance(gain, Tensor) or gain != 1:
-                logits = spare = torch.mul(logits, gain, out=spare)
-            if isinstance(offset, Tensor) or offset:
-                offset = offset[cells.anchors, None] if getattr(offset, "ndim", 0) else offset
-                logits = spare = torch.add(logits, offset, out=spare)
-        if masked and cells.dropped is not None:
-            logits = spare = torch.add(logits, cells.dropped, alpha=MASKED, out=spare)
-        return logits, spare
+    def shares(self, parts: Tensor) -> Tensor:
+        """The derivative of `merged` in each part."""
+        return torch.ones_like(parts)
 
+    def for_anchors(self: Same, anchors: slice) -> Same:
+        """This reduction, for a tile that has only those anchors."""
+        if isinstance(self.offset, Tensor) and self.offset.ndim:
+            return replace(self, offset=self.offset[anchors])
+        return self
 
-@dataclass
-class LogSumExp(Reduction):
-    """log sum exp z. Over no cells it is about MASKED: finite, so that a loss's gradient is 0 and not NaN."""
+    def times(self: Same, gain: Number) -> Same:
+        """This reduction of the scores times `gain`."""
+        return replace(self, gain=self.gain * gain)
 
-    is_bounded: bool = False  # whether exp z can neither overflow nor vanish, so that no peak is taken out
-
-    def start(self, zeros: Tensor) -> Partial:
-        return Partial({"total": zeros + 1}, zeros + MASKED)
-
-    def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        logits, spare = self.logits(cells)
-        if not self.is_bounded:
-            return _exponentials(logits, spare)
-        slopes = torch.mul(logits, LOG2_E, out=spare).exp2_()
-        return Partial({"total": slopes.sum(1)}), slopes
-
-    def completed(self, result: Partial) -> Partial:
-        if result.peak is None:
-            total = result.sums["total"]
-            is_empty = torch.eq(total, 0, out=torch.empty_like(total))
-            total += is_empty
-            result.peak = is_empty.mul_(MASKED)
-        return result
-
-
-@dataclass
-class SelfWeighted(LogSumExp):
-    """log sum exp(z * weight), where weight = relu(z / |gain| + gap) carries no gradient. For cosines."""
-
-    gap: float = 0.0
-
-    def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        logits, _ = self.logits(cells, masked=False)
-        weights = torch.add(logits.new_full((), self.gap), logits, alpha=1 / abs(float(self.gain))).relu_()
-        # A weight of 0 would unmask a MASKED score. The 1e-22 changes nothing else.
-        exponents = (weights + 1e-22).mul_(logits)
-        if cells.dropped is not None:
-            exponents.add_(cells.dropped, alpha=MASKED)
-        partial, slopes = _exponentials(exponents, exponents)
-        return partial, slopes.mul_(weights)
+    def detach(self: Same) -> Same:
+        if not isinstance(self.gain, Tensor) and not isinstance(self.offset, Tensor):
+            return self
+        return replace(self, gain=detached(self.gain), offset=detached(self.offset))
 
 
 @dataclass
 class Sum(Reduction):
-    """sum z, over positives."""
+    """The sum of the logits."""
 
-    weights: Tensor | None = None  # one for each positive, where they all come at once
+    def of(self, logits: Tensor) -> Tensor:
+        return (logits * above(logits, MASKED / 2)).sum(1)
 
-    def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        logits, _ = self.logits(cells, masked=False)
-        if self.weights is not None:
-            slopes = self.weights.clone()
-        elif cells.dropped is None:
-            return Partial({"total": logits.sum(1)}), torch.ones_like(logits)
-        else:
-            slopes = (1 - cells.dropped).to(logits.dtype)
-        return Partial({"total": (logits * slopes).sum(1)}), slopes
+    def of_tile(self, cells: Cells) -> TileResult:
+        logits = cells.logits(self.gain, self.offset)
+        slopes = above(logits, MASKED / 2)
+        return TileResult(logits.mul_(slopes).sum(1), slopes)
 
 
 @dataclass
 class Hinge(Reduction):
-    """sum relu z, and how many are above zero."""
+    """The sum of the logits that are above zero. It counts them too."""
 
-    def start(self, zeros: Tensor) -> Partial:
-        return Partial({"total": zeros}, counts={"active": zeros})
+    def of(self, logits: Tensor) -> Tensor:
+        return logits.relu().sum(1)
 
-    def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        if large_tiles.is_bound_by_memory(cells.scores) and not isinstance(self.gain, Tensor) and self.gain:
-            return self._by_mask(cells, self.gain)
-        logits, spare = self.logits(cells)
-        terms = torch.clamp(logits, min=0, out=spare)
-        total, slopes = terms.sum(1), terms.sign_()
-        return Partial({"total": total}, counts={"active": slopes.sum(1)}), slopes
+    def with_counts(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self.of(logits), above(logits, 0).sum(1)
 
-    def _by_mask(self, cells: Cells, gain: float) -> tuple[Partial, Tensor]:
-        """No logit is written: the total is linear in the active cells' scores."""
-        offset: Any = self.offset
-        offset = offset[cells.anchors] if getattr(offset, "ndim", 0) else offset
-        edge = offset[:, None] / -gain if getattr(offset, "ndim", 0) else offset / -gain
-        active = cells.scores > edge if gain > 0 else cells.scores < edge
-        active = active if cells.dropped is None else active.view(torch.uint8) > cells.dropped
-        count, summed = large_tiles.summable(active).sum(1), (cells.scores * active).sum(1)
-        summed = summed if gain == 1 else summed.mul_(gain)
-        total = (
-            summed.addcmul_(count, offset) if isinstance(offset, Tensor) else summed.add_(count, alpha=offset)
-        )
-        return Partial({"total": total}, counts={"active": count}), active
+    def of_tile(self, cells: Cells) -> TileResult:
+        terms = cells.logits(self.gain, self.offset).relu_()
+        total = terms.sum(1)
+        slopes = terms.sign_()
+        return TileResult(total, slopes, counts=slopes.sum(1))
 
 
 @dataclass
 class Softplus(Reduction):
-    """sum log(1 + exp z), with each term bent smoothly towards `cap`."""
+    """The sum of log(1 + exp(logit)), with each term bent smoothly towards `cap`."""
 
     cap: float = math.inf
-    is_bounded: bool = False  # whether z is far too small for the cap to be lost in its rounding
 
-    def reduce(self, cells: Cells) -> tuple[Partial, Tensor]:
-        logits, spare = self.logits(cells)
-        is_costly = logits.is_cpu and (logits.numel() > 2**12 or self.cap < math.inf)
-        if is_costly and logits.amax().item() < min(80, self.cap - 40):  # one quick exponential serves both
-            odds = torch.mul(logits, LOG2_E, out=spare).exp2_()
-            terms, slopes = odds.log1p(), odds.div_(odds + 1)
-        elif self.cap == math.inf:
-            terms, slopes = softplus(logits), logits.sigmoid()
-        else:
-            logits = logits if self.is_bounded else logits.clamp(max=self.cap + 40)
-            excess = logits - self.cap
-            terms, slopes = softplus(logits).sub_(softplus(excess)), logits.sigmoid().sub_(excess.sigmoid_())
-        return Partial({"total": row_sums(terms)}), slopes
+    def of(self, logits: Tensor) -> Tensor:
+        return capped_softplus(logits, self.cap).sum(1)
+
+    def of_tile(self, cells: Cells) -> TileResult:
+        logits = cells.logits(self.gain, self.offset)
+        total = self.of(logits)
+        if self.cap == math.inf:
+            return TileResult(total, logits.sigmoid_())
+        return TileResult(total, logits.sigmoid() * (self.cap - logits).sigmoid_())
+
+
+@dataclass
+class LogSumExp(Reduction):
+    """The log of the sum of exp(logit). Over no cells it is about MASKED."""
+
+    def of(self, logits: Tensor) -> Tensor:
+        return logsumexp(logits)
+
+    def of_tile(self, cells: Cells) -> TileResult:
+        return _powers_of_two(cells.logits(self.gain * LOG2_E, self.offset * LOG2_E))
+
+    def merged(self, parts: Tensor) -> Tensor:
+        return parts.logsumexp(0)
+
+    def shares(self, parts: Tensor) -> Tensor:
+        return parts.softmax(0)
+
+
+@dataclass
+class SelfWeighted(LogSumExp):
+    """The log-sum-exp of logit * weight, where weight = relu(logit / |gain| + gap) carries no gradient."""
+
+    gap: float = 0.0
+
+    def of(self, logits: Tensor) -> Tensor:
+        return logsumexp(logits * self._weights(logits.detach()))
+
+    def of_tile(self, cells: Cells) -> TileResult:
+        logits = cells.logits(self.gain * LOG2_E, self.offset * LOG2_E)
+        weights = self._weights(logits, LOG2_E)
+        result = _powers_of_two(logits.mul_(weights))
+        assert result.slopes is not None
+        return result._replace(slopes=result.slopes.mul_(weights))
+
+    def _weights(self, logits: Tensor, unit: float = 1) -> Tensor:
+        weights = torch.rsub(logits, self.gap, alpha=-1 / (unit * abs(float(self.gain))))
+        # A masked cell gets weight 1, since a weight of 0 would unmask it.
+        is_masked = torch.lt(logits, MASKED / 2, out=torch.empty_like(logits))
+        return weights.clamp_(min=is_masked)
 
 
 @dataclass
 class Largest(Reduction):
-    """max z, as the peak, or about MASKED over no cells. It has no gradient."""
+    """The largest logit, without a gradient. Over no cells it is about MASKED."""
 
-    def start(self, zeros: Tensor) -> Partial:
-        return Partial({}, zeros + MASKED)
+    def of(self, logits: Tensor) -> Tensor:
+        return logits.detach().amax(1)
 
-    def reduce(self, cells: Cells) -> tuple[Partial, None]:
-        return Partial({}, self.logits(cells)[0].amax(1)), None
+    def of_tile(self, cells: Cells) -> TileResult:
+        return TileResult(None, None, peak=self.of(cells.logits(self.gain, self.offset)))
+
+    def merged(self, parts: Tensor) -> Tensor:
+        return parts.amax(0)
 
 
 def softplus(values: Tensor) -> Tensor:
-    """log(1 + exp), without the 2e-9 step that torch's softplus has at 20 by default."""
-    return torch_softplus(values, threshold=40)
+    """log(1 + exp), without the step of 2e-9 that torch's softplus has at 20 by default."""
+    return functional.softplus(values, threshold=40)
 
 
-def row_sums(cells: Tensor) -> Tensor:
-    return cells[:, 0] if cells.shape[1] == 1 else cells.sum(1)
+def capped_softplus(values: Tensor, cap: float) -> Tensor:
+    """-log(exp(-softplus(values)) + exp(-cap))."""
+    if cap == math.inf:
+        return softplus(values)
+    values = values.clamp(max=cap + 40)  # or the difference would lose the cap in its rounding
+    return softplus(values) - softplus(values - cap)
 
 
-def per_anchor(values: Tensor, like: Tensor) -> Tensor:
-    return values if like.ndim == values.ndim else values[..., None]
+def logsumexp(logits: Tensor) -> Tensor:
+    """`logits.logsumexp(1)`, through exp2."""
+    peak = logits.detach().amax(1)
+    return (logits - peak.unsqueeze(1)).mul_(LOG2_E).exp2_().sum(1).log().add_(peak)
 
 
-def _exponentials(logits: Tensor, spare: Tensor | None) -> tuple[Partial, Tensor]:
-    if large_tiles.is_bound_by_memory(logits):
-        slopes = logits.softmax(1) if logits.is_contiguous() else logits.T.softmax(0).T
-        largest, places = slopes.max(1, keepdim=True)
-        peak = logits.gather(1, places).sub_(largest.log_())[:, 0]
-        return Partial({"total": torch.ones_like(peak)}, peak), slopes
-    peak = logits.amax(1)
-    slopes = torch.sub(logits, peak[:, None], out=spare)
-    slopes = slopes.mul_(LOG2_E).exp2_() if slopes.is_cpu else slopes.exp_()
-    return Partial({"total": slopes.sum(1)}, peak), slopes
+def _powers_of_two(exponents: Tensor) -> TileResult:
+    peak = exponents.amax(1)
+    powers = exponents.sub_(peak.unsqueeze(1)).exp2_()
+    return TileResult(powers.sum(1), powers, peak)

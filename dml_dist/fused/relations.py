@@ -1,289 +1,119 @@
-"""Which cells of the grid are positives, which are negatives, and which are left out."""
+"""Which references are an anchor's positives, which are its negatives, and which are neither."""
 
 from dataclasses import dataclass
-from enum import Enum
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..base.checks import comparable
-from ..base.cuts import run_of
-from .grid import Grid, Layout, column
-from .large_tiles import summable
-from .score import Places
-
-# Masks are numbers, added or multiplied in: on a CPU that is many times faster than masked_fill.
-MASKED = -1e30
-LISTED_SHARE = 32  # positives are listed if no anchor has more than one in this many references
+from ..base.cuts import part_of
 
 
 class Side(Enum):
-    POSITIVES = 0
-    NEGATIVES = 1
-
-
-class Cells(NamedTuple):
-    """Some of the scores of a run of anchors, on one side."""
-
-    anchors: slice
-    scores: Tensor
-    dropped: Tensor | None = None  # 1 where a cell does not count. A negative may be MASKED instead
-    is_spare: bool = False  # whether the scores may be overwritten
-    zeros: Places | None = None  # if it is known which cells may be at distance 0
-
-
-class Split(NamedTuple):
-    """A tile's scores, by side. Positives are masked in the tile, or else taken out of it and `listed`."""
-
-    scores: Tensor
-    not_negative: Tensor | None = None
-    not_positive: Tensor | None = None
-    listed: Tensor | None = None
-    zeros: Places = ()  # the cells that may be at distance 0
+    POSITIVES = auto()
+    NEGATIVES = auto()
 
 
 class Relation:
+    """A new relation defines `dropped`, and then works on every backend."""
+
+    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor | None:
+        """A mask for the block `like` of the score matrix, which holds those rows and columns.
+
+        It has the block's shape and dtype: 1 where a cell is not on `side`, and 0 where it is. None is all 0.
+        """
+        raise NotImplementedError
+
+    def add_to_own_copies(self, block: Tensor, rows: slice, columns: slice, value: float) -> None:
+        """Add `value` in place to the cells of an anchor with its own copy, if there are such."""
+
+
+class AllNegative(Relation):
     """Every reference is a negative."""
 
-    lists_positives = False
+    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor | None:
+        return torch.ones_like(like) if side is Side.POSITIVES else None
 
-    def arranged(self, grid: Grid, must_list: bool = False) -> "Relation":
-        """This relation in the form that is cheapest on `grid`."""
-        return self
 
-    def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
-        return Split(scores)
+class Classes(NamedTuple):
+    """Labels as small whole numbers, in float32: a CPU compares those ten times as fast as int64."""
 
-    def members(self, grid: Grid, side: Side) -> Tensor | int:
-        """The cells of each anchor. An integer counts the references of all ranks."""
-        return 0
+    of_anchors: Tensor  # below the number of anchors, and in the order of the labels
+    of_references: Tensor  # the number of anchors, for a label that no anchor has
 
-    def listed(self, grid: Grid, read: Tensor) -> Cells:
-        """All the positives side by side, from what `split` took out of the tiles, in their order."""
-        raise NotImplementedError
 
-    def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:
-        """Add values that are laid out like the listed positives to their cells of `tile`."""
-        raise NotImplementedError
+@dataclass
+class SameLabel(Relation):
+    """Positives have the anchor's label, and negatives another. An anchor's own copy is neither."""
 
-    def slots(self, grid: Grid) -> Tensor:
-        """The reference in each listed cell."""
-        raise NotImplementedError
+    labels: Tensor
+    reference_labels: Tensor
+    # For each anchor, the reference that is its own copy, or -1. An integer is the first of consecutive ones.
+    own: Tensor | int | None = None
+
+    @cached_property
+    def classes(self) -> Classes:
+        labels, reference_labels = comparable(self.labels.contiguous(), self.reference_labels.contiguous())
+        ordered = labels.sort().values
+        of_anchors = torch.searchsorted(ordered, labels).float()
+        if reference_labels is labels:
+            return Classes(of_anchors, of_anchors)
+        nearest = torch.searchsorted(ordered, reference_labels, out_int32=True)
+        is_unmatched = pad(ordered, (0, 1)).index_select(0, nearest) != reference_labels
+        return Classes(of_anchors, nearest.masked_fill_(is_unmatched, len(labels)).float())
+
+    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor:
+        classes = part_of(self.classes.of_anchors, rows).unsqueeze(1)
+        reference_classes = part_of(self.classes.of_references, columns)
+        if side is Side.NEGATIVES:
+            return torch.eq(classes, reference_classes, out=torch.empty_like(like))
+        mask = torch.ne(classes, reference_classes, out=torch.empty_like(like))
+        self.add_to_own_copies(mask, rows, columns, 1)
+        return mask
+
+    def add_to_own_copies(self, block: Tensor, rows: slice, columns: slice, value: float) -> None:
+        if isinstance(self.own, int):
+            block.diagonal(self.own + rows.start - columns.start).add_(value)
+        elif self.own is not None and block.shape[1] > 0:
+            own = self.own[rows, None] - columns.start
+            inside = own.clamp(0, block.shape[1] - 1)
+            block.scatter_add_(1, inside, (inside == own).to(block.dtype).mul_(value))
+
+    def own_references(self) -> Tensor | None:
+        if isinstance(self.own, int):
+            return torch.arange(self.own, self.own + len(self.labels), device=self.labels.device)
+        return self.own
 
 
 @dataclass
 class Partners(Relation):
-    """Anchor i's only positive is reference `first + i`."""
+    """Anchor i's only positive is reference `first + i`.
+
+    With `ids`, which every partner must match, the other references with the anchor's id are no negatives.
+    """
 
     first: int
-    lists_positives = True
+    ids: SameLabel | None = None
 
-    def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
-        diagonal = scores.diagonal(self.first + rows.start - columns.start)
-        listed = diagonal.clone()
-        diagonal.fill_(MASKED * grid.score.sign)
-        return Split(scores, listed=listed)
-
-    def members(self, grid: Grid, side: Side) -> int:
-        return 1 if side is Side.POSITIVES else grid.shape[1] - 1
-
-    def listed(self, grid: Grid, read: Tensor) -> Cells:
-        scores, (anchors, references) = read, grid.shape
-        if grid.layout is not Layout.BOTH or anchors == references:
-            scores = torch.cat([scores, scores]) if grid.layout is Layout.BOTH else scores
-            return Cells(slice(0, grid.size), scores[:, None])
-        margins, none = (self.first, references - self.first - anchors), torch.zeros_like(scores)
-        dropped = torch.cat([none, pad(none, margins, value=1)])
-        return Cells(
-            slice(0, grid.size), torch.cat([scores, pad(scores, margins)])[:, None], dropped[:, None]
-        )
-
-    def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:
-        diagonal = tile.diagonal(self.first + rows.start - columns.start)
-        start = max(rows.start, columns.start - self.first)
-        listed, count = listed.view(-1), diagonal.shape[0]
-        for first in (start, grid.shape[0] + self.first + start) if grid.layout is Layout.BOTH else (start,):
-            diagonal.add_(listed[first : first + count])
-
-    def slots(self, grid: Grid) -> Tensor:
-        return torch.arange(self.first, self.first + grid.shape[0], device=grid.device)[:, None]
-
-
-class Labels(Relation):
-    """Positives share the anchor's label, and its own copy is left out. Labels keep their own dtype."""
-
-    def __init__(self, labels: Tensor, ref_labels: Tensor) -> None:
-        self.labels, self.ref_labels = comparable(labels, ref_labels)
-        self._matches: Tensor | None = None
-        self._same: Tensor | None = None  # the mask of the only tile
-
-    def arranged(self, grid: Grid, must_list: bool = False) -> Relation:
-        # Listing asks for the size of the largest class, which would make a GPU wait.
-        if grid.shape[0] * grid.shape[1] <= grid.sizes.unlisted and len(grid.tiles) <= 1:
-            return self
-        if not must_list and (not grid.anchors.is_cpu or 0 in grid.shape):
-            return self
-        runs = [class_runs(*pair) for pair in self._directions(grid)]
-        self._matches = _joined([count for _, _, count in runs])
-        longest = max(1, int(self._matches.max()))
-        fits = is_sparse(longest, grid) and longest * grid.size <= grid.sizes.cells
-        if fits or must_list:
-            return Listed(self, grid, runs, longest)
-        if not self.labels.is_floating_point():
-            narrow = self.labels.int(), self.ref_labels.int()
-            if all(map(torch.equal, narrow, (self.labels, self.ref_labels))):
-                self.labels, self.ref_labels = narrow
-        return self
-
-    def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
-        labels, ref_labels = column(self.labels, rows), run_of(self.ref_labels, columns)
-        if scores.is_cpu:  # which compares many times faster into the labels' own dtype
-
-            def mask(name: str, dtype: torch.dtype = scores.dtype) -> Tensor:
-                spare = grid.scratch(name, scores.shape, dtype)
-                return torch.empty_like(scores, dtype=dtype) if spare is None else spare
-
-            same = mask("same").copy_(torch.eq(labels, ref_labels, out=mask("equal", labels.dtype)))
-            others = torch.eq(same, 0, out=mask("others"))
-        else:  # which reads a mask of bytes faster
-            same, others = (
-                (labels == ref_labels).view(torch.uint8),
-                (labels != ref_labels).view(torch.uint8),
-            )
-        if len(grid.tiles) == 1 and grid.layout is not Layout.BOTH:
-            self._same = same
-        grid.add_to_own(others, rows, columns, 1)
-        return Split(scores, same, others)
-
-    def matches(self, grid: Grid) -> Tensor:
-        """For each anchor, the references with its label."""
-        if self._matches is None and self._same is not None:
-            self._matches = summable(self._same).sum(1)
-        elif self._matches is None:
-            self._matches = _joined([class_runs(*pair)[2] for pair in self._directions(grid)])
-        return self._matches
-
-    def members(self, grid: Grid, side: Side) -> Tensor:
-        matches, (anchors, references) = self.matches(grid), grid.shape
-        if side is Side.POSITIVES:
-            copies = (grid.own >= 0).long() if isinstance(grid.own, Tensor) else int(grid.own is not None)
-            return matches - copies
-        if grid.layout is Layout.BOTH:
-            return torch.cat([references - matches[:anchors], anchors - matches[anchors:]])
-        return references - matches
-
-    def _directions(self, grid: Grid) -> list[tuple[Tensor, Tensor]]:
-        return [(self.labels, self.ref_labels), (self.ref_labels, self.labels)][
-            : 1 + (grid.layout is Layout.BOTH)
-        ]
-
-
-class Listed(Relation):
-    """Labels with few positives: they are read out of each tile by index, and no mask is made."""
-
-    lists_positives = True
-
-    def __init__(self, source: Labels, grid: Grid, runs: list[Any], longest: int) -> None:
-        self.source, steps = source, torch.arange(longest, device=grid.device)
-        self._slots = _joined(
-            [pad(order, (0, longest)).take(first[:, None] + steps) for order, first, _ in runs]
-        )
-        present = steps < source.matches(grid)[:, None]
-        own: Any = grid.own
-        own = torch.arange(own, own + grid.size, device=grid.device) if isinstance(own, int) else own
-        self.dropped = (~present if own is None else ~present | (self._slots == own[:, None])).to(grid.dtype)
-
-        (self.places,) = torch.where(present.view(-1))
-        rows, columns = self.places // longest, self._slots.take(self.places)
-        if grid.layout is Layout.BOTH:
-            mirrored = rows >= grid.shape[0]
-            rows, columns = columns.where(mirrored, rows), (rows - grid.shape[0]).where(mirrored, columns)
-        if len(grid.tiles) == 1:
-            self.by_tile = [(columns.add_(rows, alpha=grid.shape[1]), self.places)]
-            return
-        if grid.layout is Layout.SYMMETRIC:
-            mirrored = rows // grid.height > columns // grid.width
-            rows, columns = columns.where(mirrored, rows), rows.where(mirrored, columns)
-        # Tiles are walked column block by column block, and the cells are put in the same order.
-        tiles, order = (columns // grid.width * len(grid.row_spans) + rows // grid.height).sort(stable=True)
-        self.places, rows, columns = self.places[order], rows[order], columns[order]
-        widths = (grid.shape[1] - columns + columns % grid.width).clamp_(max=grid.width)
-        cells = rows % grid.height * widths + columns % grid.width
-        counts = tiles.bincount(minlength=len(grid.row_spans) * -(-grid.shape[1] // grid.width)).tolist()
-        self.by_tile = list(zip(cells.split(counts), self.places.split(counts), strict=True))
-
-    def split(self, grid: Grid, rows: slice, columns: slice, scores: Tensor) -> Split:
-        cells, _ = self._of_tile(grid, rows, columns)
-        listed = scores.view(-1).index_select(0, cells)
-        scores.view(-1).index_fill_(0, cells, MASKED * grid.score.sign)
-        return Split(scores, listed=listed)
-
-    def members(self, grid: Grid, side: Side) -> Tensor:
-        return self.source.members(grid, side)
-
-    def listed(self, grid: Grid, read: Tensor) -> Cells:
-        scores = torch.zeros_like(self.dropped)
-        scores.view(-1).index_copy_(0, self.places, read)
-        return Cells(slice(0, grid.size), scores, self.dropped)
-
-    def add_listed(self, grid: Grid, rows: slice, columns: slice, tile: Tensor, listed: Tensor) -> None:
-        cells, places = self._of_tile(grid, rows, columns)
-        tile.view(-1).index_add_(0, cells, listed.view(-1).index_select(0, places))
-
-    def slots(self, grid: Grid) -> Tensor:
-        return self._slots
-
-    def _of_tile(self, grid: Grid, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
-        return self.by_tile[columns.start // grid.width * len(grid.row_spans) + rows.start // grid.height]
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def is_sparse(positives: int, grid: Grid) -> bool:
-    return positives == 1 or positives * LISTED_SHARE <= grid.shape[1]
-
-
-def class_runs(labels: Tensor, ref_labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """(order, first, count): anchor i's class is the references order[first[i] : first[i] + count[i]]."""
-    labels, ref_labels, matched = labels.contiguous(), ref_labels.contiguous(), None
-    if labels.is_cpu and 0 < 4 * len(labels) < len(ref_labels):  # most of a queue need not be sorted
-        ordered = labels.sort().values
-        nearest = torch.searchsorted(ordered, ref_labels, out_int32=True).clamp_(max=len(labels) - 1)
-        (matched,) = torch.where(ordered.index_select(0, nearest) == ref_labels)
-        ref_labels = ref_labels[matched]
-    ordered, order = ref_labels.sort(stable=True)
-    first = torch.searchsorted(ordered, labels)
-    count = torch.searchsorted(ordered, labels, right=True) - first
-    return order if matched is None else matched[order], first, count
+    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor:
+        if side is Side.NEGATIVES and self.ids is not None:
+            return self.ids.dropped(side, rows, columns, like)
+        mask = torch.full_like(like, side is Side.POSITIVES)
+        mask.diagonal(self.first + rows.start - columns.start).fill_(side is Side.NEGATIVES)
+        return mask
 
 
 @dataclass
-class Band:
-    """A miner's choice: of each anchor's cells, those on the hard side of its limits, as `judge` sees them.
+class GivenMasks(Relation):
+    """The masks of the whole matrix, as `dropped` returns them."""
 
-    The limits are in the units of its tiles, so for a distance, "below" is farther.
-    """
+    not_positive: Tensor
+    not_negative: Tensor
 
-    judge: Any  # a Walk over the same rows, maybe under another score
-    positives_below: Tensor | None = None
-    negatives_above: Tensor | None = None
-    negatives_up_to: Tensor | None = None
-
-    def narrowed(self, side: Side, cells: Cells, judged: Tensor) -> Cells:
-        le, gt, ge = (
-            (torch.ge, torch.lt, torch.le)
-            if self.judge.grid.score.euclidean
-            else (torch.le, torch.gt, torch.ge)
-        )
-        tests = [(le, self.negatives_above), (gt, self.negatives_up_to)]
-        for fails, limits in [(ge, self.positives_below)] if side is Side.POSITIVES else tests:
-            if limits is not None:
-                outside = fails(judged, limits[cells.anchors, None], out=torch.empty_like(judged))
-                cells = cells._replace(
-                    dropped=outside if cells.dropped is None else outside.clamp_(min=cells.dropped)
-                )
-        return cells
+    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor:
+        mask = self.not_positive if side is Side.POSITIVES else self.not_negative
+        return mask if mask.shape == like.shape else mask[rows, columns]

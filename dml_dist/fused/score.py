@@ -1,34 +1,22 @@
-"""How two rows compare. To a loss, a larger score is closer, so a distance counts negatively.
+"""How two rows compare, in ordinary autograd. A larger score is closer, so a distance counts negatively."""
 
-Tiles hold plain distances all the same. The sign goes into each reduction's gain, which costs no pass.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
-from ..base.reading import Reading
-from .large_tiles import summable
-
-Rows = Callable[[Tensor], Tensor]  # by index
-Places = tuple[Tensor, ...]  # the rows and the columns of some cells, or () for none
-
-MENDED_AT_ONCE = 2**13
-DUPLICATE_ULPS = 4  # by so much, normalising can set two multiples of one row apart
-SMALLEST_NORM = 1e-12  # torch.nn.functional.normalize's
-PRODUCT_ERRORS = {"tf32": 2.0**-8, "bf16": 2.0**-5}  # of a squared distance, over the rows' squared length
+from .distances import FAR, Sides, exact_distances, mend_close_cells, mend_close_pairs, safe_root
+from .operations import dot_products, unit_rows
+from .relations import Relation
 
 
 @dataclass(frozen=True)
 class Score:
-    """The dot product, or (`power` 1 or 2) that power of the Euclidean distance."""
+    """The dot product; or, with `power` 1 or 2, minus that power of the Euclidean distance."""
 
     normalized: bool
     power: int | None = None
-    unit_refs: bool = False  # the references are normalised already, and need no gradient
+    unit_references: bool = False  # True if the references are normalised already
 
     @property
     def euclidean(self) -> bool:
@@ -39,58 +27,74 @@ class Score:
         return self.normalized and self.power is None
 
     @property
-    def sign(self) -> int:
-        """What turns a tile's cell, or a margin in the user's units, into a score."""
-        return -1 if self.euclidean else 1
-
-    def product_weights(self, weights: Tensor, scores: Tensor, zeros: Places | None = None) -> Tensor:
-        """Turn weights on scores into weights on dot products, up to `product_factor`: in place, unless they
-        are a mask. If `zeros` is given, no other cells are at distance 0.
-        """
-        if self.power != 1:
-            return weights if weights.dtype == scores.dtype else weights.to(scores.dtype)
-        weights = weights.div_(scores) if weights.dtype == scores.dtype else weights / scores
-        if zeros is None:
-            return weights.nan_to_num_(0, 0, 0)  # zero at distance 0, as in cdist
-        return weights.index_put_(zeros, weights[zeros].nan_to_num_(0, 0, 0)) if zeros else weights
+    def normalizes_references(self) -> bool:
+        return self.normalized and not self.unit_references
 
     @property
-    def product_factor(self) -> int:
-        return {None: 1, 1: -1, 2: -2}[self.power]
+    def sign(self) -> int:
+        """The factor that turns a margin, given as a distance or as a similarity, into a score."""
+        return -1 if self.euclidean else 1
+
+    def matrix(self, anchors: Tensor, references: Tensor, relation: Relation | None = None) -> Tensor:
+        """(n, width), (m, width) -> (n, m). The own copies that `relation` knows of may get any score."""
+        left, right = self._compared(anchors, references)
+        if not self.euclidean:
+            return dot_products(left, right)
+        squared, left_squares = self._squared_distances(left, right)
+        with torch.no_grad():
+            if relation is not None:
+                relation.add_to_own_copies(squared, slice(0, len(left)), slice(0, len(right)), FAR)
+            close = mend_close_cells(squared, left_squares, Sides(left, right, self.normalized))
+        return self._of_squared(squared, may_be_zero=close is not None)
+
+    def aligned(self, anchors: Tensor, references: Tensor) -> Tensor:
+        """(..., width) twice -> (...): each anchor's score with the reference in the same place."""
+        return self._of_aligned(*self._compared(anchors, references))
+
+    def looked_up(self, anchors: Tensor, references: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        """`matrix(anchors, references)[rows, columns]`, from those rows alone."""
+        left, right = self._compared(anchors, references)
+        return self._of_aligned(left.index_select(0, rows), right.index_select(0, columns))
+
+    def picked(self, anchors: Tensor, references: Tensor, places: Tensor) -> Tensor:
+        """`matrix(anchors, references).take(places)`, with no root taken of the other cells."""
+        left, right = self._compared(anchors, references)
+        if not self.euclidean:
+            return dot_products(left, right).view(-1).index_select(0, places)
+        squared, left_squares = self._squared_distances(left, right)
+        squared = squared.view(-1).index_select(0, places)
+        with torch.no_grad():
+            any_close = mend_close_pairs(squared, places, left_squares, Sides(left, right, self.normalized))
+        return self._of_squared(squared, may_be_zero=any_close)
+
+    def _compared(self, anchors: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
+        left = unit_rows(anchors) if self.normalized else anchors
+        if references is anchors:
+            return left, left
+        return left, unit_rows(references) if self.normalizes_references else references
+
+    def _squared_distances(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        """(n, m), as a matrix product rounds them; and (n, 1), the squared lengths of `left`."""
+        left_squares = self._squared_lengths(left)
+        right_squares = left_squares if right is left else self._squared_lengths(right)
+        return dot_products(left, right, -2).add_(left_squares).add_(right_squares.T), left_squares
+
+    def _squared_lengths(self, rows: Tensor) -> Tensor:
+        if self.normalized:  # exactly 1, or 0 for a zero row
+            return torch.linalg.vector_norm(rows.detach(), dim=1, keepdim=True).round_()
+        return rows.square().sum(1, keepdim=True)
+
+    def _of_aligned(self, left: Tensor, right: Tensor) -> Tensor:
+        if not self.euclidean:
+            return (left * right).sum(-1)
+        distances = exact_distances(left, right, self.normalized)
+        return -distances if self.power == 1 else -distances.square()
+
+    def _of_squared(self, squared: Tensor, may_be_zero: bool) -> Tensor:
+        if self.power == 2:
+            return -squared
+        return -safe_root(squared) if may_be_zero else -squared.sqrt_()
 
 
-COSINE, DOT = Score(normalized=True), Score(normalized=False)
-
-
-def close_cells(squared: Tensor, squares: Tensor, reading: Reading | None) -> Places:
-    """Where a matrix product gives a squared distance as mostly rounding. On a GPU this is one read."""
-    limits = squares * _cancellation(squared)
-    if squared.is_cpu and not (squared.amin(1, keepdim=True) <= limits).any():
-        return ()
-    close = squared <= limits
-    count = summable(close).sum()
-    size = int(count.item() if reading is None else reading.along_with(count))
-    if size == 0:
-        return ()
-    return torch.where(close) if close.is_mps else torch.nonzero_static(close, size=size).unbind(1)
-
-
-def exact_distances(places: Places, anchors: Rows, refs: Rows) -> Tensor:
-    """Of some cells, from the rows' differences.
-
-    Reducers count the non-zero terms, so a duplicate row must be at distance 0, not at rounding noise.
-    """
-    if len(places[0]) > MENDED_AT_ONCE:
-        parts = zip(*(each.split(MENDED_AT_ONCE) for each in places), strict=True)
-        return torch.cat([exact_distances(part, anchors, refs) for part in parts])
-    rows = anchors(places[0])
-    lengths, distances = vector_norm(rows, dim=1), vector_norm(rows.sub_(refs(places[1])), dim=1)
-    return distances.mul_(distances > lengths.mul_(DUPLICATE_ULPS * torch.finfo(rows.dtype).eps))
-
-
-def _cancellation(like: Tensor) -> float:
-    """Over a row's squared length."""
-    if like.dtype == torch.float64:
-        return 1e-6
-    backend = torch.backends.mkldnn if like.is_cpu else torch.backends.cuda
-    return PRODUCT_ERRORS.get(backend.matmul.fp32_precision, 128 * torch.finfo(like.dtype).eps)
+COSINE = Score(normalized=True)
+DOT = Score(normalized=False)

@@ -1,127 +1,152 @@
-"""The autograd nodes of a walk: one for each call of `reduce`, and one for the rows behind them all."""
+"""A walk as a backend: its autograd nodes.
 
-from dataclasses import dataclass, field
-from typing import Any
+The reductions of a loss may depend on each other, yet they should share one backward walk. So each of them
+hangs on a token that stands for the rows, and its own backward only notes its upstream gradient. Autograd
+reaches the token last, and that node walks once for all that has been noted.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..base.autograd import refuse_double_backward, without_autocast
-from .grid import Grid, spans
-from .merging import Peers
-from .reductions import Partial
+from ..base.autograd import Context, Number, needs_grad, refuse_double_backward, without_autocast
+from .cells import Cells
+from .dense import reduce_cells
+from .grid import Backend, Band, Reduced
+from .reductions import Reduction
+from .relations import Side
+from .sweep import Sweep, Upstream
 from .walk import Walk
 
 
-def value_of(result: Partial) -> Any:
-    if result.peak is None or "total" not in result.sums:
-        return result.sums.get("total", result.peak)
-    return result.sums["total"].log().add_(result.peak)
+class Taped(Backend):
+    """Indexed positives are few, so their reductions run by definition, as on the dense backend."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self.has_whole_rows = walk.index is not None
+        self._upstream = Upstream()
+        self._token = None
+        if walk.wants_anchors or walk.wants_references:
+            grid = walk.grid
+            is_read_again = isinstance(grid.references, Tensor) and not (
+                walk.is_single_pass or walk.is_square
+            )
+            references = grid.references if is_read_again else None
+            self._token = _Rows.apply(self._upstream, walk, grid.anchors, references, grid.gain)
+
+    def reduce(self, reductions: Sequence[Reduction], band: Band | None, with_slope: bool) -> list[Reduced]:
+        sweeps = {
+            number: Sweep(reduction, band, with_slope)
+            for number, reduction in enumerate(reductions)
+            if reduction.side is Side.NEGATIVES or not self.has_whole_rows
+        }
+        if sweeps:
+            with torch.no_grad():
+                self.walk.forward(list(sweeps.values()))
+        results = {number: self._attached(sweep, reductions[number]) for number, sweep in sweeps.items()}
+        if len(results) < len(reductions):
+            positives = self.positives(band)
+            for number in set(range(len(reductions))) - set(results):
+                results[number] = reduce_cells(reductions[number], positives, with_slope)
+        return [results[number] for number in range(len(reductions))]
+
+    def positives(self, band: Band | None) -> Cells:
+        cells = self._positives
+        if band is None:
+            return cells
+        judged = cells if band.judge is None else band.judge.positives(None)
+        return band.narrowed(Side.POSITIVES, cells, judged.scores.detach(), slice(None))
+
+    @torch.no_grad()
+    def hardest(self, side: Side) -> Tensor:
+        return self.walk.hardest(side)
+
+    @torch.no_grad()
+    def scores(self, rows: slice, columns: slice) -> Tensor:
+        return self.walk.products.scores(rows, columns).scores
+
+    @cached_property
+    def _positives(self) -> Cells:
+        assert self.walk.index is not None
+        with torch.no_grad():
+            scores = self.walk.positive_scores()
+            if self._token is not None:
+                self.walk.keep_positive_rows()
+        if self._token is not None:
+            scores = _Positives.apply(self._upstream, scores, self._token)
+        return Cells(scores, self.walk.index.dropped)
+
+    def _attached(self, sweep: Sweep, reduction: Reduction) -> Reduced:
+        inputs = self._token, reduction.gain, reduction.offset
+        if sweep.sums.total is not None and any(map(needs_grad, inputs)):
+            value = _Value.apply(self._upstream, sweep, *inputs)
+        else:
+            value = sweep.value()
+        slope = None if sweep.sums.slope is None else sweep.per_total(sweep.sums.slope)
+        return Reduced(value, self.walk.members(sweep), sweep.sums.counts, slope)
 
 
-@dataclass
-class Tape:
-    """Backward reaches each reduction first, which leaves its factors here, and the rows last.
+class _Rows(torch.autograd.Function):
+    """Returns the token."""
 
-    So all the reductions of a loss, however they depend on each other, share the products of one walk.
-    """
-
-    grid: Grid
-    walk: Walk | None  # None if forward has found the directions
-    wanted: tuple[bool, bool]
-    factors: dict[int, tuple[Any, Tensor]] = field(default_factory=dict)
-
-
-class Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sharing: tuple[Peers | None, int], tape: Tape, *arguments: Any) -> Any:
-        ctx.tape, (ctx.sweeps, local, merged, ctx.directions, _, *numbers) = tape, arguments
-        ctx.dims = [getattr(number, "ndim", 0) for number in numbers]
-        ctx.sums = [
-            {k: v for k, v in one.sums.items() if k != "total" or one.peak is not None} for one in merged
-        ]
-        ctx.boosts = [None] * len(merged)
-        peers, shared = sharing
-        if peers is not None:
-            # Each rank counts a share of a shared anchor's term, and is the only one to reach its own cells.
-            for number, (own, whole) in enumerate(zip(local, merged, strict=True)):
-                boost = (
-                    torch.ones_like(whole.sums["total"])
-                    if own.peak is None
-                    else (own.peak - whole.peak).exp_()
-                )
-                boost[len(boost) - shared :] *= peers.size
-                ctx.boosts[number] = boost
-        return tuple(map(value_of, merged))
-
-    @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> Any:
-        refuse_double_backward()
-        gradients: list[Tensor | None] = []
-        for number, (sweep, sums, upstream) in enumerate(zip(ctx.sweeps, ctx.sums, upstreams, strict=True)):
-            upstream = upstream / sums["total"] if "total" in sums else upstream
-            for name, dims in zip(("moment", "slope"), ctx.dims[2 * number :], strict=False):
-                each = upstream * sums[name] if name in sums else None
-                gradients.append(each if each is None or dims else each.sum())
-            gain, boost = sweep.reduction.gain, ctx.boosts[number]
-            factors = upstream * gain if isinstance(gain, Tensor) or gain != 1 else upstream
-            source = ctx.directions[number] if ctx.tape.walk is None else sweep
-            if source is not None:
-                ctx.tape.factors[id(sweep)] = source, factors if boost is None else factors * boost
-        return *[None] * 7, *gradients
-
-
-class Aligned(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tape: Tape, scores: Tensor, others: Tensor, token: Tensor) -> Tensor:
-        ctx.tape, ctx.others = tape, others
-        return scores.detach()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        refuse_double_backward()
-        ctx.tape.factors[id(ctx.others)] = ctx.others, upstream
-        return None, None, None, None
-
-
-class Rows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tape: Tape, anchors: Tensor, refs: Tensor | None, temperature: Any) -> Tensor:
-        ctx.tape = tape
+    def forward(
+        ctx: Context, upstream: Upstream, walk: Walk, anchors: Tensor, references: Tensor | None, gain: Number
+    ) -> Tensor:
+        ctx.upstream = upstream
+        ctx.walk = walk
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(anchors, None if tape.walk is None else refs)  # so that changes are noticed
+        # So that autograd notices if they are changed in place.
+        ctx.save_for_backward(anchors, references, gain if isinstance(gain, Tensor) else None)
         return anchors.new_empty(())
 
     @staticmethod
-    def backward(ctx: Any, _: None) -> Any:
-        tape, (anchors, refs) = ctx.tape, ctx.saved_tensors
-        grid, factors = tape.grid, list(tape.factors.values())
-        tape.factors.clear()
-        with without_autocast(grid.device):
-            if tape.walk is not None:
-                to_anchors, to_refs = tape.walk.backward(factors, tape.wanted)
-            else:
-                to_anchors, to_refs = _along_directions(grid, factors), None
-            moment, found = None, [to_anchors, to_refs]
-            given = [anchors, anchors if refs is None else refs]
-            to_anchors, to_refs = (
-                each if each is None or each.dtype == rows.dtype else torch.empty_like(each, dtype=rows.dtype)
-                for each, rows in zip(found, given, strict=True)
-            )
-            if to_anchors is not None:
-                moment = grid.finish(found[0], grid.left, to_anchors, ctx.needs_input_grad[3])
-            for columns in () if to_refs is None else spans(grid.shape[1], grid.width):
-                whole = grid.width >= grid.shape[1]
-                part, out = (each if whole else each[columns] for each in (found[1], to_refs))
-                grid.finish(part, grid.right(columns), part if to_refs is found[1] else out)
-        if moment is not None:  # scores are homogeneous in the anchors, and in one over the temperature
-            moment = moment / grid.temperature * (-0.5 if grid.refs is grid.anchors else -1)
-        return None, to_anchors, to_refs, moment
+    def backward(ctx: Context, _: None) -> tuple[Tensor | None, ...]:
+        anchors = ctx.saved_tensors[0]
+        with without_autocast(anchors.device):
+            return None, None, *ctx.walk.backward(ctx.upstream.take())
 
 
-def _along_directions(grid: Grid, factors: list[tuple[Tensor, Tensor]]) -> Tensor:
-    total = None
-    for direction, factor in factors:
-        factor = factor[:, None] if grid.left.after is None else factor[:, None] / grid.left.after
-        total = direction * factor if total is None else total.addcmul_(direction, factor)
-    return torch.zeros_like(grid.anchors, dtype=grid.dtype) if total is None else total
+class _Value(torch.autograd.Function):
+    """Returns a finished sweep's value."""
+
+    @staticmethod
+    def forward(
+        ctx: Context, upstream: Upstream, sweep: Sweep, token: Tensor | None, gain: Number, offset: Number
+    ) -> Tensor:
+        ctx.upstream = upstream
+        ctx.sweep = sweep
+        ctx.save_for_backward(*(number for number in (gain, offset) if isinstance(number, Tensor)))
+        return sweep.value()
+
+    @staticmethod
+    def backward(ctx: Context, of_value: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        _ = ctx.saved_tensors  # raises if the gain or the offset has been changed in place
+        sweep = ctx.sweep
+        of_total = sweep.per_total(of_value)
+        ctx.upstream.factors[sweep] = of_total * sweep.reduction.gain
+        of_gain = of_offset = None
+        if ctx.needs_input_grad[3]:
+            of_gain = (of_total * sweep.sums.moment).sum()
+        if ctx.needs_input_grad[4]:
+            of_offset = (of_total * sweep.sums.slope).sum_to_size(sweep.reduction.offset.shape)
+        return None, None, None, of_gain, of_offset
+
+
+class _Positives(torch.autograd.Function):
+    """Returns the scores of the indexed positives."""
+
+    @staticmethod
+    def forward(ctx: Context, upstream: Upstream, scores: Tensor, token: Tensor) -> Tensor:
+        ctx.upstream = upstream
+        return scores.detach()
+
+    @staticmethod
+    def backward(ctx: Context, of_scores: Tensor) -> tuple[None, ...]:
+        refuse_double_backward()
+        ctx.upstream.of_positives = of_scores
+        return None, None, None

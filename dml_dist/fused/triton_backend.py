@@ -12,23 +12,17 @@ from torch import Tensor
 
 from . import triton_kernels as kernels
 from .grid import Grid, Layout
-from .reductions import Hinge, LogSumExp, Partial, SelfWeighted, Softplus, Sum
-from .relations import Labels, Partners, Relation, Side
-from .walk import Sweep, Walk
+from .products import Operand
+from .reductions import LOG2_E, Hinge, LogSumExp, Reduction, SelfWeighted, Softplus, Sum
+from .relations import AllNegative, Partners, SameLabel, Side
+from .sweep import Sums, Sweep, Upstream
+from .triton_inputs import KernelInputs, kernel_inputs
+from .walk import Gradients, Walk
 
 ONE_PASS_WIDTH = 256  # the widest gradient that a program can accumulate
 PROGRAMS_PER_PROCESSOR = 2
 INTERPRETER_PROCESSORS = 2
 OPERAND_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    programs: tuple[int, ...]
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-
-
 KINDS = {
     LogSumExp: kernels.LOGSUMEXP,
     SelfWeighted: kernels.CIRCLE,
@@ -37,215 +31,222 @@ KINDS = {
     Softplus: kernels.SOFTPLUS,
 }
 
-
-class Rows(NamedTuple):
-    """One side, as the kernels read it."""
-
-    rows: Any
-    scales: Any  # this and the rest: (n,) or None
-    squares: Any
-    labels: Any
+Options = dict[str, Any]  # a kernel's compile-time arguments, and its numbers of warps and stages
 
 
-class Direction(NamedTuple):
-    """Anchors against references. With labels, the anchors are sorted by them, and `order` says how."""
+class Launch(NamedTuple):
+    kernel: Any
+    programs: tuple[int, int]
+    arguments: tuple[object, ...]
+    options: Options
 
-    span: slice  # of the walk's anchors
-    order: Any
-    anchors: Rows  # whose labels number a class by its first anchor
-    refs: Rows
-    own: Tensor | None
-    runs: tuple[Any, Any, Any]  # an anchor's class is the references runs[0][runs[1][i] : runs[2][i]]
+
+class SharedArguments(NamedTuple):
+    """What both kernels take first. triton_kernels.sweep_forward describes them."""
+
+    rows: tuple[Tensor, Tensor, int, int]
+    metric: tuple[Tensor | None, ...]
+    labels: tuple[Tensor | None, ...]
+    walk: tuple[Tensor | None, ...]
+    logit: tuple[Tensor, Tensor, float, float]
 
 
 class TritonWalk(Walk):
-    """Each reduction is one kernel that never writes a tile. A gradient that is too wide for a program to
-    hold is left to the plain walk, whose matrix products then serve all the reductions at once.
+    """Each reduction is one kernel that never writes a tile.
+
+    The plain walk serves whatever has no kernel: another relation or reduction, a band, and the gradient of
+    rows that are too wide for a program to hold.
     """
 
-    def __init__(self, grid: Grid, relation: Relation, must_list: bool = False) -> None:
-        self.given, grid.divides_rows = relation, False
-        self.narrow = grid.anchors.shape[1] <= ONE_PASS_WIDTH
-        super().__init__(grid, relation)
+    def __init__(self, grid: Grid) -> None:
+        super().__init__(grid)
+        self.is_narrow = grid.anchors.shape[1] <= ONE_PASS_WIDTH
+        self.operands = grid.operands or grid.anchors.dtype
+        self._peaks: dict[tuple[Sweep, int], Tensor] = {}  # as the kernels gave them, by the first anchor
+        self._by_kernel: set[Sweep] = set()
+        self._inputs: dict[int, list[KernelInputs]] = {}
 
-    def forward(self, sweeps: Sequence[Sweep]) -> list[Partial]:
-        if not self.grid.tiles:
-            return super().forward(sweeps)
-        results = []
+    def forward(self, sweeps: Sequence[Sweep]) -> None:
+        if not all(map(self._has_kernel, sweeps)):
+            super().forward(sweeps)
+            return
         for sweep in sweeps:
-            parts = {direction.span.start: self._reduce(sweep, direction) for direction in self._directions}
-            results.append(result := self.joined(sweep, parts))
-            sweep.peak = result.peak
-            if "direction" in sweep.wanted and not self.narrow:
-                result.sums["direction"] = self._direction_by_tiles(sweep)
-        return results
+            self._reduce(sweep)
+        self._by_kernel.update(sweeps)
 
-    def backward(self, sweeps: Sequence[tuple[Sweep, Tensor]], wanted: Sequence[bool]) -> list[Any]:
-        grid = self.grid
-        if not self.narrow or not grid.tiles:
-            return super().backward(sweeps, wanted)
-        gradients = [
-            torch.zeros(len(rows), grid.anchors.shape[1], device=grid.device) for rows in self._sides
-        ]
-        for sweep, factors in sweeps:
-            for flipped, direction in enumerate(self._directions):
-                shared, options = self._arguments(sweep, direction)
-                peak = factors if sweep.peak is None else sweep.peak
-                upstream = tuple(
-                    values[direction.span][direction.order].contiguous() for values in (peak, factors)
-                )
-                gradients[flipped][direction.order] += self._gradient(shared, options, upstream, True)
-                if sweep.reduction.side is Side.POSITIVES:
-                    first = direction.refs.labels[direction.runs[0]]
-                    end = torch.searchsorted(direction.anchors.labels, first, right=True)
-                    shared = (*shared[:3], (direction.runs[0], first.long(), end), shared[4])
-                gradients[1 - flipped] += self._gradient(shared, options, upstream, False)
-        for gradient, side in zip(gradients, self._operands, strict=True):
-            gradient /= 1 if side.after is None else side.after
-        return [gradients[0].add_(gradients[1]), None] if grid.refs is grid.anchors else gradients
+    def backward(self, upstream: Upstream) -> Gradients:
+        if self.is_single_pass or not self.is_narrow or not self._by_kernel.issuperset(upstream.factors):
+            return super().backward(upstream)
+        of_rows, of_columns = (torch.zeros_like(side.rows, dtype=torch.float32) for side in self._sides)
+        for sweep, factors in upstream.factors.items():
+            gradients = [(of_rows, of_columns), (of_columns, of_rows)]
+            for inputs, (of_anchors, of_references) in zip(self._directions(sweep), gradients, strict=False):
+                of_anchors[inputs.order] += self._gradient(sweep, inputs, factors, holds_anchors=True)
+                of_references += self._gradient(sweep, inputs, factors, holds_anchors=False)
+        rows, columns = self._sides
+        if self.is_square:
+            moments = self.products.to_given_rows(of_rows.add_(of_columns), rows)
+            return Gradients(of_rows, None, self.gain_gradient([moments]))
+        moments = self.products.to_given_rows(of_rows, rows)
+        self.products.to_given_rows(of_columns, columns)
+        return Gradients(
+            of_rows, of_columns if self.wants_references else None, self.gain_gradient([moments])
+        )
 
     def launch(self, launch: Launch) -> None:
-        device = self.grid.device
+        device = self.grid.anchors.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             launch.kernel[launch.programs](*launch.arguments, **launch.options)
 
+    def _index(self, whole_rows: bool) -> None:
+        """The kernels find the positives themselves."""
+
+    def _has_kernel(self, sweep: Sweep) -> bool:
+        relation = type(self.grid.relation)
+        knows_relation = relation in (SameLabel, Partners)
+        knows_relation |= relation is AllNegative and sweep.reduction.side is Side.NEGATIVES
+        return knows_relation and type(sweep.reduction) in KINDS and sweep.band is None
+
     @cached_property
-    def _operands(self) -> list[Any]:
+    def _sides(self) -> tuple[Operand, Operand]:
+        """The rows and the columns of the score matrix."""
         grid = self.grid
-        return [
-            grid.measured(grid.anchors, grid.temperature),
-            grid.measured(grid.refs[:], unit=grid.score.unit_refs),
-        ]
+        anchors = grid.anchors.detach().to(self.operands)
+        references = grid.references[:].detach()
+        if references.element_size() > self.operands.itemsize:
+            references = references.to(self.operands)
+        return (
+            self.products.undivided(anchors, grid.score.normalized),
+            self.products.undivided(references, grid.score.normalizes_references),
+        )
 
-    @property
-    def _sides(self) -> list[Tensor]:
-        return [operand.rows for operand in self._operands]
+    def _directions(self, sweep: Sweep) -> list[KernelInputs]:
+        """The rows as anchors; then the columns, if they are anchors too."""
+        labels = self._labels(sweep.reduction.side)
+        if id(labels) not in self._inputs:
+            rows, columns = self._sides
+            count = self.grid.shape[0]
+            found = [kernel_inputs(slice(0, count), rows, columns, labels)]
+            if self.grid.layout is Layout.BOTH:
+                mirrored = labels and SameLabel(labels.reference_labels, labels.labels)
+                found.append(kernel_inputs(slice(count, self.grid.size), columns, rows, mirrored))
+            self._inputs[id(labels)] = found
+        return self._inputs[id(labels)]
+
+    def _labels(self, side: Side) -> SameLabel | None:
+        """The relation on that side, as labels."""
+        relation = self.grid.relation
+        if isinstance(relation, Partners):
+            has_ids = side is Side.NEGATIVES and relation.ids is not None
+            return relation.ids if has_ids else self._partner_labels
+        return relation if isinstance(relation, SameLabel) else None
 
     @cached_property
-    def _directions(self) -> list[Direction]:
-        grid, relation = self.grid, self.given
-        labels: list[Any] = [None, None]
-        numbers = torch.arange(max(grid.shape), device=grid.device)
-        if isinstance(relation, Labels):
-            labels = [relation.labels, relation.ref_labels]
-        elif isinstance(relation, Partners):
-            labels = [numbers[: grid.shape[0]] + relation.first, numbers[: grid.shape[1]]]
-        sides = [
-            Rows(
-                side.rows
-                if side.rows.element_size() <= grid.operands.itemsize
-                else side.rows.to(grid.operands),
-                None if side.after is None else side.after[:, 0].reciprocal(),
-                side.squares[:, 0] if grid.score.euclidean else None,
-                classes,
-            )
-            for side, classes in zip(self._operands, labels, strict=True)
-        ]
-        own = numbers[: grid.shape[0]] + grid.own if isinstance(grid.own, int) else grid.own
-        found = [_sorted(slice(0, grid.shape[0]), sides[0], sides[1], own)]
-        if grid.layout is Layout.BOTH:
-            found.append(_sorted(slice(grid.shape[0], grid.size), sides[1], sides[0], None))
-        return found
+    def _partner_labels(self) -> SameLabel:
+        assert isinstance(self.grid.relation, Partners)
+        rows, columns = (torch.arange(count, device=self.grid.anchors.device) for count in self.grid.shape)
+        return SameLabel(rows + self.grid.relation.first, columns)
 
-    def _reduce(self, sweep: Sweep, direction: Direction) -> Partial:
-        (count, width), reduction = direction.anchors.rows.shape, sweep.reduction
-        shared, options = self._arguments(sweep, direction)
-        programs = _programs(self.grid.device, options, count, len(direction.refs.rows))
-        sums = torch.empty(4, programs[1], count, device=self.grid.device)
-        one_pass, hinge = "direction" in sweep.wanted and self.narrow, isinstance(reduction, Hinge)
-        directions = sums.new_empty(programs[1], count, width) if one_pass else None
-        extras = {"SLOPE": "slope" in sweep.wanted or hinge, "MOMENT": "moment" in sweep.wanted}
-        self.launch(Launch(kernels.sweep_forward, programs, (*shared, sums, directions), options | extras))
+    def _reduce(self, sweep: Sweep) -> None:
+        wants_direction = self.is_single_pass and self.wants_anchors
+        for inputs in self._directions(sweep):
+            sweep.runs[inputs.span.start] = self._sums(sweep, inputs, wants_direction and self.is_narrow)
+        sweep.finish()
+        if wants_direction and not self.is_narrow:
+            ones = self.grid.anchors.new_ones(self.grid.size)
+            sweep.sums.direction = self.pull_tiles(Upstream({sweep: ones})).anchors
 
-        named = {"total": sums[1], "slope": sums[2], "moment": sums[3], "direction": directions}
-        parts = {
-            name: part
-            for name, part in named.items()
-            if name in {"total", *sweep.wanted} and part is not None
-        }
-        peaks = sums[0] if isinstance(reduction, LogSumExp) else None
-        result = reduction.merge(Partial(parts, peaks, {"active": sums[2].long()} if hinge else {}))
-        back = direction.order if isinstance(direction.order, slice) else direction.order.argsort()
-        if result.peak is not None:  # the peak's own term is 1, so this changes only anchors without cells
-            result.peak, result.sums["total"] = result.peak[back], result.sums["total"].clamp(min=1)
-        for values in (result.sums, result.counts):
-            values |= {name: each[back] for name, each in values.items()}
-        return result
+    def _sums(self, sweep: Sweep, inputs: KernelInputs, with_direction: bool) -> Sums:
+        count, width = inputs.anchors.rows.shape
+        is_hinge = isinstance(sweep.reduction, Hinge)
+        shared, options = self._arguments(sweep.reduction, inputs)
+        options |= {"SLOPE": sweep.wants_slope or is_hinge, "MOMENT": sweep.wants_moment}
+        programs = _programs(inputs.anchors.rows.device, options, count, len(inputs.references.rows))
+        parts = self.grid.anchors.new_empty(4, programs[1], count)
+        directions = parts.new_empty(programs[1], count, width) if with_direction else None
+        self.launch(Launch(kernels.sweep_forward, programs, (*shared, parts, directions), options))
 
-    def _gradient(
-        self, shared: tuple[Any, ...], options: dict[str, Any], upstream: Any, of_anchors: bool
-    ) -> Tensor:
-        held, others = shared[0][:2] if of_anchors else shared[0][1::-1]
-        programs = _programs(self.grid.device, options, len(held), len(others))
-        out = torch.empty(programs[1], *held.shape, device=self.grid.device)
-        extras = {"HOLDS_ANCHORS": of_anchors}
-        self.launch(Launch(kernels.sweep_gradient, programs, (*shared, upstream, out), options | extras))
+        peak = None
+        if isinstance(sweep.reduction, LogSumExp):
+            peak = self._peaks[sweep, inputs.span.start] = parts[0].amax(0)
+            decay = (parts[0] - peak).exp_()
+            parts[1:] *= decay
+            directions = None if directions is None else directions.mul_(decay[..., None])
+        total, slope, moment = parts[1:].sum(1)
+        sign = self.grid.score.sign  # the kernels' cells are plain distances, and lack the grid's gain
+        sums = Sums(
+            peak=None if peak is None else peak * LOG2_E,
+            # The peak's own term is 1, so the clamp changes only anchors without cells.
+            total=total if peak is None else total.clamp(min=1),
+            slope=slope if sweep.wants_slope else None,
+            moment=moment * (sign * self.products.gain) if sweep.wants_moment else None,
+            direction=None if directions is None else directions.sum(0) * sign,
+            counts=slope.long() if is_hinge else None,  # a hinge's slopes are 1 or 0
+            dropped=inputs.dropped(sweep.reduction.side),
+        )
+        back = inputs.order if isinstance(inputs.order, slice) else inputs.order.argsort()
+        return Sums(**{name: field[back] for name, field in vars(sums).items() if field is not None})
+
+    def _gradient(self, sweep: Sweep, inputs: KernelInputs, factors: Tensor, holds_anchors: bool) -> Tensor:
+        """That of the compared anchors, in their sorted order, or that of the compared references."""
+        shared, options = self._arguments(sweep.reduction, inputs)
+        held, others = inputs.anchors.rows, inputs.references.rows
+        if not holds_anchors:
+            held, others = others, held
+            if sweep.reduction.side is Side.POSITIVES:
+                shared = shared._replace(walk=inputs.runs_of_references())
+        signed = factors[inputs.span][inputs.order] * self.grid.score.sign
+        upstream = self._peaks.get((sweep, inputs.span.start), signed), signed
+        programs = _programs(held.device, options, len(held), len(others))
+        out = factors.new_empty(programs[1], *held.shape)
+        options["HOLDS_ANCHORS"] = holds_anchors
+        self.launch(Launch(kernels.sweep_gradient, programs, (*shared, upstream, out), options))
         return out.sum(0)
 
-    def _arguments(self, sweep: Sweep, direction: Direction) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        grid, reduction, (span, order, anchors, refs, own, runs) = self.grid, sweep.reduction, direction
-        positives = reduction.side is Side.POSITIVES
-        gain, offset = (
-            number.expand(shape)
-            if isinstance(number, Tensor)
-            else torch.full(shape, number, device=grid.device)
-            for number, shape in ((reduction.gain, ()), (reduction.offset, (grid.size,)))
+    def _arguments(self, reduction: Reduction, inputs: KernelInputs) -> tuple[SharedArguments, Options]:
+        anchors, references = inputs.anchors, inputs.references
+        of_positives = reduction.side is Side.POSITIVES
+        zeros = self.grid.anchors.new_zeros(self.grid.size)
+        gain = zeros[0] + reduction.gain * self.products.gain * self.grid.score.sign
+        offsets = (zeros + reduction.offset)[inputs.span][inputs.order].contiguous()
+        gamma, gap_or_cap = 1.0, 0.0
+        if isinstance(reduction, SelfWeighted):
+            gamma, gap_or_cap = abs(float(reduction.gain)), float(reduction.gap)
+        elif isinstance(reduction, Softplus):
+            gap_or_cap = min(reduction.cap, 1e30)
+        shared = SharedArguments(
+            rows=(anchors.rows, references.rows, len(anchors.rows), len(references.rows)),
+            metric=(anchors.scales, references.scales, anchors.squares, references.squares),
+            labels=(anchors.classes, references.classes, inputs.own if of_positives else None),
+            walk=tuple(inputs.runs) if of_positives and inputs.runs else (None, None, None),
+            logit=(gain, offsets, gamma, gap_or_cap),
         )
-        gamma = abs(float(reduction.gain)) if isinstance(reduction, SelfWeighted) else 1
-        shape = float(gamma), float(getattr(reduction, "gap", min(getattr(reduction, "cap", 0), 1e30)))
-        shared = (
-            (anchors.rows, refs.rows, len(anchors.rows), len(refs.rows)),
-            (anchors.scales, refs.scales, anchors.squares, refs.squares),
-            (anchors.labels, refs.labels, own if positives else None),
-            runs if positives else (None, None, None),
-            (gain.float(), offset[span][order].float().contiguous(), *shape),
-        )
-        tf32 = grid.operands == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return shared, _tiling(anchors.rows, refs.rows) | {
+        tf32 = self.operands == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return shared, _block_sizes(anchors.rows, references.rows) | {
             "KIND": KINDS[type(reduction)].value,
-            "POSITIVES": positives,
-            "POWER": grid.score.power or 0,
+            "POSITIVES": of_positives,
+            "POWER": self.grid.score.power or 0,
             "WIDTH": anchors.rows.shape[1],
-            "DTYPE": OPERAND_TYPES[grid.operands],
+            "DTYPE": OPERAND_TYPES[self.operands],
             "PRECISION": "tf32" if tf32 else "ieee",
         }
 
 
-def _sorted(span: slice, anchors: Rows, refs: Rows, own: Tensor | None) -> Direction:
-    """So that the positives of neighbouring anchors lie side by side. Unmatched references come last."""
-    order: Any = slice(None)
-    runs: Any = None, None, None
-    if anchors.labels is not None and refs.labels is not None:
-        labels, order = anchors.labels.sort(stable=True)
-        classes = torch.searchsorted(labels, labels, out_int32=True)
-        nearest = torch.searchsorted(labels, refs.labels.contiguous(), out_int32=True).clamp_(
-            max=len(labels) - 1
-        )
-        refs = refs._replace(labels=nearest.masked_fill_(labels[nearest] != refs.labels, len(labels)))
-        ordered, ref_order = nearest.sort(stable=True)
-        runs = (
-            ref_order,
-            torch.searchsorted(ordered, classes),
-            torch.searchsorted(ordered, classes, right=True),
-        )
-        anchors = Rows(*(None if part is None else part[order] for part in anchors))._replace(labels=classes)
-    anchors, refs = (
-        Rows(*(None if part is None else part.contiguous() for part in side)) for side in (anchors, refs)
-    )
-    return Direction(span, order, anchors, refs, None if own is None else own[order], runs)
-
-
-def _tiling(anchors: Tensor, refs: Tensor) -> dict[str, Any]:
+def _block_sizes(anchors: Tensor, references: Tensor) -> Options:
     """Sizes that fit the 99 KiB of shared memory of the smallest sm_80-class device."""
     columns = min(max(triton.next_power_of_2(anchors.shape[1]), 16), ONE_PASS_WIDTH)
-    row_bytes = columns * max(anchors.element_size(), refs.element_size())
-    held = 128 if row_bytes <= 256 and len(anchors) >= 1024 else 64 if row_bytes <= 512 else 32
-    step = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    row_bytes = columns * max(anchors.element_size(), references.element_size())
+    if row_bytes <= 256:
+        held, step = (128 if len(anchors) >= 1024 else 64), 64
+    elif row_bytes <= 512:
+        held, step = 64, 32
+    else:
+        held, step = 32, 16
     warps = 8 if held * columns >= 128 * 128 else 4
     return {"HELD": held, "STEP": step, "COLUMNS": columns, "num_warps": warps, "num_stages": 2}
 
 
-def _programs(device: torch.device, options: dict[str, Any], held: int, others: int) -> tuple[int, int]:
+def _programs(device: torch.device, options: Options, held: int, others: int) -> tuple[int, int]:
     """How many blocks of held rows there are, and into how many parts each one's walk is split."""
     blocks = triton.cdiv(held, options["HELD"])
     processors = INTERPRETER_PROCESSORS

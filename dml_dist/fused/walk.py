@@ -1,283 +1,273 @@
-"""One walk over the tiles, in plain PyTorch, feeds any number of reductions along rows and columns."""
+"""The walk: reductions over one tile of the score matrix at a time, and their gradients. No autograd here."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .grid import Grid, Layout, Operand, column, folded, spans
-from .reductions import Partial, Reduction, row_sums
-from .relations import Band, Cells, Relation, Side, Split, is_sparse
+from ..base.autograd import needs_grad
+from ..base.cuts import part_of
+from .cells import MASKED, Cells
+from .dense import hardest_of
+from .grid import Band, Grid, Layout
+from .operations import folded
+from .positives import PositiveIndex, index_positives
+from .products import Products, TileScores
+from .reductions import TileResult
+from .relations import Side
+from .sweep import Kept, Sweep, Upstream
+from .tiles import Tile, Tiling, limits_of
 
-Place = tuple[slice, slice] | None  # a tile's rows and columns, or None for the listed positives
+FETCHED_TILES = 8  # the positives' rows that a single pass copies may take the room of so many tiles
 
 
-class Slopes(NamedTuple):
-    """Of some cells, as weights on their dot products, in units of exp(`peak`)."""
+class Gradients(NamedTuple):
+    anchors: Tensor | None  # where the references are the anchors, this holds both
+    references: Tensor | None = None
+    gain: Tensor | None = None  # the grid's
+
+
+class TileView(NamedTuple):
+    """A tile's cells with its rows as the anchors, or, if `mirrored`, with its columns."""
 
     anchors: slice
-    values: Tensor
-    peak: Tensor | None
+    cells: Cells
     mirrored: bool
 
-
-@dataclass
-class Sweep:
-    """A reduction under way: what is wanted of it beside its value, and what backward will need."""
-
-    reduction: Reduction
-    band: Band | None = None
-    wanted: frozenset[str] = frozenset()  # of "slope", "moment", "direction" and "backward"
-    kept: dict[Any, list[Slopes]] = field(default_factory=dict)
-    peak: Tensor | None = None  # the final one, unless no slopes have another
+    def oriented(self, block: Tensor) -> Tensor:
+        """From the tile's orientation to this one, or back."""
+        return block.T if self.mirrored else block
 
 
 class Walk:
-    """The blockwise backend. Beside the "total", a sweep may want these sums over an anchor's cells:
+    """Where the references need no gradient, forward also finds the anchors' gradient, in a single pass.
 
-    "slope" of the slopes, "moment" of slope * score, and "direction" of slope * d score / d anchor. The
-    last makes backward unnecessary where the references need no gradient, so a queue is free to change.
+    Backward then reads no reference, so a queue is free to change. Otherwise backward walks again. With
+    `whole_rows`, the positives are indexed however many they are, and backward always walks again.
     """
 
-    has_directions = True
+    def __init__(self, grid: Grid, whole_rows: bool = False) -> None:
+        self.grid = grid
+        self.tiling = Tiling(grid)
+        self.products = Products(grid)
+        self.is_square = grid.references is grid.anchors
+        self.wants_gain = needs_grad(grid.gain)
+        self.wants_anchors = needs_grad(grid.anchors) or self.wants_gain  # the gain's follows from theirs
+        self.wants_references = needs_grad(grid.references)
+        walks_again = self.wants_references or self.is_square or whole_rows
+        self.is_single_pass = grid.layout is Layout.ROWS and not walks_again
+        self.index = self._index(whole_rows)
+        self._positive_scores: Tensor | None = None
+        self._positive_rows: Tensor | None = None
 
-    def __init__(self, grid: Grid, relation: Relation, must_list: bool = False) -> None:
-        self.grid, self.relation = grid, relation.arranged(grid, must_list)
-        self._only_tile: Split | None = None
-        self._listed: Cells | None = None
-        self._members: dict[Side, Tensor | int] = {}
+    def forward(self, sweeps: Sequence[Sweep]) -> None:
+        """Feed every tile to the sweeps, which share their band."""
+        rows, columns = self.grid.shape
+        slopes = rows * columns * len(sweeps) * (2 if self.grid.layout is Layout.BOTH else 1)
+        has_backward_walk = (self.wants_anchors or self.wants_references) and not self.is_single_pass
+        keeps = has_backward_walk and slopes <= limits_of(self.grid).kept
+        for tile in self._tiles_with_positives_read():
+            self._feed_tile(sweeps, tile, keeps)
+        for sweep in sweeps:
+            sweep.finish()
 
-    def forward(self, sweeps: Sequence[Sweep]) -> list[Partial]:
-        grid, found = self.grid, [dict[int, Partial]() for _ in sweeps]
-        in_tiles = [sweep for sweep in sweeps if not self._is_listed(sweep)]
-        cells = grid.shape[0] * grid.shape[1] * (1 + (grid.layout is Layout.BOTH))
-        keeps = cells * len(in_tiles) <= grid.sizes.kept and any(
-            "backward" in each.wanted for each in in_tiles
-        )
-        last = in_tiles[-1] if in_tiles else None
-        # A single tile is kept while a miner looks at it, or its positives may be asked for.
-        if len(grid.tiles) == 1 and not (last and last.wanted and self.relation.lists_positives):
-            last = None
-        for place, split in self._walk(bool(in_tiles), passing=not keeps):
-            for sweep, partials in zip(sweeps, found, strict=True):
-                for partial, slopes in self.reduced(sweep, place, split, is_last=sweep is last):
-                    if "direction" in sweep.wanted:
-                        partial.sums["direction"] = self._direction(sweep, place, slopes)
-                    elif "backward" in sweep.wanted and (keeps or place is None):
-                        sweep.kept.setdefault(_key(place), []).append(slopes)
-                    self.add(sweep, partials, slopes.anchors, partial)
-        self._only_tile = self._only_tile if last is None else None
-        return [self.joined(sweep, partials) for sweep, partials in zip(sweeps, found, strict=True)]
+    def backward(self, upstream: Upstream) -> Gradients:
+        found = self._along_directions(upstream) if self.is_single_pass else self.pull_tiles(upstream)
+        if found.anchors is None:
+            return found
+        moments = [
+            self.products.to_given_rows(part_of(found.anchors, rows), self.products.anchors.part(rows))
+            for rows in self.tiling.row_spans
+        ]
+        return found._replace(gain=self.gain_gradient(moments))
 
-    def backward(self, sweeps: Sequence[tuple[Sweep, Tensor]], wanted: Sequence[bool]) -> list[Any]:
-        """The gradients, not yet finished, of the sum of factor * slope * score for anchors and references.
+    def gain_gradient(self, moments: list[Tensor]) -> Tensor | None:
+        """From what `to_given_rows` returned for the anchors, where each pair of equal rows counts twice."""
+        if not self.wants_gain:
+            return None
+        total = torch.cat(moments).sum()
+        return total / 2 if self.is_square else total
 
-        Where they are the same rows, the first holds both.
-        """
-        grid, listed = self.grid, self.weights(sweeps, None)
-        same = grid.refs is grid.anchors
-        gradients: list[Any] = [None, None]
-        if len(grid.tiles) != 1:
-            gradients = [
-                torch.zeros_like(rows, dtype=grid.dtype) if needed else None
-                for rows, needed in ((grid.anchors, wanted[0]), (grid.refs, wanted[1] and not same))
-            ]
-        for rows, columns in grid.tiles:
-            anchors, refs = grid.left.part(rows), grid.right(columns)
-            weights = self.weights(sweeps, (rows, columns))
-            if weights is None:
-                weights = anchors.rows.new_zeros(len(anchors.rows), len(refs.rows), dtype=grid.dtype)
-            if listed is not None:
-                self.relation.add_listed(grid, rows, columns, weights, listed)
-            is_folded = same and rows == columns
-            weights = folded(weights) if is_folded else weights
-            weights, unit = grid.weighed(weights, anchors.after, refs.after)
-            if wanted[0]:
-                gradients[0] = self._pulled(gradients[0], rows, weights, unit, anchors, refs)
-            if wanted[1] and not is_folded:
-                side = 0 if same else 1
-                gradients[side] = self._pulled(gradients[side], columns, weights.T, unit, refs, anchors)
-        return gradients
+    def pull_tiles(self, upstream: Upstream) -> Gradients:
+        """Walk again. `to_given_rows` has been applied to the references' gradient, but not the anchors'."""
+        grid, products = self.grid, self.products
+        of_anchors = torch.zeros_like(grid.anchors) if self.wants_anchors else None
+        of_references = of_anchors if self.is_square else None
+        if self.wants_references and not self.is_square:
+            of_references = torch.zeros_like(grid.references[:], dtype=products.dtype)
+        of_positives = self._positive_weights(upstream)
 
-    def members(self, side: Side) -> Tensor | int:
-        if side not in self._members:
-            self._members[side] = self.relation.members(self.grid, side)
-        return self._members[side]
+        for columns, tiles in groupby(self.tiling.tiles, lambda tile: tile.columns):
+            references = products.references(columns)
+            of_block = None if of_references is None else part_of(of_references, columns)
+            for tile in tiles:
+                anchors = products.anchors.part(tile.rows)
+                weights = self._tile_weights(tile, upstream, of_positives)
+                if self.is_square and tile.rows == columns:  # one product serves both sides
+                    weights = folded(weights)
+                elif of_block is not None:
+                    products.pull(of_block, weights.T, references, anchors)
+                if of_anchors is not None:
+                    products.pull(part_of(of_anchors, tile.rows), weights, anchors, references)
+            if of_block is not None and not self.is_square:
+                products.to_given_rows(of_block, references)
+        return Gradients(of_anchors, None if self.is_square else of_references)
 
-    def split(self, rows: slice, columns: slice, passing: bool = True) -> Split:
-        if self._only_tile is not None:
-            return self._only_tile
-        scores, zeros = self.grid.scores(rows, columns, passing)
-        split = self.relation.split(self.grid, rows, columns, scores)
-        split = split._replace(zeros=zeros) if zeros else split
-        self._only_tile = split if len(self.grid.tiles) == 1 else None
-        return split
+    def members(self, sweep: Sweep) -> Tensor:
+        """For each anchor, the number of cells that counted in a finished sweep."""
+        rows, columns = self.grid.shape
+        left_out = sweep.sums.dropped
+        if left_out is None and self.index is not None:
+            left_out = self.index.matches
+        elif left_out is None:
+            left_out = self.grid.anchors.new_zeros(self.grid.size, dtype=torch.int64)
+        members = columns - left_out
+        if self.grid.layout is Layout.BOTH and rows != columns:
+            members[rows:] += rows - columns
+        return members
 
-    def cells(self, side: Side, band: Band | None) -> Iterator[tuple[Place, Cells]]:
-        """All the cells of a side, piece by piece."""
-        for place, split in self._walk(in_tiles=side is Side.NEGATIVES or not self.relation.lists_positives):
-            for cells, _ in self._cells(side, band, place, split):
-                yield place, cells
+    def positive_scores(self) -> Tensor:
+        """The index's narrow matrix. It is read during the first walk, or else in one of its own."""
+        if self._positive_scores is None:
+            for _ in self._tiles_with_positives_read():
+                pass
+        assert self._positive_scores is not None
+        return self._positive_scores
 
-    def listed(self) -> Cells:
-        if self._listed is None:
-            list(self._walk(in_tiles=False))
-        assert self._listed is not None
-        return self._listed
+    def keep_positive_rows(self) -> None:
+        """Copy what a single pass needs for the gradient of `positive_scores`."""
+        if self.is_single_pass and self.index is not None:
+            self._positive_rows = self.products.fetch(self.index.slots).compared().to(self.products.dtype)
 
-    def _walk(self, in_tiles: bool, passing: bool = True) -> Iterator[tuple[Place, Any]]:
-        """Tiles are skipped if only listed positives are wanted, and an earlier walk has read them."""
-        grid, reads = self.grid, self.relation.lists_positives and self._listed is None
-        collects, filled = reads and len(grid.tiles) != 1, 0
-        # A small tensor kept from each tile would keep malloc from using that tile's memory again.
-        read: Any = None
-        if collects:
-            read = torch.empty(self.relation.slots(grid).numel(), dtype=grid.dtype, device=grid.device)
-        for rows, columns in grid.tiles if in_tiles or reads else ():
-            split = self.split(rows, columns, passing)
-            if not collects:
-                read = split.listed
-            elif split.listed is not None and (count := len(split.listed)):
-                read[filled : filled + count] = split.listed
-                filled += count
-            if in_tiles:
-                yield (rows, columns), split
-        if reads:
-            self._listed = self.relation.listed(grid, read[:filled] if collects else read)
-        if self.relation.lists_positives and self.grid.size:
-            yield None, None
+    def hardest(self, side: Side) -> Tensor:
+        """Each row's hardest reference on `side`, or -1."""
+        if side is Side.POSITIVES and self.index is not None:
+            hardness, places = hardest_of(side, Cells(self.positive_scores(), self.index.dropped))
+            return self.index.slots.gather(1, places[:, None])[:, 0].masked_fill_(hardness < MASKED / 2, -1)
+        best = self.grid.anchors.new_full((self.grid.size,), MASKED / 2)
+        found = torch.full_like(best, -1, dtype=torch.int64)
+        for tile in self._tiles_with_positives_read():
+            for view in self._views(side, None, tile, self.products.scores(tile.rows, tile.columns)):
+                hardness, places = hardest_of(side, view.cells)
+                references = places + (tile.rows.start if view.mirrored else tile.columns.start)
+                found[view.anchors] = references.where(hardness > best[view.anchors], found[view.anchors])
+                best[view.anchors].clamp_(min=hardness)
+        return found
 
-    def _is_listed(self, sweep: Sweep) -> bool:
-        return sweep.reduction.side is Side.POSITIVES and self.relation.lists_positives
+    def _index(self, whole_rows: bool) -> PositiveIndex | None:
+        most_cells = limits_of(self.grid).cells
+        if self.is_single_pass:
+            most_cells = min(most_cells, FETCHED_TILES * most_cells // self.grid.anchors.shape[1])
+        return index_positives(self.grid, self.tiling, None if whole_rows else most_cells)
 
-    def _cells(self, side: Side, band: Band | None, place: Place, split: Any) -> Iterator[tuple[Cells, bool]]:
-        """A tile's cells on one side, then the same for its mirror image."""
-        judge = self if band is None else band.judge
-        if place is None:
-            if side is Side.POSITIVES:
-                cells = self.listed()
-                yield cells if band is None else band.narrowed(side, cells, judge.listed().scores), False
+    def _tiles_with_positives_read(self) -> Iterator[Tile]:
+        """The first walk over the tiles also reads the indexed positives."""
+        if self.index is None or self._positive_scores is not None:
+            yield from self.tiling.tiles
             return
-        dropped = split.not_negative if side is Side.NEGATIVES else split.not_positive
-        if side is Side.POSITIVES and dropped is None:
-            return
-        judged = split.scores if judge is self else judge.split(*place).scores
-        cells = Cells(place[0], split.scores, dropped, False, split.zeros)
-        yield cells if band is None else band.narrowed(side, cells, judged), False
-        if (mirror := self.grid.mirror(*place)) is not None:
-            cells = Cells(
-                mirror, split.scores.T, None if dropped is None else dropped.T, False, split.zeros[::-1]
-            )
-            yield cells if band is None else band.narrowed(side, cells, judged.T), True
+        positives = self.index.zeros()
+        for tile in self.tiling.tiles:
+            self.index.read(tile, self.products.scores(tile.rows, tile.columns).scores, positives)
+            yield tile
+        self._positive_scores = positives
 
-    def reduced(
-        self, sweep: Sweep, place: Place, split: Any, is_last: bool = False
-    ) -> Iterator[tuple[Partial, Slopes]]:
-        """The last sweep of a tile may overwrite its scores."""
-        is_last = is_last and not self.grid.score.euclidean and "moment" not in sweep.wanted
-        for cells, mirrored in self._cells(sweep.reduction.side, sweep.band, place, split):
-            if is_last and place is not None and (mirrored or self.grid.mirror(*place) is None):
-                cells = cells._replace(is_spare=True)
-            partial, slopes = sweep.reduction.reduce(cells)
-            if sweep.band is not None and cells.dropped is not None:
-                partial.counts["members"] = cells.scores.shape[1] - cells.dropped.sum(1)
-            if "slope" in sweep.wanted:
-                is_kept_apart = place is None and not self.grid.score.euclidean  # or it is overwritten
-                partial.sums["slope"] = (
-                    row_sums(slopes) if is_kept_apart else slopes.sum(1, dtype=self.grid.dtype)
-                )
-            if "moment" in sweep.wanted:
-                partial.sums["moment"] = (slopes * cells.scores).sum(1)
-            if "direction" in sweep.wanted or "backward" in sweep.wanted:
-                slopes = self.grid.score.product_weights(slopes, cells.scores, cells.zeros)
-            yield partial, Slopes(cells.anchors, slopes, partial.peak, mirrored)
+    def _feed_tile(self, sweeps: Sequence[Sweep], tile: Tile, keeps: bool) -> None:
+        scores = self.products.scores(tile.rows, tile.columns)
+        sides = {sweep.reduction.side for sweep in sweeps}
+        views = {side: self._views(side, sweeps[0].band, tile, scores) for side in sides}
+        readers = [(sweep, view) for sweep in sweeps for view in views[sweep.reduction.side]]
+        for sweep, view in readers[:-1]:
+            self._feed(sweep, tile, scores, view, keeps)
 
-    def add(self, sweep: Sweep, partials: dict[int, Partial], anchors: slice, partial: Partial) -> None:
-        earlier = partials.get(anchors.start)
-        partials[anchors.start] = partial if earlier is None else sweep.reduction.add(earlier, partial)
+        # The last reader works in place, since a second tile would push the first out of a CPU's cache.
+        sweep, view = readers[-1]
+        needs_scores_afterwards = self.grid.score.power == 1 or sweep.wants_moment
+        if not needs_scores_afterwards:
+            view.cells.is_last_use = True
+            self.products.forget_scores()
+        self._feed(sweep, tile, scores, view, keeps)
 
-    def joined(self, sweep: Sweep, partials: dict[int, Partial]) -> Partial:
-        """One result for all the anchors, from those of their runs."""
-        grid, parts = self.grid, [partials[start] for start in sorted(partials)]
-        if not parts:
-            zeros = torch.zeros(grid.size, dtype=grid.dtype, device=grid.device)
-            start = sweep.reduction.start(zeros)
-            start.sums |= dict.fromkeys(sweep.wanted & {"slope", "moment"}, zeros)
-            start.counts |= {"members": zeros} if sweep.band is not None else {}
-            return start
-        first = parts[0]
-        if len(parts) > 1:
-            first = Partial(
-                {name: torch.cat([part.sums[name] for part in parts]) for name in first.sums},
-                None if first.peak is None else torch.cat([part.peak for part in parts]),  # type: ignore[misc]
-                {name: torch.cat([part.counts[name] for part in parts]) for name in first.counts},
-            )
-        sweep.peak = first.peak if len(grid.tiles) > 1 else None
-        return sweep.reduction.completed(first)
-
-    def _direction(self, sweep: Sweep, place: Place, slopes: Slopes) -> Tensor:
-        """Not yet over the anchors' own divisors."""
-        grid = self.grid
-        if place is not None:
-            refs = grid.right(place[1])
-            weights, unit = grid.weighed(slopes.values, None, refs.after)
-            return self._pulled(None, place[0], weights, unit, grid.left.part(place[0]), refs)
-        slots, pulled = self.relation.slots(grid), []
-        if not is_sparse(slots.shape[1], grid):  # too many to fetch one by one
-            return self._direction_by_tiles(Sweep(sweep.reduction, kept={None: [slopes]}))
-        for rows in spans(len(slots), max(1, grid.sizes.cells // (slots.shape[1] * grid.anchors.shape[1]))):
-            refs, weights = grid.fetch(slots[rows]), slopes.values[rows]
-            direction = (weights[:, None] @ refs.divided().to(grid.dtype))[:, 0]
-            if grid.score.euclidean and not grid.score.normalized:
-                direction.addcmul_(grid.left.rows[rows], weights.sum(1, keepdim=True), value=-1)
-            pulled.append(direction.mul_(grid.score.product_factor))
-        return torch.cat(pulled)
-
-    def _direction_by_tiles(self, sweep: Sweep) -> Tensor:
-        own = self.grid.left.after
-        factors = torch.ones(self.grid.size, dtype=self.grid.dtype, device=self.grid.device)
-        return self.backward([(sweep, factors if own is None else factors * own[:, 0])], (True, False))[0]
-
-    def weights(
-        self, sweeps: Sequence[tuple[Sweep, Tensor]], place: Place, split: Any = None
-    ) -> Tensor | None:
-        """The sum of all the sweeps' slopes at one place, each times its anchor's factor."""
-        weights = None
-        for sweep, factors in sweeps:
-            if self._is_listed(sweep) != (place is None):
-                continue
-            found = sweep.kept.pop(_key(place), None)  # a second backward computes them again
-            if found is None:
-                split = split or (place and self.split(*place))
-                again = Sweep(sweep.reduction, sweep.band, frozenset(["backward"]))
-                found = [slopes for _, slopes in self.reduced(again, place, split)]
-            for anchors, slopes, peak, mirrored in found:
-                factor = column(factors, anchors)
-                if sweep.peak is not None and peak is not None:
-                    factor = factor * (peak - sweep.peak[anchors]).exp_()[:, None]
-                slopes, factor = (slopes.T, factor.T) if mirrored else (slopes, factor)
-                if weights is not None:
-                    weights.addcmul_(slopes, factor)
-                else:  # the listed ones may be their own sums
-                    weights = slopes * factor if place is None else slopes.mul_(factor)
-        return weights
-
-    def _pulled(
-        self, total: Any, span: slice, weights: Tensor, unit: Any, own: Operand, others: Operand
-    ) -> Any:
-        """`total`, with one tile's part added to its rows `span`."""
-        if total is None or unit is not None:
-            part = self.grid.pull(weights, own, others)
-            part = part if unit is None else part.mul_(unit)
-            if total is None:
-                return part
-            total[span] += part
+    def _views(self, side: Side, band: Band | None, tile: Tile, tile_scores: TileScores) -> list[TileView]:
+        scores = tile_scores.scores
+        if side is Side.NEGATIVES and self.index is not None and self.index.others_are_negatives:
+            cells = Cells(scores, dropped_places=self.index.places_in(tile))
         else:
-            self.grid.pull(weights, own, others, total[span])
+            cells = Cells(scores, self.grid.relation.dropped(side, tile.rows, tile.columns, scores))
+        views = [TileView(tile.rows, cells, mirrored=False)]
+        if tile.mirror is not None:
+            views.append(TileView(tile.mirror, cells.transposed(), mirrored=True))
+        if band is None:
+            return views
+        judged = scores if band.judge is None else band.judge.scores(tile.rows, tile.columns)
+        return [
+            view._replace(cells=band.narrowed(side, view.cells, view.oriented(judged), view.anchors))
+            for view in views
+        ]
+
+    def _feed(self, sweep: Sweep, tile: Tile, scores: TileScores, view: TileView, keeps: bool) -> None:
+        result = sweep.reduction.for_anchors(view.anchors).of_tile(view.cells)
+        factor = sweep.add(view.anchors, view.cells, result)
+        if result.slopes is None:
+            return
+        if keeps:
+            sweep.kept[tile.number, view.anchors.start] = self._weights_of(result, scores, view)
+        elif self.is_single_pass and self.wants_anchors:
+            anchors = self.products.anchors.part(tile.rows)
+            weights = self._weights_of(result, scores, view).weights
+            direction = torch.zeros_like(anchors.rows, dtype=self.products.dtype)
+            self.products.pull(direction, weights, anchors, self.products.references(tile.columns))
+            sweep.add_direction(tile.rows, direction, factor)
+
+    def _weights_of(self, result: TileResult, scores: TileScores, view: TileView) -> Kept:
+        assert result.slopes is not None
+        return Kept(self.products.pair_weights(view.oriented(result.slopes), scores), result.peak)
+
+    def _tile_weights(self, tile: Tile, upstream: Upstream, of_positives: Tensor | None) -> Tensor:
+        """Each pair's weight in the gradient of the loss, over all the sweeps and the indexed positives."""
+        total = None
+        for sweep, factors in upstream.factors.items():
+            for weights, column in self._weights_and_factors(tile, sweep, factors):
+                total = weights.mul_(column) if total is None else total.addcmul_(weights, column)
+        if total is None:
+            total = self.grid.anchors.new_zeros(tile.shape)
+        if self.index is not None and of_positives is not None:
+            total = total.contiguous()
+            self.index.add(tile, total, of_positives)
         return total
 
+    def _weights_and_factors(
+        self, tile: Tile, sweep: Sweep, factors: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each view of the tile. Kept weights are used up, and any others are computed again."""
+        if (tile.number, tile.rows.start) not in sweep.kept:
+            scores = self.products.scores(tile.rows, tile.columns)
+            for view in self._views(sweep.reduction.side, sweep.band, tile, scores):
+                result = sweep.reduction.for_anchors(view.anchors).of_tile(view.cells)
+                sweep.kept[tile.number, view.anchors.start] = self._weights_of(result, scores, view)
+        for anchors in (tile.rows,) if tile.mirror is None else (tile.rows, tile.mirror):
+            weights, peak = sweep.kept.pop((tile.number, anchors.start))
+            own = part_of(factors, anchors)
+            if peak is not None and sweep.sums.peak is not None and peak is not sweep.sums.peak:
+                own = (peak - part_of(sweep.sums.peak, anchors)).exp2_().mul_(own)
+            yield weights, own.unsqueeze(1) if anchors is tile.rows else own
 
-def _key(place: Place) -> tuple[int, int] | None:
-    return place and (place[0].start, place[1].start)
+    def _positive_weights(self, upstream: Upstream) -> Tensor | None:
+        slopes = upstream.of_positives
+        if slopes is None:
+            return None
+        if self.grid.score.power != 1:
+            return slopes.contiguous()
+        scores = self.positive_scores()
+        return (slopes / scores).masked_fill_(scores == 0, 0).contiguous()  # as in Products.pair_weights
+
+    def _along_directions(self, upstream: Upstream) -> Gradients:
+        gradient = torch.zeros_like(self.grid.anchors)
+        for sweep, factors in upstream.factors.items():
+            if sweep.sums.direction is not None:
+                gradient.addcmul_(sweep.sums.direction, factors.unsqueeze(1))
+        weights = self._positive_weights(upstream)
+        if weights is not None and self._positive_rows is not None:
+            self.products.pull_each(gradient, weights, self._positive_rows)
+        return Gradients(gradient)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import require_positive_int
-from ..base.trainers import running_trainer
+from ..base.interpreter import running_trainer
 from ..errors import InputError, InputTypeError
 from ..grad_cache import cached_loss
 from ..infonce import InfoNCELoss

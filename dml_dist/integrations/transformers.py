@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base.trainers import running_trainer
+from ..base.interpreter import running_trainer
 from ..sharding import gather_state
 
 __all__ = ["prepare"]

@@ -4,21 +4,27 @@ import warnings
 
 from torch import Tensor
 
-from .objective import Batch, Objective, Placement, Route
+from ..base.tally import Tally
+from .batch import Batch
+from .objective import Learned, Objective
+from .routes import Method, Placement, Route
 
 
 class Enqueue(Objective):
-    """Of the rows called `rows`, and of "labels" if there are any."""
+    """It computes nothing. Its term says what is written."""
 
     name = "enqueue"
-    route = Route("whole", Placement.ALL)
-    always_writes = True
+    route = Route(Method.WHOLE, Placement.ALL)
 
-    def __init__(self, call: str, rows: str) -> None:
-        self.call, self.rows, self.learned = call, rows, {}
+    def __init__(self, call: str) -> None:
+        self.call = call
+        self.learned = {}
 
-    def entries(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return batch.all[self.rows], batch.all.get("labels")
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
+        return Tally()
+
+    def finish(self, tally: Tally) -> None:
+        return None
 
     def spoiled(self, nan: Tensor) -> None:
         warnings.warn(f"{self.call} wrote nothing: some rank has a non-finite row.", stacklevel=2)

@@ -1,18 +1,15 @@
 """The InfoNCE of Momentum Contrast: a query's own key against the queue."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
-
-from torch import Tensor
-
 from ..base.autograd import Number
-from ..fused.pairs import as_number
+from ..base.tally import Tally
 from ..fused.reductions import LogSumExp, softplus
-from ..fused.relations import Relation, Side
+from ..fused.relations import AllNegative, Side
 from ..fused.score import Score
-from .objective import Batch, Objective, Placement, Route, Tally
+from .batch import Batch
+from .objective import Learned, Objective
+from .routes import Route
 
-TO_UNIT_ROWS = Score(normalized=True, unit_refs=True)
+COSINE_WITH_KEYS = Score(normalized=True, unit_references=True)
 
 
 class MoCo(Objective):
@@ -21,22 +18,14 @@ class MoCo(Objective):
     name = "InfoNCE"
 
     def __init__(self, route: Route, temperature: Number) -> None:
-        self.route, self.learned = route, {"temperature": temperature}
-        self.sharded = route.placement is Placement.OWN_REFERENCES
-        self.gathered, self.references = (None, ("queries",)) if self.sharded else (("keys",), ())
+        self.route = route
+        self.learned = {"temperature": temperature}
 
-    def entries(self, batch: Batch) -> tuple[Tensor, None]:
-        return batch.all["keys"], None
-
-    def tally(self, batch: Batch, learned: Mapping[Hashable, Any]) -> Tally:
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
         assert batch.queue is not None
-        queries, temperature = batch.own["queries"], as_number(learned["temperature"])
-        pairs = self.pairs(batch, queries, batch.queue.rows, TO_UNIT_ROWS, Relation())
-        if self.sharded:
-            pairs.peers, pairs.shared = batch.peers, len(queries)
-        (negatives,) = pairs.over(temperature).reduce(LogSumExp(Side.NEGATIVES))
-        terms = softplus(negatives.value - pairs.aligned(batch.own["keys"]))
-        return Tally({"loss": pairs.total(terms)}, local=sum(batch.counts["queries"]))
-
-    def finish(self, tally: Tally) -> Number:
-        return tally.sums["loss"] / max(tally.local, 1)
+        queries, keys = batch.own["queries"], batch.own["keys"]
+        gain = 1 / learned["temperature"]
+        pairs = batch.pairs(queries, batch.queue.rows, COSINE_WITH_KEYS, AllNegative(), stored=True)
+        (wrong,) = pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES))
+        right = gain * COSINE_WITH_KEYS.aligned(queries, keys)
+        return pairs.mean(softplus(wrong.value - right))

@@ -1,1 +1,1 @@
-"""One call, for every loss and miner: read, agree, gather, enqueue, evaluate, add up."""
+"""One call, for every loss and miner: agree, place, enqueue, evaluate, add up. step.py has the outline."""

@@ -1,13 +1,12 @@
 """A loss's class weights, of which each rank keeps a run of columns: with their optimizer state."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..base.cuts import Cut
+from ..base.interpreter import before_every_optimizer_step
 from ..comm import wrappers
 from ..comm.channel import Channel
 from ..comm.collecting import dealt_columns
@@ -29,7 +28,8 @@ def deal(channel: Channel, loss: Any) -> None:
         loss.W.grad = None
     if cut_of(loss) is not None:
         setattr(loss.W, CUT, cut_of(loss))
-        _watch_optimizers()
+        # A checkpoint would take the ranks' optimizer states for copies of one, and keep only that.
+        before_every_optimizer_step(_before_step)
 
 
 def check(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
@@ -41,12 +41,6 @@ def check(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
             "a sharded loss is inside a DDP module, which would broadcast and average different classes. "
             "Keep it outside (in a LightningModule: in a tuple), and give its parameters to the optimizer."
         )
-
-
-@cache
-def _watch_optimizers() -> None:
-    """A checkpoint would take the ranks' optimizer states for copies of one, and keep only that."""
-    register_optimizer_step_pre_hook(_before_step)
 
 
 def _sharded(optimizer: torch.optim.Optimizer) -> list[tuple[int, nn.Parameter, Cut]]:

@@ -1,68 +1,65 @@
 """A step's writes to its queues, which last only if it succeeds in training mode."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
+from ..base.interpreter import in_activation_checkpoint
 from ..errors import UnsupportedError
-from ..objectives.objective import Batch, Objective
+from ..objectives.batch import Batch
 from ..queues.contents import Contents
-from ..queues.ring import Ring
-from .inputs import Term
+from .call import QueueWrite, Term, Timing
 
 
-class Enqueued:
-    """Within it, `batches` have their terms' queues. The body sets `succeeded` to keep what was written."""
-
-    def __init__(self, terms: Sequence[Term], batches: Sequence[Batch]) -> None:
-        self.terms, self.batches, self.succeeded = terms, list(batches), False
-        self.entries: list[Tensor] = []  # those that a narrower dtype may have made infinite
-        self._undo: list[Callable[[], object]] = []
-        self._commit: list[Callable[[], object]] = []
-
-    def __enter__(self) -> "Enqueued":
-        try:
-            for number, (objective, _, queue) in enumerate(self.terms):
-                if queue is not None:
-                    batch = self.batches[number]
-                    self.batches[number] = replace(batch, queue=self._draft(objective, queue, batch))
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for action in self._commit if self.succeeded else reversed(self._undo):
-            action()
-
-    def _draft(self, objective: Objective, queue: Ring, batch: Batch) -> Contents:
-        given, labels = objective.entries(batch)
-        queue.require_room(len(given))
-        rows = queue.as_stored(given)
-        if rows.dtype != given.dtype:
-            self.entries.append(rows)
-        if not objective.enqueues_first:
-            if queue.store.training or objective.always_writes:
-                self._commit.append(partial(queue.write, rows, labels))
-            return queue.contents()
-        if not queue.store.training:
-            return queue.preview(rows, labels)
-        self._undo.append(queue.snapshot(len(rows)))
-        return queue.write(rows, labels)
+@contextmanager
+def enqueued(terms: Sequence[Term], batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+    """Yields `batches` with their terms' queues. If the body raises, every queue is left as it was."""
+    later: list[Callable[[], object]] = []
+    with ExitStack() as undo:
+        yield [
+            batch if term.queue is None else replace(batch, queue=_contents(term.queue, batch, undo, later))
+            for term, batch in zip(terms, batches, strict=True)
+        ]
+        for write in later:
+            write()
+        undo.pop_all()
 
 
 def refuse_activation_checkpoint() -> None:
-    """It would run the step again in backward. torch has no public way to ask about either."""
-    frame, in_backward = inspect.currentframe(), torch._C._current_graph_task_id() != -1
-    while frame is not None and frame.f_code.co_filename != torch.utils.checkpoint.__file__:
-        frame = frame.f_back
-    if frame is not None or in_backward:
+    if in_activation_checkpoint():
         raise UnsupportedError(
             "a loss with a queue cannot be inside an activation checkpoint, which would enqueue twice. "
             "Call it outside: it keeps no activations that a checkpoint could save."
         )
+
+
+def _contents(
+    write: QueueWrite, batch: Batch, undo: ExitStack, later: list[Callable[[], object]]
+) -> Contents:
+    """The queue as the loss is to see it. The write is made now and can be undone, or is left for `later`."""
+    ring = write.ring
+    rows, labels = _entries(write, batch)
+    ring.require_room(len(rows))
+
+    def write_now() -> Contents:
+        undo.callback(ring.snapshot(len(rows)))
+        return ring.write(rows, labels)
+
+    is_kept = ring.store.training or write.timing is Timing.UNCONDITIONALLY
+    if write.timing is Timing.BEFORE_SCORING:
+        return write_now() if is_kept else ring.preview(rows, labels)
+    if is_kept:
+        later.append(write_now)
+    return ring.contents()
+
+
+def _entries(write: QueueWrite, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    rows = torch.cat([batch.all[name].detach() for name in write.rows]).to(write.ring.dtype)
+    labels = torch.cat([batch.all[name] for name in write.labels]) if write.labels else None
+    if write.mask is None:
+        return rows, labels
+    (chosen,) = torch.where(batch.all[write.mask])
+    return rows[chosen], None if labels is None else labels[chosen]

@@ -12,7 +12,7 @@ from ..objectives.enqueue import Enqueue
 from ..queues.checkpoint import check_shapes, own_keys, prepare_own_queue
 from ..queues.ring import OwnRing
 from ..queues.sharded import ShardedRing
-from .inputs import Inputs, Term
+from .call import Call, Inputs, QueueWrite, Term, Timing
 from .module import DistributedModule
 from .settling import watch_loads
 
@@ -71,10 +71,12 @@ class HasQueue(DistributedModule):
             self.queue.assign(*rank_and_size(self.group))
         return self.queue
 
-    def _enqueueing(self, inputs: Inputs) -> tuple[Inputs, list[Term]]:
-        return inputs, [
-            Term(Enqueue(f"{type(self).__name__}.enqueue", *inputs.rows), queue=self._assigned_queue())
-        ]
+    def _enqueueing(self, inputs: Inputs) -> Call:
+        """A call that only writes all of `inputs`."""
+        write = QueueWrite(
+            self._assigned_queue(), Timing.UNCONDITIONALLY, tuple(inputs.rows), tuple(inputs.tags)
+        )
+        return Call(inputs, [Term(Enqueue(f"{type(self).__name__}.enqueue"), queue=write)])
 
 
 def _before_load(module: HasQueue, state: dict[str, Any], prefix: str, *_: object) -> None:

@@ -1,31 +1,39 @@
 """What all our modules share: their ranks, starting out equal on all of them, and one call."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ..base.autograd import Number, without_autocast
+from ..base.checks import read_temperature
+from ..comm.agreement import agreement
 from ..comm.channel import Channel, check_timeout
 from ..comm.groups import Group, restore_group, save_group
 from ..errors import WholeBatchWarning
-from .call import is_read_on_host, read_and_agree, run
-from .inputs import Inputs, Term
+from .admission import admit
+from .call import Call, Term
 from .settling import Marks, marks_of, settle
+from .step import SEEN_TO_DRAW, take_step
 
-Reader = Callable[..., tuple[Inputs, list[Term]]]
+UNSETTLED = "the module's state may have changed"
 
 
 class DistributedModule(nn.Module):
-    """Holds no connection: the process group is looked up at each call."""
+    """Holds no connection: the process group is looked up at each call.
+
+    A subclass's `forward` makes a Call inside `_reading`, and passes it to `_run`.
+    """
 
     _called = False  # some checks wait for the device, and so are made on the first call alone
     _settled: Marks | None = None  # its state when the ranks last compared it
+    _seen_to_draw = False
 
-    def __init__(self, group: ProcessGroup | None, timeout: float | None) -> None:
+    def __init__(self, group: ProcessGroup | None = None, timeout: float | None = None) -> None:
         super().__init__()
         check_timeout(timeout)
         self.group: Group = group
@@ -40,48 +48,66 @@ class DistributedModule(nn.Module):
 
     def extra_repr(self) -> str:
         options = "".join(f"{name}={value!r}, " for name, value in self._options().items())
-        routes = dict.fromkeys(
-            f"{term.objective.name}: {term.objective.route.method}" for term in self._terms()
-        )
+        objectives = (term.objective for term in self._terms())
+        routes = dict.fromkeys(f"{each.name}: {each.route.method.value}" for each in objectives)
         return f"{options}evaluation=[{', '.join(routes)}]"
 
     def _options(self) -> dict[str, object]:
         """What `repr` shows, and the ranks must agree on."""
-        raise NotImplementedError
+        return {}
 
     def _terms(self) -> list[Term]:
-        """Those of a plain call: with labels, and without an indices_tuple."""
+        """For `repr`: those of a plain call, with labels and without an indices_tuple."""
         raise NotImplementedError
+
+    @contextmanager
+    def _reading(self, first: object, *labels: object, method: str = "") -> Iterator[Channel]:
+        """The body checks this rank's arguments. If it raises on any rank, all raise the same error.
+
+        `first` is the first argument, whose device is the call's. Float `labels` are read by the host.
+        """
+        channel = self._channel(first, method)
+        if any(isinstance(each, Tensor) and each.is_floating_point() for each in labels):
+            channel.await_device()
+        try:
+            yield channel
+        except Exception:
+            with channel, agreement(channel):  # it meets the first header of the other ranks' `_run`
+                raise
+
+    def _run(self, channel: Channel, call: Call) -> Any:
+        if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
+            with torch.inference_mode(False), torch.no_grad():
+                return self._run(channel, call)
+        is_first = not self._called
+        settings = self._options() | {"mode": "train()" if self.training else "eval()"}
+        flags = {
+            UNSETTLED: channel.size > 1 and self._settled != marks_of(self),
+            SEEN_TO_DRAW: self._seen_to_draw,
+        }
+        with channel, without_autocast(channel.device):
+            census = admit(channel, call, settings, flags, is_first)
+            if census.flags[UNSETTLED]:
+                channel.await_device()
+                self._settle(channel)
+            if channel.size > 1:
+                for objective in call.objectives:
+                    self._warn_once(objective.route.warning, WholeBatchWarning)
+            step = take_step(channel, call, census, is_first)
+        if is_first:
+            self._called = True
+        if step.drew:
+            self._seen_to_draw = True
+        for message in (call.warning, *step.advice):
+            self._warn_once(message)
+        return step.result
+
+    def _checked_temperature(self, temperature: object) -> Number:
+        """For a module that owns a temperature. Only its first call waits for a GPU to look at it."""
+        return read_temperature(temperature, may_wait=not self._called)
 
     def _channel(self, like: object, method: str) -> Channel:
         return Channel(type(self).__name__ + method, self.group, self.timeout, like)
-
-    def _call(self, read: Reader, *arguments: Any, method: str = "") -> Any:
-        if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
-            with torch.inference_mode(False), torch.no_grad():
-                return self._call(read, *arguments, method=method)
-        with self._channel(arguments[0], method) as channel:
-            is_first, several = not self._called, channel.size > 1
-            if several and any(map(is_read_on_host, arguments)):
-                channel.await_device()
-            unsettled = several and self._settled != marks_of(self)
-            inputs, terms, sizes, unsettled = read_and_agree(
-                channel, partial(read, *arguments), self._settings, unsettled, is_first
-            )
-            if unsettled:
-                channel.await_device()
-                self._settle(channel)
-            for term in terms if several else ():
-                self._warn_once(term.objective.route.warning, WholeBatchWarning)
-            result = run(channel, inputs, terms, sizes, is_first)
-        if is_first:
-            self._called = True
-        for term in terms:
-            self._warn_once(term.objective.advice)
-        return result
-
-    def _settings(self) -> dict[str, object]:
-        return self._options() | {"mode": "train()" if self.training else "eval()"}
 
     def _settle(self, channel: Channel) -> None:
         self._settled = settle(channel, self)

@@ -9,13 +9,18 @@ from ..queues.ring import Ring
 from .class_shard import cut_of
 
 Marks = list[tuple[int, ...]]
-LOADS, UNSEEN_LOAD = "_dml_dist_loads", "_dml_dist_unseen_load"
+# Attributes of a module: how often it was loaded, and whether that was since the ranks last compared it.
+LOADS = "_dml_dist_loads"
+UNSEEN_LOAD = "_dml_dist_unseen_load"
 
 
 def marks_of(module: nn.Module) -> Marks:
-    """They change when a part that has state is replaced or loaded."""
-    parts = [module, *_holders(module)]
-    return [(id(p), vars(p).get(LOADS, -1), *map(id, vars(p)["_parameters"].values())) for p in parts]
+    """Numbers that change when a part of `module` that has state is replaced or loaded."""
+    marks = []
+    for part in (module, *_holders(module)):
+        parameters = vars(part)["_parameters"].values()
+        marks.append((id(part), vars(part).get(LOADS, -1), *map(id, parameters)))
+    return marks
 
 
 def settle(channel: Channel, module: nn.Module) -> Marks:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from ..base.trainers import running_trainer
+from ..base.interpreter import running_trainer
 from ..errors import UnsupportedError
-from .inputs import Term
+from .call import QueueWrite, Timing
 
 REMEDY = "Call dml_dist.integrations.transformers.prepare(trainer, loss_fn) before training."
 
 
-def check_trainer(terms: Sequence[Term], is_first: bool) -> None:
+def check_trainer(writes: Sequence[QueueWrite], is_first: bool) -> None:
     running = running_trainer()
     if running is None:
         return
@@ -21,7 +21,7 @@ def check_trainer(terms: Sequence[Term], is_first: bool) -> None:
             "the Trainer would multiply this global loss by the number of ranks, because of "
             f"average_tokens_across_devices. {REMEDY}"
         )
-    queues = [term.queue for term in terms if term.queue is not None and not term.objective.always_writes]
+    queues = [write.ring for write in writes if write.timing is not Timing.UNCONDITIONALLY]
     for queue in queues:
         if "prediction_step" in methods and queue.store.training:
             raise UnsupportedError(f"the Trainer is evaluating, but the queue is in training mode. {REMEDY}")

@@ -6,14 +6,18 @@ from typing import Any
 import torch
 from pytorch_metric_learning import distances, losses
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..base.checks import as_pairs
+from ..base.tuples import Indices, as_pairs
 from ..errors import InputError, InputTypeError
-from ..fused.score import SMALLEST_NORM
+from ..fused.operations import SMALLEST_NORM
+
+LossDict = dict[
+    str, dict[str, Any]
+]  # what pml's `compute_loss` returns: for each sub-loss, terms and indices
 
 
-def of_anchors(terms: Tensor) -> dict[str, Any]:
+def of_anchors(terms: Tensor) -> LossDict:
     """What `compute_loss` returns for one term of each anchor."""
     rows = torch.arange(terms.shape[0], device=terms.device)
     return {"loss": {"losses": terms, "indices": rows, "reduction_type": "element"}}
@@ -22,7 +26,9 @@ def of_anchors(terms: Tensor) -> dict[str, Any]:
 class AnchorFunction(losses.BaseMetricLossFunction):
     splits_by_anchor = True
 
-    def __init__(self, function: Callable[[Tensor, Tensor, Tensor], Tensor], distance: Any = None) -> None:
+    def __init__(
+        self, function: Callable[[Tensor, Tensor, Tensor], Tensor], distance: nn.Module | None = None
+    ) -> None:
         if not callable(function):
             raise InputTypeError(f"function must be callable, not a {type(function).__name__}")
         if distance is not None and not isinstance(distance, distances.BaseDistance):
@@ -32,29 +38,39 @@ class AnchorFunction(losses.BaseMetricLossFunction):
         super().__init__(distance=distances.CosineSimilarity() if distance is None else distance)
         self.function = function
 
-    def compute_loss(self, anchors: Tensor, labels: Any, indices: Any, refs: Tensor, ref_labels: Any) -> Any:
-        if indices is None and labels is None:
-            raise InputError("labels is None, but an AnchorLoss needs labels or an indices_tuple")
-        if indices is None:
-            return self.of_masks(
-                anchors, refs, *(mask.bool() for mask in lmu.get_matches_and_diffs(labels, ref_labels))
+    def compute_loss(
+        self,
+        anchors: Tensor,
+        labels: Tensor | None,
+        indices: Indices | None,
+        refs: Tensor,
+        ref_labels: Tensor | None,
+    ) -> LossDict:
+        if indices is not None:
+            a1, p, a2, n = as_pairs(indices)
+            positive, negative = torch.zeros(
+                2, len(anchors), len(refs), dtype=torch.bool, device=anchors.device
             )
-        a1, p, a2, n = as_pairs(indices)
-        positive, negative = torch.zeros(2, len(anchors), len(refs), dtype=torch.bool, device=anchors.device)
-        positive[a1, p] = negative[a2, n] = positive.new_ones(())
-        return self.of_masks(anchors, refs, positive, negative)
+            positive[a1, p] = negative[a2, n] = positive.new_ones(())
+        elif labels is not None:
+            positive, negative = (mask.bool() for mask in lmu.get_matches_and_diffs(labels, ref_labels))
+        else:
+            raise InputError("labels is None, but an AnchorLoss needs labels or an indices_tuple")
+        return self._of_masks(self.distance(anchors, refs), positive, negative)
 
-    def of_labels(self, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor, own: Any) -> Any:
-        """As `compute_loss`, without listing the pairs. `own` is each anchor's own copy, or None."""
+    def of_labels(
+        self, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor, own: Tensor | None
+    ) -> LossDict:
+        """`compute_loss` for all pairs, without listing them. `own` is each anchor's own copy in `refs`."""
         positive = labels[:, None] == ref_labels
         negative = ~positive
-        return self.of_masks(
-            anchors, refs, positive if own is None else positive.scatter_(1, own[:, None], False), negative
-        )
+        if own is not None:
+            positive.scatter_(1, own[:, None], False)
+        return self._of_masks(self._scores(anchors, refs), positive, negative)
 
-    def of_masks(self, anchors: Tensor, refs: Tensor, positive: Tensor, negative: Tensor) -> Any:
-        terms = self.function(self._scores(anchors, refs), positive, negative)
-        if not isinstance(terms, Tensor) or terms.shape != (len(anchors),):
+    def _of_masks(self, scores: Tensor, positive: Tensor, negative: Tensor) -> LossDict:
+        terms = self.function(scores, positive, negative)
+        if not isinstance(terms, Tensor) or terms.shape != (len(scores),):
             found = (
                 f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else f"a {type(terms).__name__}"
             )
@@ -63,8 +79,8 @@ class AnchorFunction(losses.BaseMetricLossFunction):
 
     def _scores(self, anchors: Tensor, refs: Tensor) -> Tensor:
         distance = self.distance
-        plain = type(distance) is distances.CosineSimilarity and (distance.p, distance.power) == (2, 1)
-        if not plain or refs.requires_grad or distance.collect_stats:
+        is_cosine = type(distance) is distances.CosineSimilarity and (distance.p, distance.power) == (2, 1)
+        if not is_cosine or refs.requires_grad or distance.collect_stats:
             return distance(anchors, refs)
         # pml would normalise a copy of a whole queue for each chunk.
         norms = torch.linalg.vector_norm(refs, dim=1).clamp_(min=SMALLEST_NORM)

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ..base.checks import presence, read_embeddings, read_indices, read_labels, read_mask
 from ..errors import InputError
-from ..pipeline.inputs import Inputs
+from ..pipeline.call import Inputs
 
 MINED = "_dml_dist_mined"  # an attribute of the tensors that a wrapped miner returns
 
@@ -13,7 +15,7 @@ class Form(NamedTuple):
     """Which arguments a call has. pml treats one that is the very same object as another specially."""
 
     labels: bool = True
-    indices: bool = False
+    indices: int = 0  # the length of the indices_tuple, if there is one
     ref_given: bool = False
     ref_labels: bool = False  # other than `labels`
     same_rows: bool = True
@@ -30,18 +32,19 @@ PLAIN_CALL = Form()
 
 
 def read_arguments(
-    embeddings: Any,
-    labels: Any = None,
+    embeddings: Tensor,
+    labels: object = None,
     indices_tuple: Any = None,
-    ref_emb: Any = None,
-    ref_labels: Any = None,
-    enqueue_mask: Any = None,
+    ref_emb: Tensor | None = None,
+    ref_labels: object = None,
+    enqueue_mask: object = None,
     *,
     indices_per_row: bool = False,
 ) -> tuple[Inputs, Form]:
     """With `indices_per_row`, `indices_tuple` is one class for each row, as ManifoldLoss has it."""
     rows = {"embeddings": read_embeddings("embeddings", embeddings)}
-    tags, indices = {"labels": read_labels("labels", labels, "embeddings", embeddings)}, None
+    tags = {"labels": read_labels("labels", labels, "embeddings", embeddings)}
+    indices = None
     if indices_per_row:
         tags["indices_tuple"] = read_labels("indices_tuple", indices_tuple, "embeddings", embeddings)
     elif indices_tuple is not None:
@@ -52,8 +55,10 @@ def read_arguments(
         if ref_emb.device != embeddings.device:
             raise InputError(f"ref_emb is on {ref_emb.device}, but embeddings is on {embeddings.device}")
         checked = read_labels("ref_labels", ref_labels, "ref_emb", ref_emb)
-        rows |= {} if ref_emb is embeddings else {"ref_emb": ref_emb}
-        tags |= {} if same_labels else {"ref_labels": checked}
+        if ref_emb is not embeddings:
+            rows["ref_emb"] = ref_emb
+        if not same_labels:
+            tags["ref_labels"] = checked
     if enqueue_mask is not None:
         tags["enqueue_mask"] = read_mask("enqueue_mask", enqueue_mask, embeddings)
 
@@ -68,7 +73,7 @@ def read_arguments(
     }
     form = Form(
         labels=labels is not None,
-        indices=indices is not None,
+        indices=0 if indices is None else len(indices),
         ref_given=ref_emb is not None,
         ref_labels="ref_labels" in given,
         same_rows="ref_emb" not in rows,

@@ -1,14 +1,17 @@
 """What is known about each of pml's losses, miners and distances. Look-ups are by exact type."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from pytorch_metric_learning import distances, losses, miners, reducers
-from pytorch_metric_learning.reducers.per_anchor_reducer import aggregation_func
-from torch import nn
+from torch import Tensor, nn
 
+from ..base.autograd import Number
+from ..base.overrides import runs
 from ..errors import InputTypeError
+from ..objectives.objective import Draws
 from .anchor_function import AnchorFunction
 
 # pml ships no type information.
@@ -19,10 +22,15 @@ OPT_IN = "splits_by_anchor"
 MINED_COUNTS = ("num_triplets", "num_pos_pairs", "num_neg_pairs")  # what every miner records
 
 # For the public modules, which tell these apart.
-PLAIN_LOSS, SUM_OF_LOSSES = losses.BaseMetricLossFunction, losses.MultipleLosses
-QUEUE, SELF_SUPERVISED = losses.CrossBatchMemory, losses.SelfSupervisedLoss
+PLAIN_LOSS = losses.BaseMetricLossFunction
+SUM_OF_LOSSES = losses.MultipleLosses
+QUEUE = losses.CrossBatchMemory
+SELF_SUPERVISED = losses.SelfSupervisedLoss
 TAKES_TWO_VIEWS = (losses.SelfSupervisedLoss, losses.VICRegLoss)
 TAKES_INDICES_PER_ROW = losses.ManifoldLoss
+
+# Those that divide their logits by an attribute `temperature`.
+HAVE_A_TEMPERATURE = (losses.NTXentLoss, losses.SupConLoss, losses.NormalizedSoftmaxLoss)
 
 
 class Gate(Enum):
@@ -31,13 +39,15 @@ class Gate(Enum):
     NEVER = auto()
     FEW_PAIRS = auto()  # at most one positive and at most one negative pair
     ONE_SIDED = auto()  # no positive or no negative pair
-    EITHER = auto()
+    EITHER = auto()  # both of those cases
 
-    def is_open(self, positives: Any, negatives: Any) -> Any:
-        """Of numbers, or of tensors that are not to be read."""
+    def is_open(self, positives: Number, negatives: Number) -> bool | Tensor:
+        """A tensor if the counts are tensors, so that the host need not wait for them."""
+        if self is Gate.NEVER:
+            return True
         if self is Gate.FEW_PAIRS:
             return (positives > 1) | (negatives > 1)
-        return self is Gate.NEVER or positives * negatives > (self is Gate.EITHER)
+        return positives * negatives > (1 if self is Gate.EITHER else 0)
 
 
 class Unit(Enum):
@@ -51,7 +61,7 @@ class Unit(Enum):
 
 
 @dataclass(frozen=True)
-class Split:
+class Splitting:
     """How a loss splits by anchor."""
 
     unit: Unit
@@ -59,26 +69,26 @@ class Split:
     column_terms: bool = False  # its terms have shape (n, 1)
 
 
-SPLITS: dict[type, Split] = {
-    losses.ContrastiveLoss: Split(Unit.PAIR, Gate.FEW_PAIRS),
-    losses.SignalToNoiseRatioContrastiveLoss: Split(Unit.PAIR, Gate.FEW_PAIRS),
-    losses.NTXentLoss: Split(Unit.POSITIVE, Gate.EITHER),
-    losses.TupletMarginLoss: Split(Unit.POSITIVE, Gate.EITHER, column_terms=True),
-    losses.AngularLoss: Split(Unit.POSITIVE, Gate.ONE_SIDED, column_terms=True),
-    losses.SupConLoss: Split(Unit.ANCHOR, Gate.EITHER),
-    losses.MultiSimilarityLoss: Split(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
-    losses.CircleLoss: Split(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
-    losses.GeneralizedLiftedStructureLoss: Split(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
-    losses.TripletMarginLoss: Split(Unit.TRIPLET),
-    losses.MarginLoss: Split(Unit.TRIPLET),
-    losses.ArcFaceLoss: Split(Unit.ROW),
-    losses.SubCenterArcFaceLoss: Split(Unit.ROW),
-    losses.CosFaceLoss: Split(Unit.ROW),
-    losses.SphereFaceLoss: Split(Unit.ROW),
-    losses.LargeMarginSoftmaxLoss: Split(Unit.ROW),
-    losses.NormalizedSoftmaxLoss: Split(Unit.ROW),
-    losses.SoftTripleLoss: Split(Unit.ROW),
-    losses.ProxyNCALoss: Split(Unit.ROW),
+SPLITS: dict[type, Splitting] = {
+    losses.ContrastiveLoss: Splitting(Unit.PAIR, Gate.FEW_PAIRS),
+    losses.SignalToNoiseRatioContrastiveLoss: Splitting(Unit.PAIR, Gate.FEW_PAIRS),
+    losses.NTXentLoss: Splitting(Unit.POSITIVE, Gate.EITHER),
+    losses.TupletMarginLoss: Splitting(Unit.POSITIVE, Gate.EITHER, column_terms=True),
+    losses.AngularLoss: Splitting(Unit.POSITIVE, Gate.ONE_SIDED, column_terms=True),
+    losses.SupConLoss: Splitting(Unit.ANCHOR, Gate.EITHER),
+    losses.MultiSimilarityLoss: Splitting(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
+    losses.CircleLoss: Splitting(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
+    losses.GeneralizedLiftedStructureLoss: Splitting(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
+    losses.TripletMarginLoss: Splitting(Unit.TRIPLET),
+    losses.MarginLoss: Splitting(Unit.TRIPLET),
+    losses.ArcFaceLoss: Splitting(Unit.ROW),
+    losses.SubCenterArcFaceLoss: Splitting(Unit.ROW),
+    losses.CosFaceLoss: Splitting(Unit.ROW),
+    losses.SphereFaceLoss: Splitting(Unit.ROW),
+    losses.LargeMarginSoftmaxLoss: Splitting(Unit.ROW),
+    losses.NormalizedSoftmaxLoss: Splitting(Unit.ROW),
+    losses.SoftTripleLoss: Splitting(Unit.ROW),
+    losses.ProxyNCALoss: Splitting(Unit.ROW),
 }
 
 WHOLE_BECAUSE: dict[type, str] = {
@@ -139,23 +149,53 @@ def pml_ancestor(module: nn.Module) -> type | None:
     return next(filter(is_pml_type, type(module).__mro__), None)
 
 
+def replaced_methods(module: nn.Module) -> list[str]:
+    """The names under which this one object has been given code that its class does not have."""
+    kind = type(module)
+    names = []
+    for name, value in vars(module).items():
+        if not callable(value):
+            continue
+        hides_a_method = callable(getattr(kind, name, None))
+        # pml keeps some of its own functions in attributes, such as GenericPairLoss.loss_method.
+        is_foreign = not str(getattr(value, "__module__", "")).startswith("pytorch_metric_learning.")
+        if hides_a_method or (is_pml_type(kind) and is_foreign and not name.startswith("_")):
+            names.append(name)
+    return names
+
+
+def why_replaced(owner: nn.Module, honoured: Iterable[str] = ()) -> str | None:
+    """Nothing is known of a method that was replaced on `owner` or on a part of it, as of a subclass."""
+    for part in owner.modules():
+        if isinstance(part, reducers.PerAnchorReducer):
+            honoured = (*honoured, "aggregation_func")  # an argument, which reducers.py looks at
+        if names := sorted(set(replaced_methods(part)) - set(honoured)):
+            return f"{name_of(part)}.{names[0]} has been replaced"
+    return None
+
+
+def is_stock(module: nn.Module, kind: type) -> bool:
+    """Whether `module` runs exactly the code of `kind`."""
+    return type(module) is kind and not replaced_methods(module)
+
+
 def compares_with_references(loss: Loss) -> bool:
     ancestor = pml_ancestor(loss)
     known = (*losses.CrossBatchMemory.supported_losses(), "BaseMetricLossFunction", "GenericPairLoss")
     return ancestor is not None and ancestor.__name__ in known
 
 
-def split_of(loss: Loss) -> Split | None:
+def splitting_of(loss: Loss) -> Splitting | None:
     if type(loss) in SPLITS:
         return SPLITS[type(loss)]
     if not opted_in(loss) or type(loss).forward is not losses.BaseMetricLossFunction.forward:
         return None
     if isinstance(loss, AnchorFunction):
-        return Split(Unit.ANCHOR)
+        return Splitting(Unit.ANCHOR)
     ancestor = pml_ancestor(loss)
     generic = {
-        losses.GenericPairLoss: Split(Unit.PAIR, Gate.FEW_PAIRS),
-        losses.BaseMetricLossFunction: Split(Unit.PAIR),
+        losses.GenericPairLoss: Splitting(Unit.PAIR, Gate.FEW_PAIRS),
+        losses.BaseMetricLossFunction: Splitting(Unit.PAIR),
     }
     return (SPLITS | generic).get(ancestor)
 
@@ -169,7 +209,7 @@ def why_distance_is_whole(owner: Loss | Miner) -> str | None:
 
 def why_mined_whole(miner: Miner) -> str | None:
     if type(miner) in ROW_WISE_MINERS or opted_in(miner):
-        return why_distance_is_whole(miner)
+        return why_replaced(miner) or why_distance_is_whole(miner)
     return MINED_WHOLE_BECAUSE.get(type(miner), f"it {not_opted_in()}")
 
 
@@ -181,21 +221,23 @@ def samples_triplets(loss: Loss) -> bool:
     return getattr(loss, "triplets_per_anchor", "all") != "all"
 
 
-def may_be_random(module: nn.Module) -> bool:
-    """Of the module itself, not of its parts. Whatever is a user's code may be."""
-    if isinstance(module, reducers.PerAnchorReducer) and module.aggregation_func is not aggregation_func:
-        return True
+def draws_of(modules: Iterable[nn.Module], is_row_wise: bool) -> Draws:
+    """Of a loss or miner with all its parts. A user's code may draw."""
     random = (losses.ManifoldLoss, miners.DistanceWeightedMiner, miners.UniformHistogramMiner)
-    known = is_pml_type(type(module)) or type(module).__module__.startswith("torch.nn.")
-    return isinstance(module, random) or samples_triplets(module) or not known
+    found = Draws.NEVER
+    for module in modules:
+        if isinstance(module, random) or samples_triplets(module):
+            return Draws.ALWAYS
+        is_known = is_pml_type(type(module)) or type(module).__module__.startswith("torch.nn.")
+        if not is_known or replaced_methods(module):
+            found = Draws.PERHAPS if is_row_wise else Draws.ALWAYS
+    return found
 
 
 def is_plain_queue(module: nn.Module) -> bool:
     """Whether this is pml's CrossBatchMemory, or a subclass that leaves its step alone."""
-    return isinstance(module, losses.CrossBatchMemory) and all(
-        getattr(type(module), name) is getattr(losses.CrossBatchMemory, name)
-        for name in ("forward", "add_to_memory", "create_indices_tuple")
-    )
+    steps = ("forward", "add_to_memory", "create_indices_tuple")
+    return isinstance(module, QUEUE) and all(runs(module, getattr(QUEUE, name)) for name in steps)
 
 
 def require_miner(miner: object) -> None:

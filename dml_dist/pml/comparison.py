@@ -1,19 +1,15 @@
-"""Some anchors against all the references, and the index tuples between them."""
+"""Some anchors against all the references, taken from a batch as a pml loss would be called."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import chain
-from typing import Any
 
 import torch
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 from torch import Tensor
 
-from ..base.checks import Indices, groups, shifted
-from ..objectives.objective import Batch
-
-CPU_CELLS, GPU_CELLS = 2**20, 2**24
+from ..base.tuples import Indices, as_triplets, concatenated, groups
+from ..fused.grid import References
+from ..objectives.batch import Batch
 
 
 class View(Enum):
@@ -29,92 +25,98 @@ class View(Enum):
 
 @dataclass
 class Comparison:
-    """`positions` and `own` have one entry for each anchor, or are the first of consecutive numbers."""
-
     anchors: Tensor
-    labels: Any
-    refs: Any
-    ref_labels: Any
-    positions: Any  # the anchors' places in the global batch, ascending
-    own: Any = None  # the reference that is the anchor's own copy
+    labels: Tensor | None
+    refs: References
+    ref_labels: Tensor | None
+    positions: Tensor  # the anchors' places in the global batch, ascending
+    own: Tensor | None = None  # for each anchor, the reference that is its own copy
     indices: Indices | None = None  # the user's tuples, with anchors counted from the first one here
-    queue: bool = False  # refs is a view of a queue: no gradient, any dtype, and soon overwritten
-    partners: bool = False  # instead of labels, an anchor's position is that of its only positive
+    start: int | None = None  # the first of `positions`, if the others follow without a gap
+    has_partners: bool = False  # True if, in place of labels, an anchor's position is its only positive
+    is_queue: bool = (
+        False  # True if `refs` is a queue: without a gradient, of any dtype, and soon overwritten
+    )
 
     def __len__(self) -> int:
         return self.anchors.shape[0]
 
     @property
-    def cell_budget(self) -> int:
-        """How many cells of a matrix pml's own code may work on at once."""
-        return CPU_CELLS if self.anchors.is_cpu else GPU_CELLS
+    def is_empty(self) -> bool:
+        return len(self) == 0 or len(self.refs) == 0
 
-    def for_pml(self, dtype: torch.dtype) -> "Comparison":
-        """With tensors for all that a fused loss can do without."""
-        if not (self.queue or self.partners) and self.anchors.dtype == self.refs.dtype == dtype:
-            return self
-        anchors, labels, ref_labels = self.anchors.to(dtype), self.labels, self.ref_labels
-        refs = anchors if self.refs is self.anchors else (self.refs[:] if self.queue else self.refs).to(dtype)
-        if self.partners:
-            labels, ref_labels = self.spread(self.positions), torch.arange(len(refs), device=refs.device)
-        return replace(self, anchors=anchors, labels=labels, refs=refs, ref_labels=ref_labels, partners=False)
+    @property
+    def ref_rows(self) -> Tensor:
+        """`refs`, once they are a tensor."""
+        assert isinstance(self.refs, Tensor)
+        return self.refs
 
-    def spread(self, numbers: Tensor | int) -> Tensor:
-        if isinstance(numbers, Tensor):
-            return numbers
-        return torch.arange(numbers, numbers + len(self), device=self.anchors.device)
+    def for_pml(self) -> "Comparison":
+        """With the references as a tensor in the anchors' dtype, and with labels in place of partners."""
+        if self.is_queue:
+            return replace(self, refs=self.refs[:].to(self.anchors.dtype))
+        if self.has_partners:
+            ref_labels = torch.arange(len(self.refs), device=self.anchors.device)
+            return replace(self, labels=self.positions, ref_labels=ref_labels, has_partners=False)
+        return self
 
-    def part(self, start: int, stop: int) -> "Comparison":
-        if start == 0 and stop >= len(self):
-            return self
-
-        def cut(each: Any) -> Any:
-            return each + start if isinstance(each, int) else None if each is None else each[start:stop]
-
-        indices = None if self.indices is None else between(self.indices, start, stop)
-        parts = {name: cut(getattr(self, name)) for name in ("anchors", "labels", "positions", "own")}
-        return replace(self, indices=indices, **parts)
+    def part(self, rows: slice) -> "Comparison":
+        """Those anchors, without the user's tuples."""
+        if rows.start == 0 and rows.stop >= len(self):
+            return replace(self, indices=None)  # not sliced: pml asks whether labels is ref_labels
+        positions = self.positions[rows]
+        own = None if self.own is None else self.own[rows]
+        return replace(
+            self,
+            anchors=self.anchors[rows],
+            labels=None if self.labels is None else self.labels[rows],
+            positions=positions,
+            own=positions if self.own is self.positions else own,
+            indices=None,
+            start=None if self.start is None else self.start + rows.start,
+        )
 
     def all_pairs(self) -> Indices:
         return self.without_own(lmu.get_all_pairs_indices(self.labels, self.ref_labels))
 
     def without_own(self, indices: Indices) -> Indices:
+        """`indices` without the tuples whose positive is the anchor's own copy."""
         if self.own is None or self.labels is self.ref_labels:  # pml knows that it is the diagonal then
             return indices
-        (keep,) = torch.where(self.spread(self.own)[indices[0]] != indices[1])
-        filtered = 2 if len(indices) == 4 else 3
-        return (*(part[keep] for part in indices[:filtered]), *indices[filtered:])
+        with_positives, *others = groups(indices)
+        (keep,) = torch.where(self.own[with_positives[0]] != with_positives[1])
+        return (*(part[keep] for part in with_positives), *(others[0] if others else ()))
+
+    def own_tuples_of(self, whole: "Comparison", indices: Indices) -> Indices:
+        """Of tuples over the anchors of `whole`, those over these anchors, renumbered."""
+        kept: list[Tensor] = []
+        for anchors, *others in groups(indices):
+            positions = whole.positions[anchors]
+            keep = torch.isin(positions, self.positions)
+            kept += [torch.searchsorted(self.positions, positions[keep]), *(part[keep] for part in others)]
+        return tuple(kept)
 
 
 def compare(view: View, batch: Batch, names: tuple[str, ...], same_labels: bool) -> Comparison:
+    """`names` are those of the call's embeddings. `same_labels` says that they share one set of labels."""
     first, second = (names[-1], names[0]) if view is View.BACKWARD else (names[0], names[-1])
-    anchors, labels, start = anchors_of(view, batch, names), batch.own.get("labels"), batch.starts[first]
-    own: Any
+    anchors = batch.own[first]
+    labels = batch.own.get("labels")
+    start = batch.starts[first]
+    positions = torch.arange(start, start + len(anchors), device=anchors.device)
+    if view is View.QUEUE:
+        return _with_queue(batch, anchors, positions)
+    if view is View.STACKED:
+        return _stacked(batch, first, second, positions)
+    refs = batch.all[second]
     if view is View.GIVEN:
         ref_labels = batch.all.get("labels" if same_labels else "ref_labels")
-        own = start if same_labels and labels is not None else None
-        return Comparison(anchors, labels, batch.all[second], ref_labels, start, own, batch.indices)
-    if view is View.QUEUE:
-        assert batch.queue is not None and labels is not None
-        refs, ref_labels = batch.queue[:2]
-        if "enqueue_mask" in batch.own:
-            (kept,) = torch.where(~batch.own["enqueue_mask"])
-            return Comparison(anchors, labels[kept], refs, ref_labels, start + kept, queue=True)
-        own = batch.queue.slots(start, len(anchors))
-        return Comparison(anchors, labels, refs, ref_labels, start, own, batch.indices, queue=True)
-    if view is not View.STACKED:
-        # A view, or pml would take the same labels for the same rows, and drop each anchor's partner.
-        ref_labels = None if labels is None else batch.all["labels"][:]
-        return Comparison(anchors, labels, batch.all[second], ref_labels, start, partners=labels is None)
-
-    count = len(batch.all[first])
-    rows = torch.arange(count, device=anchors.device)
-    ref_labels = batch.all.get("labels", rows).repeat(2)
-    if batch.own[first] is batch.all[first]:
-        return Comparison(anchors, ref_labels, anchors, ref_labels, 0, 0)
-    own = rows[start : start + len(anchors) // 2]
-    own, refs = torch.cat([own, own + count]), torch.cat([batch.all[first], batch.all[second]])
-    return Comparison(anchors, ref_labels[own], refs, ref_labels, own, own)
+        own = positions if same_labels and labels is not None else None
+        return Comparison(anchors, labels, refs, ref_labels, positions, own, batch.indices, start)
+    if labels is None:
+        return Comparison(anchors, None, refs, None, positions, start=start, has_partners=True)
+    # A view, or pml would take the same labels for the same rows, and drop each anchor's partner.
+    return Comparison(anchors, labels, refs, batch.all["labels"][:], positions)
 
 
 def anchors_of(view: View, batch: Batch, names: tuple[str, ...]) -> Tensor:
@@ -124,46 +126,6 @@ def anchors_of(view: View, batch: Batch, names: tuple[str, ...]) -> Tensor:
     return rows[~batch.own["enqueue_mask"]] if view is View.QUEUE and "enqueue_mask" in batch.own else rows
 
 
-def between(indices: Indices, start: int, stop: int) -> Indices:
-    """The tuples whose anchor is in [start, stop), with anchors counted from `start`."""
-    kept: list[Tensor] = []
-    for anchors, *others in groups(indices):
-        (keep,) = torch.where((anchors >= start) & (anchors < stop))
-        kept += [anchors[keep] - start, *(part[keep] for part in others)]
-    return tuple(kept)
-
-
-def in_runs(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:
-    """`between` for each run of `step` anchors, without looking through all the tuples for each."""
-    starts, cut = range(0, anchors, step), []
-    for group in groups(indices):
-        if (group[0][1:] < group[0][:-1]).any():  # most miners list theirs in order
-            order = group[0].argsort(stable=True)
-            group = tuple(part[order] for part in group)
-        edges = torch.searchsorted(
-            group[0].contiguous(), torch.arange(step, anchors, step, device=group[0].device)
-        )
-        ends = edges.tolist()
-        cut.append(zip(*(part.tensor_split(ends) for part in group), strict=True))
-    for start, *runs in zip(starts, *cut, strict=True):
-        yield shifted(tuple(chain(*runs)), -start)
-
-
-def restricted(indices: Indices, source: Comparison, target: Comparison) -> Indices:
-    """Of tuples over the anchors of `source`, those over the anchors of `target`, renumbered."""
-    kept: list[Tensor] = []
-    wanted = target.spread(target.positions)
-    for anchors, *others in groups(indices):
-        positions = source.spread(source.positions)[anchors]
-        keep = torch.isin(positions, wanted)
-        kept += [torch.searchsorted(wanted, positions[keep]), *(part[keep] for part in others)]
-    return tuple(kept)
-
-
-def concatenated(parts: list[Indices]) -> Indices:
-    return parts[0] if len(parts) == 1 else tuple(torch.cat(vectors) for vectors in zip(*parts, strict=True))
-
-
 def joined(mined: Indices, given: Indices | None) -> Indices:
     """The given tuples added to the mined ones in their form, as pml's queue does."""
     if given is None:
@@ -171,18 +133,23 @@ def joined(mined: Indices, given: Indices | None) -> Indices:
     return concatenated([mined, as_triplets(given) if len(mined) == 3 else lmu.convert_to_pairs(given, None)])
 
 
-def as_triplets(indices: Indices) -> Indices:
-    """Each positive pair with each negative of its anchor, without pml's positives x negatives mask."""
-    if len(indices) == 3:
-        return indices
-    a1, p, a2, n = indices
-    a2, order = a2.sort(stable=True)
-    first = torch.searchsorted(a2, a1.contiguous())
-    counts = torch.searchsorted(a2, a1.contiguous(), right=True) - first
-    pair = torch.repeat_interleave(counts)
-    negative = torch.arange(len(pair), device=pair.device) + (first + counts - counts.cumsum(0))[pair]
-    return a1[pair], p[pair], n[order][negative]
+def _with_queue(batch: Batch, rows: Tensor, positions: Tensor) -> Comparison:
+    queue, labels = batch.queue, batch.own["labels"]
+    assert queue is not None
+    if "enqueue_mask" in batch.own:
+        (kept,) = torch.where(~batch.own["enqueue_mask"])
+        return Comparison(rows[kept], labels[kept], queue.rows, queue.labels, positions[kept], is_queue=True)
+    own = queue.slots(batch.starts["labels"], len(rows))
+    return Comparison(rows, labels, queue.rows, queue.labels, positions, own, batch.indices, is_queue=True)
 
 
-def no_tuples(device: torch.device, parts: int = 4) -> Indices:
-    return tuple(torch.empty(0, dtype=torch.int64, device=device) for _ in range(parts))
+def _stacked(batch: Batch, first: str, second: str, positions: Tensor) -> Comparison:
+    """Both views of a row share a label, which is the row's number unless labels are given."""
+    count = len(batch.all[first])
+    refs = torch.cat([batch.all[first], batch.all[second]])
+    ref_labels = batch.all.get("labels", torch.arange(count, device=refs.device)).repeat(2)
+    positions = torch.cat([positions, positions + count])
+    if batch.own[first] is batch.all[first]:
+        return Comparison(refs, ref_labels, refs, ref_labels, positions, own=positions, start=0)
+    anchors = torch.cat([batch.own[first], batch.own[second]])
+    return Comparison(anchors, ref_labels[positions], refs, ref_labels, positions, own=positions)

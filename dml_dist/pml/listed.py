@@ -1,72 +1,65 @@
-"""A loss that could be fused, on a call's own tuples."""
+"""The listed way: a loss that has a fused formula, on the tuples that its call was given."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
-from pytorch_metric_learning import losses, reducers
+from pytorch_metric_learning import reducers
 from torch import Tensor
 
-from ..base.checks import Indices, as_pairs, groups
-from ..base.overrides import Attributes, overriding
-from ..fused.losses import listed
-from ..fused.masked import MaskedPairs
-from ..fused.matrix import cells_at, flat, matrix
-from ..fused.relations import Side
-from ..fused.score import Score
-from ..objectives.objective import Tally
-from .anchor_function import of_anchors
-from .by_anchor import tally_by_anchor
-from .catalog import Loss
+from ..base.tally import Tally
+from ..base.tuples import Indices, as_pairs
+from ..fused.listed import listed_pairs, listed_scores
+from ..objectives.batch import Batch
+from ..objectives.objective import Learned
+from .chunking import Chunk, chunks_of, tally_chunks
 from .comparison import Comparison
-from .description import Description
-from .fusing import FUSED, arguments_of, score_of
-
-# The other losses turn their tuples into masks, in which a repeated pair counts once.
-FORMULAS: dict[type, Callable[..., dict[str, Tensor]]] = {
-    losses.ContrastiveLoss: listed.contrastive,
-    losses.NTXentLoss: listed.ntxent,
-    losses.TripletMarginLoss: listed.triplet_margin,
-}
+from .fusable import FORMULAS, score_of
+from .fused import arguments_of
+from .objective import SplitLoss
+from .tallies import tally_outcome
 
 
-def tally_listed(
-    loss: Loss, description: Description, c: Comparison, learned: Attributes, alone: bool
-) -> Tally:
-    """`alone` says that no other rank has other tuples."""
-    score, formula = score_of(loss.distance), FORMULAS.get(type(loss))
-    assert score is not None and c.indices is not None and description.split is not None
-    a1, p, a2, n = as_pairs(c.indices)
-    pairs = p.shape[0], n.shape[0]
-    if alone and not (any(pairs) and description.split.gate.is_open(*pairs)):
-        return Tally()  # too few for pml, as a miner's often are late in training
-    if formula is None:
-        with overriding({(loss, "compute_loss"): partial(_through_masks, loss, score)}):
-            return tally_by_anchor(loss, description, c, learned)
-    if formula is listed.triplet_margin and len(c.indices) == 4:  # they may be too many to list at once
-        with overriding({(loss.distance, "forward"): partial(matrix, score)}):
-            return tally_by_anchor(loss, description, c, learned)
+class ListedLoss(SplitLoss):
+    def tally_own(self, batch: Batch, learned: Learned) -> Tally:
+        comparison = self.compare(batch)
+        indices = comparison.indices
+        assert indices is not None and self.description.splitting is not None
+        _, positives, _, negatives = map(len, as_pairs(indices))
+        is_alone = batch.peers is None
+        # pml returns zero for too few tuples, as a miner often gives late in training.
+        gives_up = not (positives or negatives) or not self.description.splitting.gate.is_open(
+            positives, negatives
+        )
+        if comparison.is_empty or (is_alone and gives_up):
+            return Tally()
 
-    positives, negatives = cells_at(score, c.anchors, c.refs, (a1, p), (a2, n))
-    given = listed.Given(positives, negatives, score.sign, a1, a2, len(c))
-    tally = Tally(counts={"positives": pairs[0], "negatives": pairs[1]})
-    for name, terms in formula(given, *arguments_of(loss, learned)).items():
-        skips_zeros = description.sub_losses[name] is reducers.AvgNonZeroReducer
-        tally.sums[name] = terms.sum()
-        tally.counts[name] = terms.count_nonzero() if skips_zeros else terms.shape[0]
-    return tally
+        formula = FORMULAS[type(self.loss)].listed
+        if formula is None:
+            chunks = chunks_of(comparison, self.loss)
+            tally = tally_chunks(
+                self._through_masks, chunks, comparison, learned, name=self.name, other_ranks_add=not is_alone
+            )
+        else:
+            tally = self._term_by_term(formula, comparison, indices, learned)
+        tally.counts |= {"positives": positives, "negatives": negatives}
+        return tally
 
+    def _term_by_term(
+        self,
+        formula: Callable[..., dict[str, Tensor]],
+        comparison: Comparison,
+        indices: Indices,
+        learned: Learned,
+    ) -> Tally:
+        scores = listed_scores(score_of(self.loss), comparison.anchors, comparison.ref_rows, indices)
+        tally = Tally()
+        for name, terms in formula(scores, *arguments_of(self.loss, learned, comparison.anchors)).items():
+            skips_zeros = self.description.sub_losses[name] is reducers.AvgNonZeroReducer
+            tally.sums[name] = terms.sum()
+            tally.counts[name] = terms.count_nonzero() if skips_zeros else len(terms)
+        return tally
 
-def _through_masks(
-    loss: Loss, score: Score, anchors: Tensor, labels: Any, pairs: Indices, refs: Tensor, ref_labels: Any
-) -> Any:
-    """The loss's `compute_loss`, by its fused formula."""
-    places = [flat(side, refs) for side in groups(pairs)]
-    cells = matrix(score, anchors, refs)
-    dropped = [cells.new_ones(cells.numel()).scatter_(0, each, 0) for each in places]
-    if not dropped[1].index_select(0, places[0]).all():  # pml says that a pair cannot be on both sides
-        return type(loss).compute_loss(loss, anchors, labels, pairs, refs, ref_labels)
-    masked = MaskedPairs(cells, score, {side: dropped[side.value].view_as(cells) for side in Side})
-    terms, _, nonzero = FUSED[type(loss)].function(masked, *arguments_of(loss, {})).terms["loss"]
-    terms = terms * nonzero if isinstance(nonzero, Tensor) else terms
-    return of_anchors(terms)
+    def _through_masks(self, part: Comparison, chunk: Chunk, learned: Learned) -> Tally:
+        assert chunk.indices is not None
+        pairs = listed_pairs(score_of(self.loss), part.anchors, part.ref_rows, chunk.indices)
+        outcome = FORMULAS[type(self.loss)].function(pairs, *arguments_of(self.loss, learned, part.anchors))
+        return tally_outcome(outcome, pairs.directions, self.description)

@@ -1,57 +1,58 @@
 """A pml miner as an objective, whose result is its tuples."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..base.checks import Indices, groups, shifted
 from ..base.cuts import own_span
-from ..objectives.objective import Batch, Objective, Placement, Route, Tally
+from ..base.tally import Tally
+from ..base.tuples import Indices, between, groups, no_tuples, shifted
+from ..objectives.batch import Batch
+from ..objectives.objective import Learned, Objective
+from ..objectives.routes import Method, Placement
 from .arguments import MINED, Form
-from .catalog import Miner, may_be_random, name_of, why_mined_whole
-from .comparison import View, between, compare, no_tuples
+from .catalog import Miner, draws_of, name_of
+from .comparison import Comparison, View, compare
 from .mining import mine, mine_in_chunks
-from .routes import whole_batch_warning, why_call_is_mined_whole
+from .routes import choose_miner_route
 
 
 class PmlMiner(Objective):
+    constants = ("embeddings", "labels", "ref_emb", "ref_labels")
+
     def __init__(self, miner: Miner, efficient: bool, form: Form) -> None:
-        self.miner, self.name, self.form, self.learned = miner, name_of(miner), form, {}
-        self.waits_for_nothing = False
-        self.random = any(map(may_be_random, miner.modules()))
-        reason = why_call_is_mined_whole(self.name, form) or why_mined_whole(miner)
-        keeps_statistics = any(
-            part.collect_stats for part in miner.modules() if hasattr(part, "collect_stats")
-        )
-        self.route = Route(
-            "by anchor" if efficient and not reason and not keeps_statistics else "whole",
-            Placement.OWN_ANCHORS if efficient else Placement.ALL,
-            whole_batch_warning(efficient, "mines", self.name, reason),
-        )
+        self.miner = miner
+        self.form = form
+        self.learned = {}
+        self.name = name_of(miner)
+        self.route = choose_miner_route(miner, efficient, form)
+        self.draws = draws_of(miner.modules(), is_row_wise=self.route.method is Method.BY_ROWS)
 
-    def tally(self, batch: Batch, learned: Any) -> Tally:
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
         names = ("embeddings",) if self.form.same_rows else ("embeddings", "ref_emb")
-        whole = compare(View.GIVEN, batch.whole(), names, self.form.same_labels).for_pml(batch.dtype)
-        own, own_refs = (own_span(batch.counts[name], batch.rank) for name in (names[0], names[-1]))
-        if self.route.placement is Placement.ALL or len(batch.counts["labels"]) == 1:
-            mined = mine(self.miner, whole)
-        elif self.route.method == "whole":
-            mined = shifted(between(mine(self.miner, whole), own.start, own.stop), own.start)
-        elif own.stop > own.start:
-            mined = shifted(mine_in_chunks(self.miner, whole.part(own.start, own.stop)), own.start)
-        else:  # only the miner knows whether it returns pairs or triplets
-            mined = tuple(part[:0] for part in mine(self.miner, whole.part(0, 1)))
-        parts = (
-            part
-            for anchors, *others in groups(mined)
-            for part in (_own_first(anchors, own), *(_own_first(other, own_refs) for other in others))
-        )
-        return Tally(local=tuple(parts))
+        whole = compare(View.GIVEN, batch.whole(), names, self.form.same_labels)
+        own_anchors = own_span(batch.counts[names[0]], batch.rank)
+        own_references = own_span(batch.counts[names[-1]], batch.rank)
+        is_for_all = self.route.placement is Placement.ALL or batch.peers is None
+        mined = mine(self.miner, whole) if is_for_all else self._mine_own(whole, own_anchors)
 
-    def finish(self, tally: Tally) -> Indices:
-        setattr(tally.local[0], MINED, True)
-        return tally.local
+        renumbered: list[Tensor] = []
+        for anchors, *references in groups(mined):
+            renumbered.append(_own_first(anchors, own_anchors))
+            renumbered += [_own_first(part, own_references) for part in references]
+        setattr(renumbered[0], MINED, True)
+        return Tally(result=tuple(renumbered))
+
+    def _mine_own(self, whole: Comparison, own: slice) -> Indices:
+        """The tuples of the anchors `own`, numbered through the global batch."""
+        if self.route.method is Method.WHOLE:
+            return shifted(between(mine(self.miner, whole), own.start, own.stop), own.start)
+        if own.stop > own.start:
+            return shifted(mine_in_chunks(self.miner, whole.part(own)), own.start)
+        # Only the miner knows whether it returns pairs or triplets.
+        return tuple(part[:0] for part in mine(self.miner, whole.part(slice(0, 1))))
+
+    def finish(self, tally: Tally) -> object:
+        return tally.result
 
     def spoiled(self, nan: Tensor) -> Indices:
         return no_tuples(nan.device)  # the loss will be NaN whatever is selected

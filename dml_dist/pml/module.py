@@ -1,14 +1,18 @@
 """What the modules that hold a pml loss share."""
 
-from typing import Any
-
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..pipeline.inputs import Inputs, Term
+from ..base.autograd import Number
+from ..objectives.routes import check_backend
+from ..pipeline.call import Call, Inputs, Term
 from ..pipeline.module import DistributedModule
 from .arguments import PLAIN_CALL, Form
+from .catalog import HAVE_A_TEMPERATURE, Loss
+from .description import describe
+from .parts import Part
 from .routes import Options
-from .terms import Part, terms_of
+from .terms import check_call, route_of, terms_of, warning_for
 
 
 class PmlModule(DistributedModule):
@@ -22,8 +26,46 @@ class PmlModule(DistributedModule):
     def _parts(self) -> list[Part]:
         raise NotImplementedError
 
-    def _options(self) -> dict[str, Any]:
-        return {"efficient": bool(self.efficient), "backend": self.backend}
+    def _route_options(self) -> Options:
+        return Options(bool(self.efficient), self.backend)
 
-    def _terms(self, inputs: Inputs | None = None, form: Form = PLAIN_CALL, **replaced: Any) -> list[Term]:
-        return terms_of(self._parts(), Options(**self._options()), inputs, form, **replaced)
+    def _options(self) -> dict[str, object]:
+        efficient, backend, sharded = self._route_options()
+        return {"efficient": efficient, "backend": backend} | ({"sharded": True} if sharded else {})
+
+    def _terms(self) -> list[Term]:
+        options = self._route_options()
+        check_backend(options.backend)
+        terms = []
+        for part in self._parts():
+            description, learned = describe(part.loss, part.miner)
+            route = route_of(part, description, PLAIN_CALL, options, None)
+            terms += terms_of(part, description, route, learned, ("embeddings",), PLAIN_CALL)
+        return terms
+
+    def _call_of(self, inputs: Inputs, form: Form, temperature: Number | None = None) -> Call:
+        """`temperature`, if given, stands in for that of each loss that has one."""
+        options = self._route_options()
+        check_backend(options.backend)
+        terms = []
+        warning = None
+        for part in self._parts():
+            description, learned = describe(part.loss, part.miner)
+            if temperature is not None and hasattr(part.loss, "temperature"):
+                learned[part.loss, "temperature"] = temperature
+            elif _has_a_tensor_temperature(part.loss):
+                learned[part.loss, "temperature"] = self._checked_temperature(part.loss.temperature)
+            route = route_of(part, description, form, options, inputs.type)
+            check_call(part, route, inputs, form)
+            terms += terms_of(part, description, route, learned, tuple(inputs.rows), form)
+            warning = warning or warning_for(part, form)
+        return Call(inputs, terms, warning)
+
+
+def _has_a_tensor_temperature(loss: Loss) -> bool:
+    """Only of pml's own classes is it known what that attribute means."""
+    return (
+        type(loss) in HAVE_A_TEMPERATURE
+        and isinstance(loss.temperature, Tensor)
+        and loss.temperature.numel() == 1
+    )

@@ -2,37 +2,39 @@
 
 import torch
 
-from ..base.overrides import Attributes
-from .by_anchor import tally_by_anchor
-from .catalog import Loss, Miner, Unit
+from ..objectives.objective import Draws, Learned
+from .catalog import Loss, Miner
 from .comparison import Comparison
 from .description import Description
 from .mining import mine
-from .reducing import reducers_of
+from .own_code import OwnCode
+from .reducers import reducers_of
+from .tallies import statistic_key
 
 
 @torch.no_grad()
 def record_statistics(
-    loss: Loss, miner: Miner | None, description: Description, whole: Comparison, learned: Attributes
+    loss: Loss, miner: Miner | None, description: Description, whole: Comparison, learned: Learned
 ) -> None:
-    if (
-        len(whole) == 0
-        or len(whole.refs) == 0
-        or description.split is None
-        or description.split.unit is Unit.ROW
-    ):
+    if whole.is_empty or description.is_classifier:
         return
-    with torch.random.fork_rng([whole.anchors.device] * whole.anchors.is_cuda):
-        mined = None if miner is None or description.random else mine(miner, whole)
+    with torch.random.fork_rng([whole.anchors.device] if whole.anchors.is_cuda else []):
+        # The miner records its own statistics as it runs.
+        mined = mine(miner, whole) if miner is not None and description.draws is Draws.NEVER else None
         if any(getattr(part, "collect_stats", False) for part in loss.reducer.modules()):
-            counts = tally_by_anchor(loss, description, whole, learned, miner, mined).counts
-            is_open = description.split.gate.is_open(counts.get("positives", 0), counts.get("negatives", 0))
-            for name in description.sub_losses:
-                for depth, reducer in enumerate(reducers_of(loss, name)):
-                    reducer.reset_stats()
-                    for stat in getattr(reducer, "_record_these_stats", ()):
-                        count = int(counts.get(f"{name} {depth} {stat}", 0)) * is_open
-                        setattr(reducer, stat, max(count, 1) if stat == "losses_size" else count)
+            _record_in_reducers(OwnCode(loss, description, whole, miner, mined), learned)
     if loss.distance.collect_stats:
         rows = whole.anchors, whole.refs
         loss.distance.set_default_stats(*rows, *map(loss.distance.maybe_normalize, rows))
+
+
+def _record_in_reducers(code: OwnCode, learned: Learned) -> None:
+    assert code.description.splitting is not None
+    counts = code.tally(learned, other_ranks_add=False).counts
+    is_open = code.description.splitting.gate.is_open(counts.get("positives", 0), counts.get("negatives", 0))
+    for name in code.description.sub_losses:
+        for depth, reducer in enumerate(reducers_of(code.loss, name)):
+            reducer.reset_stats()
+            for statistic in getattr(reducer, "_record_these_stats", ()):
+                count = int(counts.get(statistic_key(name, depth, statistic), 0)) if is_open else 0
+                setattr(reducer, statistic, max(count, 1) if statistic == "losses_size" else count)

@@ -1,7 +1,7 @@
 """A queue as one step sees it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +12,12 @@ Runs = list[tuple[slice, slice]]  # rows of the storage, each with the step's en
 class Contents(NamedTuple):
     """The written rows and labels. They carry no gradient, have the queue's dtype, and will soon change."""
 
-    rows: Any  # a Tensor or an Overlay
+    rows: "Tensor | Overlay"
     labels: Tensor
-    dtype: torch.dtype
     runs: Runs
 
-    def slots(self, start: int, count: int) -> Tensor | int:
-        """Where some of this step's entries lie (-1 on another rank), or the first if the others follow."""
-        for rows, entries in self.runs:
-            if entries.start <= start and start + count <= entries.stop:
-                return rows.start + start - entries.start
+    def slots(self, start: int, count: int) -> Tensor:
+        """The rows at which `count` of this step's entries lie, from `start` on. -1 is on another rank."""
         slots = self.labels.new_full((count,), -1)
         for rows, entries in self.runs:
             low, high = max(start, entries.start), min(start + count, entries.stop)
@@ -38,6 +34,10 @@ class Overlay:
     base: Tensor
     entries: Tensor
     runs: Runs
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.base.dtype
 
     def __len__(self) -> int:
         return len(self.base)

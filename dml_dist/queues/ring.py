@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.cuts import run_of
 from ..errors import InputError
 from .contents import Contents, Overlay, Runs
 
@@ -39,9 +38,8 @@ class Ring(nn.Module):
         return self.size if self.store.has_been_filled else int(self.store.queue_idx)
 
     def contents(self) -> Contents:
-        store, written = self.store, slice(0, self._held_below(self.filled))
-        rows, labels = run_of(store.embedding_memory, written), run_of(store.label_memory, written)
-        return Contents(rows, labels, rows.dtype, [])
+        written = self._held_below(self.filled)
+        return Contents(self.store.embedding_memory[:written], self.store.label_memory[:written], [])
 
     def facts(self) -> dict[str, object]:
         return {
@@ -49,7 +47,7 @@ class Ring(nn.Module):
             "memory_size": self.size,
             "sharded": self.is_sharded,
             "embedding_size": self.width,
-            "queue dtype": self.store.embedding_memory.dtype,
+            "queue dtype": self.dtype,
             "queue position (was it restored or reset on some ranks only?)": (
                 f"slot {int(self.store.queue_idx)} with {self.filled} rows written"
             ),
@@ -57,7 +55,8 @@ class Ring(nn.Module):
 
     def checksum(self) -> str:
         value = 0
-        for tensor in self.contents()[:2]:
+        contents = self.contents()
+        for tensor in (contents.rows[:], contents.labels):
             for block in tensor.split(4096) if len(tensor) else ():
                 value = zlib.crc32(block.cpu().contiguous().view(torch.uint8).numpy().data, value)
         return f"checksum {value:08x}"
@@ -75,16 +74,17 @@ class Ring(nn.Module):
         if rows > self.size:
             raise InputError(f"the ranks have {rows} rows to enqueue in all, but memory_size is {self.size}")
 
-    def as_stored(self, rows: Tensor) -> Tensor:
-        return rows.detach().to(self.store.embedding_memory.dtype)
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.store.embedding_memory.dtype
 
     def write(self, rows: Tensor, labels: Tensor | None) -> Contents:
         """`rows` have the stored dtype. Returns the contents then, with where they went."""
         store, first, runs = self.store, int(self.store.queue_idx), self._runs(len(rows))
         for slots, entries in runs:
-            store.embedding_memory[slots] = run_of(rows, entries)
+            store.embedding_memory[slots] = rows[entries]
             if labels is not None:
-                store.label_memory[slots] = run_of(labels, entries)
+                store.label_memory[slots] = labels[entries]
         store.has_been_filled = store.has_been_filled or first + len(rows) >= self.size
         store.queue_idx = (first + len(rows)) % self.size
         return self.contents()._replace(runs=runs)

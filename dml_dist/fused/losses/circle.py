@@ -1,6 +1,6 @@
 import torch
 
-from ..pairs import Outcome, Pairs, Terms
+from ..pairs import Outcome, Pairs, SubLoss
 from ..reductions import SelfWeighted
 from ..relations import Side
 
@@ -15,6 +15,5 @@ def circle(pairs: Pairs, gamma: float, op: float, on: float, delta_p: float, del
     )
     exponents = positives.value + negatives.value
     terms = torch.nn.functional.softplus(exponents)  # pml's choice, with its step at 20
-    return Outcome(
-        {"loss": Terms(terms, 1, exponents > FLOAT64_UNDERFLOW)}, positives.members, negatives.members
-    )
+    loss = SubLoss(terms, nonzero=exponents > FLOAT64_UNDERFLOW)
+    return Outcome({"loss": loss}, positives.members, negatives.members)

@@ -1,5 +1,5 @@
 from ...base.autograd import Number
-from ..pairs import Outcome, Pairs, Terms
+from ..pairs import Outcome, Pairs, SubLoss
 from ..reductions import Hinge
 from ..relations import Side
 
@@ -10,6 +10,8 @@ def contrastive(pairs: Pairs, pos_margin: Number, neg_margin: Number) -> Outcome
     positives, negatives = pairs.reduce(
         Hinge(Side.POSITIVES, -1.0, sign * pos_margin), Hinge(Side.NEGATIVES, 1.0, -sign * neg_margin)
     )
-    sides = {"pos_loss": positives, "neg_loss": negatives}
-    terms = {name: Terms(side.value, side.members, side.counts["active"]) for name, side in sides.items()}
-    return Outcome(terms, positives.members, negatives.members)
+    sub_losses = {
+        "pos_loss": SubLoss(positives.value, positives.members, nonzero=positives.counts),
+        "neg_loss": SubLoss(negatives.value, negatives.members, nonzero=negatives.counts),
+    }
+    return Outcome(sub_losses, positives.members, negatives.members)

@@ -1,5 +1,5 @@
 from ...base.autograd import Number
-from ..pairs import Outcome, Pairs, Terms
+from ..pairs import Outcome, Pairs, SubLoss
 from ..reductions import LogSumExp, softplus
 from ..relations import Side
 
@@ -9,4 +9,4 @@ def multi_similarity(pairs: Pairs, alpha: Number, beta: Number, base: Number) ->
     base = pairs.score.sign * base
     positives, negatives = pairs.reduce(LogSumExp(Side.POSITIVES, -alpha), LogSumExp(Side.NEGATIVES, beta))
     terms = softplus(positives.value + alpha * base) / alpha + softplus(negatives.value - beta * base) / beta
-    return Outcome({"loss": Terms(terms, 1)}, positives.members, negatives.members)
+    return Outcome({"loss": SubLoss(terms)}, positives.members, negatives.members)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import Number
-from ..pairs import Outcome, Pairs, Terms
+from ..pairs import Outcome, Pairs, SubLoss
 from ..reductions import LogSumExp, Softplus
 from ..relations import Side
 
@@ -14,11 +14,12 @@ CAP = -math.log(torch.finfo(torch.float64).tiny)
 
 def ntxent(pairs: Pairs, temperature: Number) -> Outcome:
     """For each positive pair: softplus(log-sum-exp of the anchor's negative logits - the pair's logit)."""
-    pairs = pairs.over(temperature)
-    (negatives,) = pairs.reduce(LogSumExp(Side.NEGATIVES))
-    is_far_from_cap = pairs.score.is_cosine and not isinstance(temperature, Tensor) and 4 / temperature < CAP
+    gain = 1 / temperature
+    is_far_from_cap = pairs.score.is_cosine and not isinstance(gain, Tensor) and 4 * gain < CAP
     cap = math.inf if is_far_from_cap else CAP
-    (positives,) = pairs.reduce(
-        Softplus(Side.POSITIVES, -1.0, negatives.value, cap, is_bounded=pairs.score.normalized)
+    pairs = pairs.times(gain)
+    (negatives,) = pairs.reduce(LogSumExp(Side.NEGATIVES))
+    (positives,) = pairs.reduce(Softplus(Side.POSITIVES, -1.0, negatives.value, cap))
+    return Outcome(
+        {"loss": SubLoss(positives.value, positives.members)}, positives.members, negatives.members
     )
-    return Outcome({"loss": Terms(positives.value, positives.members)}, positives.members, negatives.members)

@@ -1,0 +1,79 @@
+"""Index tuples in pml's two forms: triplets (a, p, n), or positive and negative pairs (a1, p, a2, n)."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+Indices = tuple[Tensor, ...]
+
+
+def no_tuples(device: torch.device) -> Indices:
+    return tuple(torch.empty(0, dtype=torch.int64, device=device) for _ in range(4))
+
+
+def groups(indices: Indices) -> list[Indices]:
+    """The vectors that are aligned with each other: one group of three, or two of two. Anchors come first."""
+    return [indices] if len(indices) == 3 else [indices[:2], indices[2:]]
+
+
+def as_pairs(indices: Indices) -> Indices:
+    if len(indices) == 4:
+        return indices
+    anchors, positives, negatives = indices
+    return anchors, positives, anchors, negatives
+
+
+def as_triplets(indices: Indices) -> Indices:
+    """Each positive pair with each negative of its anchor, without a positives x negatives mask."""
+    if len(indices) == 3:
+        return indices
+    a1, p, a2, n = indices
+    a2, order = a2.sort(stable=True)
+    first_negative = torch.searchsorted(a2, a1.contiguous())
+    counts = torch.searchsorted(a2, a1.contiguous(), right=True) - first_negative
+    first_triplet = counts.cumsum(0) - counts
+    pair = torch.repeat_interleave(counts)
+    negative = torch.arange(len(pair), device=pair.device) + (first_negative - first_triplet)[pair]
+    return a1[pair], p[pair], n[order][negative]
+
+
+def shifted(indices: Indices, by: int) -> Indices:
+    """The same tuples, with `by` added to every anchor."""
+    if by == 0:
+        return indices
+    moved: list[Tensor] = []
+    for anchors, *others in groups(indices):
+        moved += [anchors + by, *others]
+    return tuple(moved)
+
+
+def concatenated(parts: list[Indices]) -> Indices:
+    if len(parts) == 1:
+        return parts[0]
+    return tuple(torch.cat(vectors) for vectors in zip(*parts, strict=True))
+
+
+def between(indices: Indices, start: int, stop: int) -> Indices:
+    """The tuples whose anchor is in [start, stop), with anchors counted from `start`."""
+    kept: list[Tensor] = []
+    for anchors, *others in groups(indices):
+        (keep,) = torch.where((anchors >= start) & (anchors < stop))
+        kept += [anchors[keep] - start, *(part[keep] for part in others)]
+    return tuple(kept)
+
+
+def in_runs(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:
+    """`between` for each run of `step` anchors, without looking through all the tuples for each run."""
+    runs_of_groups = []
+    for group in groups(indices):
+        is_unsorted = (group[0][1:] < group[0][:-1]).any()  # most miners list their tuples by anchor
+        if is_unsorted:
+            order = group[0].argsort(stable=True)
+            group = tuple(part[order] for part in group)
+        edges = torch.arange(step, anchors, step, device=group[0].device)
+        ends = torch.searchsorted(group[0].contiguous(), edges).tolist()
+        runs_of_groups.append(zip(*(part.tensor_split(ends) for part in group), strict=True))
+    for start, *runs in zip(range(0, anchors, step), *runs_of_groups, strict=True):
+        yield shifted(tuple(chain(*runs)), -start)

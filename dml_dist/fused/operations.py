@@ -1,0 +1,90 @@
+"""Operations of ordinary PyTorch, with a backward that suits a loss. All have second derivatives."""
+
+import torch
+from torch import Tensor
+
+from ..base.autograd import Context, without_autocast
+
+SMALLEST_NORM = 1e-12  # as in torch.nn.functional.normalize
+
+
+def unit_rows(rows: Tensor) -> Tensor:
+    """torch.nn.functional.normalize along the last axis, with a third of its passes in backward."""
+    return _UnitRows.apply(rows)[0]
+
+
+def lengths(rows: Tensor, noise: float) -> Tensor:
+    """The norm along the last axis. Up to `noise` it is 0, and so are both its derivatives."""
+    return _Lengths.apply(rows, noise)
+
+
+def dot_products(left: Tensor, right: Tensor, factor: float = 1) -> Tensor:
+    """`factor * left @ right.T`, whose backward stays in their dtype even under autocast."""
+    return _DotProducts.apply(left, None if right is left else right, factor)
+
+
+class _UnitRows(torch.autograd.Function):
+    """It returns the norms too, since a second derivative has to flow through them."""
+
+    @staticmethod
+    def forward(ctx: Context, rows: Tensor) -> tuple[Tensor, Tensor]:
+        norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).clamp_(min=SMALLEST_NORM)
+        unit = rows / norms
+        ctx.save_for_backward(unit, norms)
+        ctx.set_materialize_grads(False)
+        return unit, norms
+
+    @staticmethod
+    def backward(ctx: Context, of_unit: Tensor | None, of_norms: Tensor | None) -> Tensor:
+        unit, norms = ctx.saved_tensors
+        of_unit = torch.zeros_like(unit) if of_unit is None else of_unit
+        along = (of_unit * unit).sum(-1, keepdim=True)
+        gradient = torch.addcmul(of_unit, unit, along, value=-1).div_(norms)
+        return gradient if of_norms is None else gradient.addcmul(unit, of_norms)
+
+
+class _Lengths(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, rows: Tensor, noise: float) -> Tensor:
+        norms = torch.linalg.vector_norm(rows, dim=-1).hardshrink(noise)
+        ctx.save_for_backward(rows, norms)
+        return norms
+
+    @staticmethod
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor, None]:
+        rows, norms = ctx.saved_tensors
+        return rows * (upstream / norms.masked_fill(norms == 0, torch.inf)).unsqueeze(-1), None
+
+
+class _DotProducts(torch.autograd.Function):
+    """Without `right`, the rows are multiplied with themselves, and one product gives their gradient."""
+
+    @staticmethod
+    def forward(ctx: Context, left: Tensor, right: Tensor | None, factor: float) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.factor = factor
+        return scaled_product(left, (left if right is None else right).T, factor)
+
+    @staticmethod
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = ctx.saved_tensors
+        with without_autocast(left.device):
+            if right is None:
+                return scaled_product(folded(upstream), left, ctx.factor), None, None
+            of_left = scaled_product(upstream, right, ctx.factor) if ctx.needs_input_grad[0] else None
+            of_right = scaled_product(upstream.T, left, ctx.factor) if ctx.needs_input_grad[1] else None
+        return of_left, of_right, None
+
+
+def scaled_product(left: Tensor, right: Tensor, factor: float) -> Tensor:
+    """`factor * left @ right`. The product applies a number for free."""
+    return (
+        torch.mm(left, right)
+        if factor == 1
+        else torch.addmm(left.new_empty(()), left, right, beta=0, alpha=factor)
+    )
+
+
+def folded(square: Tensor) -> Tensor:
+    """`square + square.T`. A CPU transposes faster in a copy of its own."""
+    return square.T.clone(memory_format=torch.contiguous_format).add_(square)

@@ -1,0 +1,70 @@
+"""How an objective is evaluated."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..errors import InputError, UnsupportedError
+from ..fused.backends import RowType, why_triton_cannot_run
+
+BACKENDS = ("auto", "pml", "blockwise", "triton")
+
+
+class Method(Enum):
+    """The four ways to evaluate a loss. The fused way has two entries. The values are what `repr` shows."""
+
+    WHOLE = "whole"
+    BY_ROWS = "by rows"
+    LISTED = "listed"
+    BLOCKWISE = "blockwise"
+    TRITON = "triton"
+
+    @property
+    def is_fused(self) -> bool:
+        return self in (Method.BLOCKWISE, Method.TRITON)
+
+    @property
+    def tolerates_nan(self) -> bool:
+        """pml's own code may index out of range on a non-finite row."""
+        return self.is_fused or self is Method.LISTED
+
+
+class Placement(Enum):
+    """Which anchors and references a rank evaluates."""
+
+    ALL = auto()
+    OWN_ANCHORS = auto()
+    OWN_REFERENCES = auto()  # all the anchors, against this rank's shard of a queue or of the classes
+
+
+class Route(NamedTuple):
+    """It is chosen once for a call. `repr`, the warnings, the header and the run all read the same one."""
+
+    method: Method
+    placement: Placement
+    reads_device: bool = False  # True if evaluating makes the host wait for a GPU
+    warning: str | None = None  # why every rank does work that it was asked to share
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise InputError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+
+
+def own_route(
+    name: str,
+    backend: str,
+    rows: RowType | None = None,
+    *,
+    method: Method = Method.BLOCKWISE,
+    not_triton: str | None = None,
+    sharded: bool = False,
+) -> Route:
+    """The route of a loss of our own: `method`, unless Triton is asked for."""
+    check_backend(backend)
+    if backend == "pml":
+        raise UnsupportedError(f"backend='pml' cannot serve {name}: it wraps no pml loss")
+    if backend == "triton":
+        if reason := not_triton or why_triton_cannot_run(rows):
+            raise UnsupportedError(f"backend='triton' cannot serve {name}: {reason}")
+        method = Method.TRITON
+    return Route(method, Placement.OWN_REFERENCES if sharded else Placement.OWN_ANCHORS)

@@ -1,0 +1,39 @@
+"""Non-finite rows. One of them makes the loss and all gradients NaN on every rank, and nothing is enqueued.
+
+The host looks before the call's first header, unless that would make it wait for a GPU without need. Then a
+probe stays on the device, and is added to the result.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from ..comm.channel import Channel
+from .call import Call
+
+
+def host_looks(call: Call) -> bool:
+    """A queue's position is kept by the host, and pml's own code must not be given such a row."""
+    if call.inputs.type.device.type == "cpu" or call.writes:
+        return True
+    return not all(objective.route.method.tolerates_nan for objective in call.objectives)
+
+
+def is_known_to_be_spoiled(channel: Channel, call: Call) -> bool:
+    """Of this rank's rows, also as a queue of a narrower dtype would store them."""
+    if not host_looks(call):
+        return False
+    rows = list(call.inputs.rows.values())
+    for write in call.writes:
+        given = (call.inputs.rows[name] for name in write.rows)
+        rows += [each.detach().to(write.ring.dtype) for each in given if each.dtype != write.ring.dtype]
+    channel.await_device()
+    return not math.isfinite(probe(rows, call.inputs.compute_dtype).item())
+
+
+def probe(rows: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
+    """A scalar that is finite only if all the rows are."""
+    return reduce(torch.add, [each.detach().sum(dtype=dtype) for each in rows])

@@ -1,0 +1,95 @@
+"""What the objectives of a pml loss share, whichever way it is evaluated."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..base.autograd import Number
+from ..base.tally import Tally
+from ..base.tuples import Indices
+from ..objectives.batch import Batch
+from ..objectives.objective import TUPLES, Learned, Objective
+from ..objectives.routes import Route
+from .arguments import Form
+from .catalog import MINED_COUNTS, Loss, Miner, samples_triplets
+from .comparison import Comparison, View, compare
+from .description import Description
+from .mining import mine, mine_in_chunks
+from .routes import why_mined_whole
+from .statistics import record_statistics
+from .tallies import completed, value_of
+
+
+@dataclass
+class PmlLoss(Objective):
+    loss: Loss
+    miner: Miner | None
+    view: View
+    names: tuple[str, ...]  # of the call's embeddings
+    form: Form
+    description: Description
+    route: Route
+    learned: Learned
+
+    def __post_init__(self) -> None:
+        description = self.description
+        self.name = description.name
+        self.draws = description.draws
+        reducers = tuple(kind.__name__ for kind in description.sub_losses.values())
+        self.facts = {"miner": description.miner, "reducer": reducers, "compared": self.view.name}
+        self.mines_whole = why_mined_whole(description, self.view, self.form) is not None
+
+    def advice(self, batch: Batch) -> str | None:
+        form = self.form
+        drops_partners = form.labels and form.same_labels and not form.same_rows and not form.indices
+        labels = batch.all.get("labels")
+        if (
+            self.view is View.GIVEN
+            and drops_partners
+            and labels is not None
+            and 1 < len(labels) == len(labels.unique())
+        ):
+            return (
+                "ref_labels is the same object as labels, so pml drops each row's partner, and no label "
+                "occurs twice: there are no positives. Pass labels.clone(), or use TwoTowerLoss."
+            )
+        return None
+
+    def compare(self, batch: Batch) -> Comparison:
+        return compare(self.view, batch, self.names, self.form.same_labels)
+
+    def mine_whole(self, whole: Comparison) -> Indices:
+        """The miner's tuples for the global batch."""
+        return mine(self.miner, whole) if self.mines_whole else mine_in_chunks(self.miner, whole)
+
+
+class SplitLoss(PmlLoss):
+    """A loss whose reducers are sums over counts, so that it can be added up over parts of the anchors."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.directions = 2 if self.view is View.BOTH else 1
+        first, last = self.names[0], self.names[-1]
+        rows = {View.QUEUE: (), View.BACKWARD: (first,), View.STACKED: self.names}.get(self.view, (last,))
+        self.references = (*rows, "labels", "ref_labels")
+        if self.mines_whole or samples_triplets(self.loss) or self.description.keeps_statistics:
+            self.constants = (*self.names, "labels", "ref_labels", TUPLES)
+
+    def tally_own(self, batch: Batch, learned: Learned) -> Tally:
+        """The part of `batch.own`, with whichever sums and counts it has."""
+        raise NotImplementedError
+
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
+        found = self.tally_own(batch, learned)
+        if self.description.keeps_statistics:
+            whole = self.compare(batch.whole()).for_pml()
+            record_statistics(self.loss, self.miner, self.description, whole, learned)
+        return completed(found, self.description, self.directions)
+
+    def finish(self, tally: Tally) -> Number:
+        if self.miner is not None:
+            for name in MINED_COUNTS:  # training loops print them
+                count = tally.counts[name]
+                is_on_gpu = isinstance(count, Tensor) and not count.is_cpu  # the host would wait for it
+                setattr(self.miner, name, count if is_on_gpu else int(count))
+        return value_of(tally, self.description, self.directions)

@@ -1,0 +1,49 @@
+"""Taking pml's containers apart into the plain losses that they are a weighted sum of."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from pytorch_metric_learning import losses
+from torch import nn
+
+from ..base.autograd import Number
+from ..objectives.objective import Draws
+from ..queues.ring import Ring
+from .catalog import Loss, Miner, draws_of, is_stock
+from .comparison import View
+
+
+class Part(NamedTuple):
+    """A loss, with how it is called."""
+
+    loss: Loss
+    view: View = View.GIVEN
+    miner: Miner | None = None
+    weight: Number = 1
+    queue: Ring | None = None
+
+
+def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _: None) -> Iterator[Part]:
+    """`ring_of` gives the ring of a module that is a queue, and None for any other."""
+    loss = part.loss
+    if is_stock(loss, losses.MultipleLosses) and (part.miner is None or _each_can_mine(loss, part.miner)):
+        children = loss.losses.items() if loss.is_dict else enumerate(loss.losses)
+        for key, child in children:
+            has_own_miner = loss.miners and (not loss.is_dict or key in loss.miners)
+            miner = loss.miners[key] if has_own_miner else part.miner
+            weight = part.weight * loss.weights[key]
+            yield from parts_of(part._replace(loss=child, miner=miner, weight=weight), ring_of)
+    elif is_stock(loss, losses.SelfSupervisedLoss):
+        yield part._replace(loss=loss.loss, view=View.STACKED if loss.symmetric else View.FORWARD)
+    elif part.miner is None and (ring := ring_of(loss)) is not None:
+        yield part._replace(loss=loss.loss, view=View.QUEUE, miner=loss.miner, queue=ring)
+    else:
+        yield part
+
+
+def _each_can_mine(loss: Loss, miner: Miner) -> bool:
+    """Whether the parts of a MultipleLosses, which share a miner's tuples, may each run it alone."""
+    has_own = any(
+        isinstance(part, losses.CrossBatchMemory) or getattr(part, "miners", None) for part in loss.modules()
+    )
+    return not has_own and draws_of(miner.modules(), is_row_wise=False) is Draws.NEVER

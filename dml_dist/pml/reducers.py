@@ -1,0 +1,65 @@
+"""What is known of a loss's reducers: which of them are a sum over a count."""
+
+from typing import Any
+
+from pytorch_metric_learning import losses, reducers
+from pytorch_metric_learning.reducers.per_anchor_reducer import aggregation_func
+
+from .catalog import Loss, Splitting, Unit, name_of
+
+Reducer = Any  # pml ships no type information
+
+ADDITIVE_REDUCERS = (
+    reducers.AvgNonZeroReducer,
+    reducers.ClassWeightedReducer,
+    reducers.DivisorReducer,
+    reducers.MeanReducer,
+    reducers.SumReducer,
+    reducers.ThresholdReducer,
+)
+
+
+def reducers_of(loss: Loss, name: str) -> list[Reducer]:
+    """A sub-loss's reducer, and those inside it if it is a PerAnchorReducer."""
+    reducer = loss.reducer
+    while type(reducer) is reducers.MultipleReducers:
+        by_name = reducer.reducers  # a ModuleDict, which has no get()
+        reducer = by_name[name] if name in by_name else reducer.default_reducer  # noqa: SIM401
+    chain = [reducer]
+    while type(chain[-1]) is reducers.PerAnchorReducer:
+        chain.append(chain[-1].reducer)
+    return chain
+
+
+def sub_losses(loss: Loss) -> dict[str, type]:
+    """The type of each sub-loss's innermost reducer, but for the embedding regularizer's, which is a term."""
+    found = {}
+    for name in loss.sub_loss_names():
+        if name != "embedding_reg_loss":
+            found[name] = (
+                reducers.MeanReducer if is_constant(loss, name) else type(reducers_of(loss, name)[-1])
+            )
+    return found
+
+
+def why_reducer_is_whole(loss: Loss, splitting: Splitting) -> str | None:
+    for name in loss.sub_loss_names():
+        *per_anchor, reducer = reducers_of(loss, name)
+        if any(outer.aggregation_func is not aggregation_func for outer in per_anchor):
+            return "its PerAnchorReducer has its own aggregation_func"
+        has_pair_columns = splitting.unit is Unit.POSITIVE and splitting.column_terms
+        if per_anchor and (splitting.unit is Unit.TRIPLET or has_pair_columns):
+            return "pml's PerAnchorReducer cannot reduce its terms"
+        if type(reducer) not in ADDITIVE_REDUCERS:
+            return f"its reducer {name_of(reducer)} is not a sum over a count"
+    return None
+
+
+def reduces_per_anchor(loss: Loss) -> bool:
+    return any(isinstance(module, reducers.PerAnchorReducer) for module in loss.modules())
+
+
+def is_constant(loss: Loss, name: str) -> bool:
+    """Whether that sub-loss is one number that depends on no row."""
+    is_scalar_beta = isinstance(loss, losses.MarginLoss) and name == "beta_reg_loss" and len(loss.beta) == 1
+    return is_scalar_beta or name == "weight_reg_loss"

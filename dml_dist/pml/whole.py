@@ -1,0 +1,89 @@
+"""The whole way: pml's own `forward` on the global batch, on every rank."""
+
+from dataclasses import dataclass
+
+from pytorch_metric_learning import losses
+from torch import Tensor
+
+from ..base.overrides import Attributes, overriding
+from ..base.tally import Tally
+from ..base.tuples import Indices
+from ..objectives.batch import Batch
+from ..objectives.objective import Draws, Learned, Objective
+from ..objectives.routes import Method, Placement, Route
+from .catalog import Loss, name_of
+from .comparison import Comparison, View, anchors_of, joined
+from .objective import PmlLoss
+
+
+class WholeLoss(PmlLoss):
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
+        comparison = self.compare(batch).for_pml()
+        if comparison.is_empty:
+            return Tally(result=0)
+        with overriding(learned), overriding(_queues_left_alone(self.loss)):
+            result = self._forward(batch, comparison)
+        for part in self.loss.modules():
+            if isinstance(part, losses.DynamicSoftMarginLoss):
+                part.hist_ = part.hist_.detach()  # pml keeps the graph, which fails the next backward
+        return Tally(result=result)
+
+    def finish(self, tally: Tally) -> object:
+        return tally.result
+
+    def _forward(self, batch: Batch, comparison: Comparison) -> object:
+        loss, anchors, labels, refs = self.loss, comparison.anchors, comparison.labels, comparison.ref_rows
+        indices = self._tuples(batch, comparison)
+        if isinstance(loss, losses.SelfSupervisedLoss):
+            return loss(anchors, refs)
+        if isinstance(loss, losses.CrossBatchMemory):
+            return loss(anchors, labels, indices, batch.all.get("enqueue_mask"))
+        if refs is anchors and comparison.ref_labels is labels:
+            return loss(anchors, labels, indices)
+        if comparison.is_queue:
+            refs = refs.clone()  # the graph outlives this state of the queue
+        return loss(anchors, labels, indices, refs, comparison.ref_labels)
+
+    def _tuples(self, batch: Batch, comparison: Comparison) -> Indices | Tensor | None:
+        mined = None if self.miner is None else self.mine_whole(comparison)
+        if comparison.is_queue:
+            return joined(mined or comparison.all_pairs(), comparison.indices)
+        return mined or batch.all.get("indices_tuple", comparison.indices)
+
+
+@dataclass
+class Regularization(Objective):
+    """A loss's embedding regularizer. It may couple the rows, so every rank evaluates it on all of them."""
+
+    loss: Loss
+    view: View
+    names: tuple[str, ...]
+    learned: Learned
+    draws: Draws
+
+    route = Route(Method.WHOLE, Placement.ALL, reads_device=True)
+
+    def __post_init__(self) -> None:
+        self.name = name_of(self.loss.embedding_regularizer)
+
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
+        anchors = anchors_of(self.view, batch, self.names)
+        if len(anchors) == 0:
+            return Tally(result=0)
+        with overriding(learned):
+            return Tally(result=self.loss.embedding_regularization_loss(anchors)["losses"])
+
+    def finish(self, tally: Tally) -> object:
+        return tally.result
+
+
+def _queues_left_alone(loss: Loss) -> Attributes:
+    """A pml queue that runs its own step writes in eval mode too, so there it gets copies to write to."""
+    copies = {}
+    for part in loss.modules():
+        if isinstance(part, losses.CrossBatchMemory) and not part.training:
+            copies[part, "embedding_memory"] = part.embedding_memory.clone()
+            copies[part, "label_memory"] = part.label_memory.clone()
+            copies[part, "queue_idx"] = part.queue_idx
+            copies[part, "has_been_filled"] = part.has_been_filled
+    return copies
