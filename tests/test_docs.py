@@ -2,17 +2,15 @@
 
 import inspect
 import re
-from pathlib import Path
 
 from pytorch_metric_learning import losses, miners
 
 import dml_dist
 from dml_dist.pml import catalog, fusable
+from tests.helpers.files import ROOT
+from tests.helpers.ranks import RankTestCase
+from tests.helpers.zoo import exported, make_loss, make_miner
 
-from .ranks import RankTestCase
-from .zoo import exported, make_loss, make_miner
-
-ROOT = Path(__file__).parent.parent
 CONTAINERS = ("CrossBatchMemory", "MultipleLosses", "SelfSupervisedLoss")
 
 

@@ -1,12 +1,15 @@
 """Imports point down the layers, pml has one door, and only `comm` talks to other ranks."""
 
 import ast
+import collections
+import graphlib
 import importlib.util
+import re
 from pathlib import Path
 
 import dml_dist
-
-from .ranks import RankTestCase
+from tests.helpers.files import ROOT
+from tests.helpers.ranks import RankTestCase
 
 PACKAGE = Path(dml_dist.__file__).parent
 BELOW = {
@@ -24,17 +27,28 @@ BELOW = {
 TYPES_ALONE = {"torch.distributed.ProcessGroup"}
 
 
+def modules(folder):
+    """(the full name, the syntax tree) of each file."""
+    for file in folder.rglob("*.py"):
+        yield ".".join(file.relative_to(folder.parent).with_suffix("").parts), ast.parse(file.read_text())
+
+
+def imported_by(name, tree):
+    """The full names of all that a file imports, even inside a function or for types alone."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name(
+                "." * node.level + (node.module or ""), name.rpartition(".")[0]
+            )
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
 def imports():
     """(the first part of a file's name in the package, the full name of something that it imports)."""
-    for file in PACKAGE.rglob("*.py"):
-        *folders, name = file.relative_to(PACKAGE).with_suffix("").parts
-        layer, package = [*folders, name][0], ".".join(["dml_dist", *folders])
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((layer, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((layer, f"{module}.{alias.name}") for alias in node.names)
+    for name, tree in modules(PACKAGE):
+        yield from ((name.split(".")[1], imported) for imported in imported_by(name, tree))
 
 
 class TestLayers(RankTestCase):
@@ -59,3 +73,38 @@ class TestLayers(RankTestCase):
         }
         files = {f"dml_dist.{file.stem}" for file in PACKAGE.glob("*.py")}
         self.assertEqual(files - homes, {"dml_dist.__init__", "dml_dist.errors", "dml_dist.testing"})
+
+    def test_no_files_import_each_other_in_a_circle(self):
+        trees = dict(modules(PACKAGE))
+        graph = {
+            name: {
+                file
+                for each in imported_by(name, tree)
+                for file in (each, each.rpartition(".")[0])
+                if file in trees
+            }
+            for name, tree in trees.items()
+        }
+        self.assertIn("dml_dist.pml.catalog", graph["dml_dist.pml.routes"])
+        graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the files
+
+    def test_one_file_searches_the_interpreter(self):
+        means = re.compile(r"(gc|ctypes|inspect)\b|torch\..*\.register_(optimizer|module)_")
+        users = {name for name, tree in modules(PACKAGE) if any(map(means.match, imported_by(name, tree)))}
+        self.assertEqual(users, {"dml_dist.base.interpreter"})
+
+    def test_no_two_classes_share_a_name(self):
+        names = collections.Counter(
+            node.name
+            for name, tree in modules(PACKAGE)
+            for node in tree.body
+            if isinstance(node, ast.ClassDef) and ".examples." not in name
+        )
+        self.assertEqual([name for name, count in names.items() if count > 1], [])
+
+    def test_tests_share_code_only_through_the_helpers(self):
+        for name, tree in modules(ROOT / "tests"):
+            for imported in imported_by(name, tree):
+                self.assertTrue(
+                    imported.startswith("tests.helpers") or not imported.startswith("tests"), name
+                )

@@ -3,7 +3,6 @@
 import re
 import tempfile
 import types
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,20 +14,34 @@ from torch.nn.functional import normalize
 from torch.nn.parallel import DistributedDataParallel
 
 import dml_dist
-
-from .launching import launch
-from .oracle import WIDTH, assert_close, everyones, labelled, leaves, randn, shard, sharded
-from .ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
-from .test_anchor_loss import by_hand
-from .test_grad_cache import assert_same_gradients, encoder
-from .test_infonce import number, plain_infonce, plain_siglip
-from .test_sharding import heads
-from .test_trainers import Embedder, settings, texts, tiny_model
+from dml_dist.fused import backends
+from dml_dist.fused.grid import Grid
+from dml_dist.fused.pairs import Pairs
+from dml_dist.fused.relations import AllNegative, Side
+from dml_dist.fused.score import DOT
+from tests.helpers.files import ROOT
+from tests.helpers.formulas import by_hand, number, plain_infonce, plain_siglip
+from tests.helpers.launching import launch
+from tests.helpers.models import assert_same_gradients, encoder
+from tests.helpers.oracle import (
+    WIDTH,
+    assert_close,
+    everyones,
+    labelled,
+    leaves,
+    randn,
+    shard,
+    sharded,
+    tiny_blocks,
+)
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from tests.helpers.trainers import Embedder, settings, texts, tiny_model
+from tests.helpers.zoo import heads
 
 
 def run(page, words, **names):
     """The one snippet of the page that has these words. Returns what it has defined."""
-    text = Path(__file__).parent.parent.joinpath("docs", f"{page}.md").read_text()
+    text = ROOT.joinpath("docs", f"{page}.md").read_text()
     (snippet,) = (code for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if words in code)
     names |= {"dml_dist": dml_dist, "losses": losses, "torch": torch, "__name__": __name__}
     exec(snippet, names)
@@ -113,6 +126,16 @@ class TestRecipes(RankTestCase):
         expected.backward(), actual.backward()
         assert_close([actual, margins[1].grad], [expected, margins[0].grad])
         assert_close(own["embeddings"].grad, self.size * shard(self, whole["embeddings"].grad))
+
+    def test_adding_a_reduction(self):
+        reduction, rows = (
+            run("architecture", "class SquaredHinge").SquaredHinge(Side.NEGATIVES),
+            randn(18, WIDTH).requires_grad_(),
+        )
+        with tiny_blocks():
+            (found,) = Pairs(Grid(rows, rows + 1, DOT, AllNegative()), backends.in_pytorch).reduce(reduction)
+        values = found.value.sum(), (rows @ (rows + 1).T).relu().square().sum()
+        assert_close(*([value, *torch.autograd.grad(value, rows)] for value in values))
 
     @on_ranks(2)
     def test_losses_and_metrics(self):

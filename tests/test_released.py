@@ -6,10 +6,10 @@ import torch
 
 import dml_dist
 from dml_dist import testing
-
-from . import released
-from .oracle import assert_close, everyones, uneven
-from .ranks import RankTestCase, on_ranks
+from tests.helpers import released
+from tests.helpers.files import FIXTURES
+from tests.helpers.oracle import assert_close, everyones, uneven
+from tests.helpers.ranks import RankTestCase, on_ranks
 
 RANKS = "group=None, timeout=None"
 OPTIONS = f"backend='auto', {RANKS}"
@@ -111,7 +111,7 @@ class TestSavedModules(RankTestCase):
     def test_each_rank_s_own_shards_take_the_step_that_the_release_took(self):
         if self.size != 2:
             self.skipTest("they were saved on 2 ranks")
-        for file in released.FOLDER.glob("shards_*.pt"):
+        for file in FIXTURES.glob("shards_*.pt"):
             for name, saved in torch.load(file, weights_only=True)[self.rank].items():
                 built = released.build()[name]
                 built.load_state_dict(released.from_bytes(saved["state"], weights_only=True))
@@ -121,7 +121,7 @@ class TestSavedModules(RankTestCase):
                         assert_close(found, saved["next"])
 
     def test_a_pickled_sampler_draws_what_the_release_drew(self):
-        for file in released.FOLDER.glob("sampler_*.pt"):
+        for file in FIXTURES.glob("sampler_*.pt"):
             saved, built = torch.load(file, weights_only=True), released.sampler()
             built.set_epoch(2)
             self.assertEqual([list(released.from_bytes(saved["pickle"])), list(built)], [saved["next"]] * 2)

@@ -6,9 +6,8 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from dml_dist import DistributedMPerClassSampler, errors
-
-from .oracle import everyones
-from .ranks import RankTestCase, on_ranks
+from tests.helpers.oracle import everyones
+from tests.helpers.ranks import RankTestCase, on_ranks
 
 LABELS = [row % 13 for row in range(200)]
 

@@ -123,7 +123,7 @@ class Softplus(Reduction):
         total = self.of(logits)
         if self.cap == math.inf:
             return TileResult(total, logits.sigmoid_())
-        return TileResult(total, logits.sigmoid() * (self.cap - logits).sigmoid_())
+        return TileResult(total, logits.sigmoid() - logits.sub_(self.cap).sigmoid_())
 
 
 @dataclass
@@ -186,7 +186,7 @@ def softplus(values: Tensor) -> Tensor:
 
 
 def capped_softplus(values: Tensor, cap: float) -> Tensor:
-    """-log(exp(-softplus(values)) + exp(-cap))."""
+    """softplus, bent smoothly towards `cap`. For a large cap it is -log(exp(-softplus) + exp(-cap))."""
     if cap == math.inf:
         return softplus(values)
     values = values.clamp(max=cap + 40)  # or the difference would lose the cap in its rounding

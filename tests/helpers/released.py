@@ -1,0 +1,131 @@
+"""The modules behind the fixtures. `python -m tests.helpers.released NAME` saves them."""
+
+import io
+import sys
+
+import torch
+import torch.distributed as dist
+from pytorch_metric_learning import losses, miners
+from torch import nn
+
+import dml_dist
+from dml_dist.integrations.sentence_transformers import Loss
+from tests.helpers.files import FIXTURES
+from tests.helpers.launching import launch
+from tests.helpers.zoo import Soft
+
+# Where Soft was defined when the fixtures were pickled.
+sys.modules["tests.test_anchor_loss"] = sys.modules[Soft.__module__]
+
+TWO_SIDED = ("moco", "sharded moco", "towers", "infonce", "symmetric infonce", "siglip")
+
+
+def fixtures():
+    """(the module's name, what one process saved of it) from every file."""
+    for file in sorted(FIXTURES.glob("modules_*.pt")):
+        yield from torch.load(file, weights_only=True).items()
+
+
+def build():
+    torch.manual_seed(0)
+
+    def learned(value):
+        return nn.Parameter(torch.tensor(value))
+
+    several = [
+        losses.ArcFaceLoss(3, 4),
+        *(losses.CrossBatchMemory(losses.NTXentLoss(), 4, n) for n in (7, 9)),
+    ]
+    modules = {
+        "wrapper": dml_dist.DistributedLossWrapper(losses.ArcFaceLoss(3, 4), True),
+        "miner": dml_dist.DistributedMinerWrapper(miners.BatchHardMiner(), True),
+        "queue": dml_dist.CrossBatchMemory(losses.SupConLoss(), 4, 10, miners.MultiSimilarityMiner(0.5)),
+        "wrapped queue": dml_dist.DistributedLossWrapper(
+            losses.CrossBatchMemory(losses.MarginLoss(learn_beta=True), 4, 10)
+        ),
+        "several": dml_dist.DistributedLossWrapper(losses.MultipleLosses(several), True),
+        "moco": dml_dist.MoCoLoss(4, 16, learned(0.2)),
+        "towers": dml_dist.TwoTowerLoss(losses.NTXentLoss(learned(0.3))),
+        "infonce": dml_dist.InfoNCELoss(learned(0.2), dims=(2, 4), embedding_size=4, memory_size=16),
+        "siglip": dml_dist.SigLIPLoss(),
+        "function": dml_dist.CrossBatchMemory(dml_dist.AnchorLoss(Soft().cpu()), 4, 10),
+        "mined": dml_dist.DistributedLossWrapper(losses.SupConLoss(), miner=miners.MultiSimilarityMiner(0.5)),
+        "sharded queue": dml_dist.CrossBatchMemory(losses.SupConLoss(), 4, 10, sharded=True),
+        "sharded head": dml_dist.DistributedLossWrapper(losses.ArcFaceLoss(3, 4), sharded=True),
+        "sharded moco": dml_dist.MoCoLoss(4, 16, learned(0.2), sharded=True),
+        "symmetric infonce": dml_dist.InfoNCELoss(0.2, symmetric=True, false_negative_margin=0.1),
+        "our queue, wrapped": dml_dist.DistributedLossWrapper(
+            dml_dist.CrossBatchMemory(losses.TripletMarginLoss(), 4, 10)
+        ),
+        "function alone": dml_dist.DistributedLossWrapper(dml_dist.AnchorLoss(Soft().cpu()), True),
+        "sentence-transformers": Loss(nn.Identity(), dml_dist.CrossBatchMemory(losses.SupConLoss(), 4, 10)),
+    }
+    return {name: module.double() for name, module in modules.items()}
+
+
+def step(name, module, seed, own=slice(None)):
+    """The result and the rows' gradient, for the rows `own` of a batch of 6."""
+    generator = torch.Generator().manual_seed(seed)
+    rows, others = torch.randn(2, 6, 4, dtype=torch.float64, generator=generator)[:, own]
+    rows = rows.clone().requires_grad_()
+    second = others if name in TWO_SIDED else (torch.arange(6) % 3)[own]
+    first = [{"sentence_embedding": rows}] if name == "sentence-transformers" else rows
+    result = module(first, second, **{"scale": 5, "bias": -1} if name == "siglip" else {})
+    return list(result) if name == "miner" else [result.detach(), *torch.autograd.grad(result, rows)]
+
+
+def sampler():
+    return dml_dist.DistributedMPerClassSampler(torch.arange(24) % 4, 2, 4, seed=3, num_replicas=2, rank=1)
+
+
+def as_bytes(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def from_bytes(data, weights_only=False):
+    return torch.load(io.BytesIO(data), weights_only=weights_only)
+
+
+def own_rows(rank):
+    return slice(0, 2) if rank == 0 else slice(2, 6)
+
+
+def _save_modules(file):
+    saved = {}
+    for name, module in build().items():
+        for seed in range(2):
+            step(name, module, seed)
+        state = {key: value.clone() for key, value in module.state_dict().items()}
+        saved[name] = {"pickle": as_bytes(module), "state": state, "next": step(name, module, 2)}
+    torch.save(saved, file)
+
+
+def _save_shards(file):
+    """Each of two ranks' own pickle and state dict of the sharded modules."""
+    dist.init_process_group("gloo")
+    saved, own = {}, own_rows(dist.get_rank())
+    for name, module in build().items():
+        if name.startswith("sharded"):
+            for seed in range(2):
+                step(name, module, seed, own)
+            saved[name] = {"pickle": as_bytes(module), "state": as_bytes(module.state_dict())}
+            saved[name]["next"] = step(name, module, 2, own)
+    by_rank = [None, None]
+    dist.all_gather_object(by_rank, saved)
+    if dist.get_rank() == 0:
+        torch.save(by_rank, file)
+    dist.destroy_process_group()
+
+
+def _save_sampler(file):
+    made = sampler()
+    made.set_epoch(2)
+    torch.save({"pickle": as_bytes(made), "next": list(made)}, file)
+
+
+if __name__ == "__main__":
+    _save_modules(FIXTURES / f"modules_{sys.argv[1]}.pt")
+    _save_sampler(FIXTURES / f"sampler_{sys.argv[1]}.pt")
+    launch(_save_shards, FIXTURES / f"shards_{sys.argv[1]}.pt")

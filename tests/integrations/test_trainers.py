@@ -1,0 +1,188 @@
+"""Hugging Face's Trainer and sentence-transformers' on two ranks, with a tiny model, against one process."""
+
+import copy
+import subprocess
+import sys
+import tempfile
+import unittest
+
+import torch
+import torch.distributed as dist
+from pytorch_metric_learning import losses
+
+import dml_dist
+from dml_dist import CrossBatchMemory, DistributedLossWrapper, InfoNCELoss, errors
+from dml_dist.integrations.sentence_transformers import Loss, _ids
+from dml_dist.integrations.transformers import prepare
+from tests.helpers.formulas import plain_infonce
+from tests.helpers.launching import launch
+from tests.helpers.models import encoder
+from tests.helpers.oracle import WIDTH, assert_close, everyones, labelled
+from tests.helpers.ranks import RankTestCase, starts_ranks
+from tests.helpers.trainers import Embedder, settings, texts, tiny_model
+
+check = unittest.TestCase()
+
+
+def st_trainer(folder, columns, build, chunk_size=None, **changes):
+    from datasets import Dataset
+    from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
+
+    arguments, data = (
+        SentenceTransformerTrainingArguments(**settings(folder, **changes)),
+        Dataset.from_dict(columns),
+    )
+    model = tiny_model(folder)
+    loss = Loss(model, build(), chunk_size=chunk_size)
+    trainer = SentenceTransformerTrainer(model, arguments, train_dataset=data, eval_dataset=data, loss=loss)
+    collate, trainer.seen = trainer.data_collator, []
+    trainer.data_collator = type(collate).__new__(
+        type("Seen", (type(collate),), {"__call__": _recording(trainer)})
+    )
+    vars(trainer.data_collator).update(vars(collate))
+    return trainer
+
+
+def _recording(trainer):
+    def collate(self, rows):
+        trainer.seen.append(rows)
+        return super(type(self), self).__call__(rows)
+
+    return collate
+
+
+def assert_took_an_sgd_step(trained, reference, loss):
+    loss.backward()
+    for mine, weight in zip(trained.parameters(), reference.parameters(), strict=True):
+        assert_close(mine, weight if weight.grad is None else weight - 0.1 * weight.grad)
+
+
+def under_sentence_transformers(folder):
+    columns = {"query": texts(16, 0), "document": texts(16, 1), "one": texts(16, 2), "two": texts(16, 3)}
+    for chunk_size in (None, 3):
+        trainer = st_trainer(folder, columns, InfoNCELoss, chunk_size, gradient_accumulation_steps=2)
+        trainer.train()
+        reference, total = tiny_model(folder), 0
+        for batches in zip(*everyones(trainer.seen[:2]), strict=True):
+            query, document, *others = ([row[name] for rows in batches for row in rows] for name in columns)
+            others = [text for column in others for text in column]
+            rows = (
+                reference(reference.preprocess(each))["sentence_embedding"]
+                for each in (query, document, others)
+            )
+            total = total + plain_infonce(*rows, document, others, 0.05) / 2
+        assert_took_an_sgd_step(trainer.model, reference, total)
+        check.assertGreater(trainer.evaluate()["eval_loss"], 0)
+
+    temperature = torch.nn.Parameter(torch.tensor(0.5, dtype=torch.float64))
+    for name, data, build in (
+        (
+            "pairs",
+            columns,
+            lambda: InfoNCELoss(copy.deepcopy(temperature), embedding_size=WIDTH, memory_size=60),
+        ),
+        (
+            "labels",
+            {"text": texts(16, 0), "label": [0, 1] * 8},
+            lambda: CrossBatchMemory(losses.SupConLoss(), WIDTH, 20, sharded=True),
+        ),
+    ):
+        saving = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "output_dir": f"{folder}/{name}"}
+        whole, resumed = (st_trainer(folder, data, build, 3, **saving) for _ in range(2))
+        whole.train()
+        dist.barrier()
+        resumed.train(resume_from_checkpoint=f"{folder}/{name}/checkpoint-2")
+        resumed.evaluate()
+        for each in (lambda t: list(t.loss.parameters()), lambda t: t.loss.loss_fn.embedding_memory):
+            assert_close(each(resumed), each(whole))
+        check.assertEqual(resumed.loss.loss_fn.queue_idx, whole.loss.loss_fn.queue_idx)
+    print("matches one process")
+
+
+def plain_trainer(folder, loss_fn, **changes):
+    from transformers import Trainer, TrainingArguments
+
+    data = [{"rows": row, "labels": label} for row, label in zip(*labelled(8).values(), strict=True)]
+    return Trainer(
+        Embedder(),
+        TrainingArguments(**settings(folder, **changes)),
+        train_dataset=data,
+        eval_dataset=data,
+        compute_loss_func=lambda outputs, labels, **_: loss_fn(outputs["embeddings"], labels),
+    )
+
+
+def under_the_plain_trainer(folder):
+    wrapper, batch, reference = DistributedLossWrapper(losses.SupConLoss()), labelled(8), encoder()
+    check.assertRaisesRegex(
+        errors.UnsupportedError, "average_tokens.*prepare", plain_trainer(folder, wrapper).train
+    )
+    trainer = plain_trainer(folder, wrapper)
+    prepare(trainer, wrapper)
+    expected = wrapper.loss(reference(batch["embeddings"]), batch["labels"])
+    check.assertAlmostEqual(trainer.train().training_loss, expected.item(), 5)
+    assert_took_an_sgd_step(trainer.model, reference, expected)
+
+    saving = {
+        "max_steps": 4,
+        "save_strategy": "steps",
+        "save_steps": 2,
+        "average_tokens_across_devices": False,
+    }
+    queues = [CrossBatchMemory(losses.SupConLoss(), WIDTH, 20).double() for _ in range(3)]
+    whole, resumed, unprepared = (plain_trainer(folder, queue, **saving) for queue in queues)
+    prepare(whole, queues[0]), prepare(resumed, queues[1])
+    whole.train()
+    dist.barrier()
+    resumed.train(resume_from_checkpoint=f"{folder}/checkpoint-2")
+    resumed.evaluate()
+    assert_close(
+        [resumed.model.state_dict(), queues[1].state_dict()],
+        [whole.model.state_dict(), queues[0].state_dict()],
+    )
+    check.assertRaisesRegex(errors.UnsupportedError, "evaluating.*prepare", unprepared.evaluate)
+    check.assertRaisesRegex(
+        errors.UnsupportedError, "resumed.*prepare", unprepared.train, f"{folder}/checkpoint-2"
+    )
+
+    def caching(*_):
+        return dml_dist.cached_backward(torch.sum, encoder(), batch["embeddings"], chunk_size=4)
+
+    check.assertRaisesRegex(
+        errors.UnsupportedError,
+        "cached_loss",
+        plain_trainer(folder, caching, gradient_accumulation_steps=2).train,
+    )
+    print("matches one process")
+
+
+class TestTrainers(RankTestCase):
+    def assert_matches(self, job):
+        with tempfile.TemporaryDirectory() as folder:
+            self.assertEqual(launch(job, folder).count("matches one process"), 2)
+
+    @starts_ranks
+    def test_sentence_transformers(self):
+        self.assert_matches(under_sentence_transformers)
+
+    @starts_ranks
+    def test_the_plain_trainer(self):
+        self.assert_matches(under_the_plain_trainer)
+
+    def test_a_text_s_id_depends_on_its_tokens_alone(self):
+        tokens = torch.tensor([[1, 2, 3], [2, 1, 0], [1, 2, 0]])
+        right = _ids({"input_ids": tokens, "attention_mask": tokens > 0}, 3)
+        left = torch.tensor([[9, 1, 2, 3], [9, 9, 2, 1], [9, 9, 1, 2]])
+        self.assertEqual(_ids({"input_ids": left, "attention_mask": left < 9}, 3).tolist(), right.tolist())
+        self.assertEqual(
+            _ids({"input_ids": tokens[tokens > 0], "offsets": torch.tensor([0, 3, 5])}, 3).tolist(),
+            right.tolist(),
+        )
+        self.assertEqual(len(right.unique()), 3)
+
+    @starts_ranks
+    def test_no_framework_is_imported_before_it_is_used(self):
+        program = (
+            "import sys, dml_dist; assert not {'transformers', 'sentence_transformers'} & set(sys.modules)"
+        )
+        self.assertEqual(subprocess.run([sys.executable, "-c", program]).returncode, 0)
