@@ -72,7 +72,7 @@ class CrossBatchMemory(PmlModule, HasQueue):
 
         Collectives: two headers and one gather forward. None backward, unless the loss has parameters
         and `efficient` is on: then one header and one all-reduce. A sharded queue adds one header and one
-        gather of a few numbers for each anchor to each walk, and one header and one all-to-all backward.
+        gather of a few numbers for each anchor to each pass, and one header and one all-to-all backward.
         """
         with self._reading(embeddings, labels) as channel:
             inputs, form = read_arguments(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)

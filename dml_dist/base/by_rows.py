@@ -4,21 +4,21 @@ Each chunk runs under ordinary autograd. Its gradient is taken at once, and its 
 only scales the gradients that were added up.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UnsupportedError
 from .autograd import Context, detached, needs_grad, refuse_double_backward
 from .tally import Tally
 
 Chunk = TypeVar("Chunk")
-Key = TypeVar("Key", bound=Hashable)
-Value = TypeVar("Value")
+Given = TypeVar("Given")
 
 CPU_CELLS = 2**20
 GPU_CELLS = 2**24
@@ -34,9 +34,9 @@ def cell_budget(like: Tensor) -> int:
 
 
 def tally_by_rows(
-    function: Callable[[Chunk, Mapping[Key, Value]], Tally],
+    function: Callable[[Chunk, Given], Tally],
     chunks: Iterable[Chunk],
-    inputs: Mapping[Key, Value],
+    inputs: Given,
     *,
     name: str,
     other_ranks_add: bool,
@@ -47,7 +47,7 @@ def tally_by_rows(
     A lone chunk keeps its graph, and so has second derivatives.
 
     Args:
-        inputs: everything through which `function` may reach a tensor that needs a gradient.
+        inputs: tuples, lists and dicts that hold every tensor whose gradient `function` needs.
         name: of the loss, for errors.
         other_ranks_add: whether this is one rank's part. Only `inputs` get the other ranks' gradient.
         reads_queue: whether `function` reads rows that are overwritten before backward.
@@ -57,14 +57,14 @@ def tally_by_rows(
     if len(first_two) == 1 and not reads_queue:
         tally = function(first_two[0], inputs)
         if other_ranks_add:
-            _refuse_other_leaves(name, tally, inputs.values())
+            _refuse_other_leaves(name, tally, tree_leaves(inputs))
         return tally
 
-    sums = _SumsWithGradients(inputs.values())
-    leaves = {key: sums.leaf_for(value) for key, value in inputs.items()}
+    sums = _SumsWithGradients(tree_leaves(inputs))
+    leaves = tree_map_only(Tensor, sums.leaf_for, inputs)
     for chunk in chain(first_two, rest):
         tally = function(chunk, leaves)
-        _refuse_other_leaves(name, tally, leaves.values())
+        _refuse_other_leaves(name, tally, sums.leaves.values())
         sums.add(tally)
         del tally  # with its graph, before the next chunk's is made
     return sums.attached()
@@ -79,8 +79,8 @@ class _SumsWithGradients:
         self.total = Tally()
         self.gradients: dict[str, list[Tensor]] = {}
 
-    def leaf_for(self, value: Value) -> Value:
-        return self.leaves.get(id(value), value)  # type: ignore[return-value]
+    def leaf_for(self, tensor: Tensor) -> Tensor:
+        return self.leaves.get(id(tensor), tensor)
 
     def add(self, tally: Tally) -> None:
         for name, value in tally.sums.items():

@@ -68,9 +68,8 @@ def mend_close_pairs(squared: Tensor, places: Tensor, left_squares: Tensor, side
 def _exact_at(cells: Places, sides: Sides) -> Tensor:
     parts = zip(cells[0].split(MENDED_AT_ONCE), cells[1].split(MENDED_AT_ONCE), strict=True)
     left, right, normalized = sides
-    return torch.cat(
-        [exact_distances(left[rows], right[columns], normalized) for rows, columns in parts]
-    ).square_()
+    distances = [exact_distances(left[rows], right[columns], normalized) for rows, columns in parts]
+    return torch.cat(distances).square_()
 
 
 def _relative_error(like: Tensor) -> float:

@@ -78,11 +78,9 @@ class _DotProducts(torch.autograd.Function):
 
 def scaled_product(left: Tensor, right: Tensor, factor: float) -> Tensor:
     """`factor * left @ right`. The product applies a number for free."""
-    return (
-        torch.mm(left, right)
-        if factor == 1
-        else torch.addmm(left.new_empty(()), left, right, beta=0, alpha=factor)
-    )
+    if factor == 1:
+        return torch.mm(left, right)
+    return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=factor)
 
 
 def folded(square: Tensor) -> Tensor:

@@ -48,7 +48,11 @@ class Reduction:
         return self.of(logits), None
 
     def of_tile(self, cells: Cells) -> TileResult:
-        """`of` and its derivative, for the walk. Subclasses write this out to save passes over the tile."""
+        """`of` and its derivative, for the walk.
+
+        Written out, it saves passes. It also needs no autograd, which in an activation checkpoint would rerun
+        the whole step.
+        """
         logits = cells.logits(self.gain, self.offset)
         with torch.enable_grad():
             total, counts = self.with_counts(logits.requires_grad_())

@@ -31,10 +31,8 @@ class Taped(Backend):
         self._token = None
         if walk.wants_anchors or walk.wants_references:
             grid = walk.grid
-            is_read_again = isinstance(grid.references, Tensor) and not (
-                walk.is_single_pass or walk.is_square
-            )
-            references = grid.references if is_read_again else None
+            is_read_again = not (walk.is_single_pass or walk.is_square)
+            references = grid.references if is_read_again and isinstance(grid.references, Tensor) else None
             self._token = _Rows.apply(self._upstream, walk, grid.anchors, references, grid.gain)
 
     def reduce(self, reductions: Sequence[Reduction], band: Band | None, with_slope: bool) -> list[Reduced]:

@@ -89,9 +89,7 @@ class TritonWalk(Walk):
             return Gradients(of_rows, None, self.gain_gradient([moments]))
         moments = self.products.to_given_rows(of_rows, rows)
         self.products.to_given_rows(of_columns, columns)
-        return Gradients(
-            of_rows, of_columns if self.wants_references else None, self.gain_gradient([moments])
-        )
+        return Gradients(of_rows, of_columns, self.gain_gradient([moments]))
 
     def launch(self, launch: Launch) -> None:
         device = self.grid.anchors.device

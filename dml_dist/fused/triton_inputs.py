@@ -46,9 +46,8 @@ class KernelInputs(NamedTuple):
 
     def runs_of_references(self) -> tuple[Tensor, ...]:
         """`runs`, for a kernel that holds the sorted references."""
-        assert (
-            self.runs is not None and self.anchors.classes is not None and self.references.classes is not None
-        )
+        assert self.runs is not None
+        assert self.anchors.classes is not None and self.references.classes is not None
         first = self.references.classes[self.runs.reference_order]
         end = torch.searchsorted(self.anchors.classes, first, right=True)
         return self.runs.reference_order, first.long(), end

@@ -30,10 +30,15 @@ class Batch:
     route: Route
     dtype: torch.dtype  # float32 or float64
     given_dtype: torch.dtype  # of the embeddings as they were given
-    peers: Peers | None = None  # None unless other ranks evaluate other parts of the loss
+    peers: Peers | None = None  # see `is_shared`
     indices: Indices | None = None  # the given tuples of the anchors in `own`, counted from the first
     all_indices: Indices | None = None
     queue: Contents | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other ranks evaluate other parts of the loss."""
+        return self.peers is not None
 
     def whole(self) -> "Batch":
         """The batch as one process would see it."""

@@ -42,11 +42,8 @@ def candidate_sets(batch: Batch, apart: bool) -> list[Candidates]:
     elif apart:
         sets = [Candidates(documents, ids), Candidates(negatives, negative_ids)]
     else:
-        sets = [
-            Candidates(
-                torch.cat([documents, negatives]), None if ids is None else torch.cat([ids, negative_ids])
-            )
-        ]
+        both_ids = None if ids is None else torch.cat([ids, negative_ids])
+        sets = [Candidates(torch.cat([documents, negatives]), both_ids)]
     if batch.queue is not None and len(batch.queue.rows):
         sets.append(Candidates(batch.queue.rows, batch.queue.labels, is_queue=True))
     return sets
@@ -92,11 +89,9 @@ class Queries:
         pairs = self.batch.pairs(
             self.rows, candidates.rows, self.score, relation, layout, stored=candidates.is_queue
         )
-        return (
-            pairs
-            if self.limits is None
-            else pairs.within(Band(negatives_up_to=self.limits[: pairs.grid.size]))
-        )
+        if self.limits is None:
+            return pairs
+        return pairs.within(Band(negatives_up_to=self.limits[: pairs.grid.size]))
 
 
 def queries_of(batch: Batch, rows: Tensor, score: Score, limits: Tensor | None) -> Queries:

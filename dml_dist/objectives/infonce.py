@@ -51,7 +51,8 @@ class InfoNCE(Objective):
     def _limits(self, batch: Batch) -> Tensor | None:
         if self.margin is None:
             return None
-        sides = [batch.own, batch.all] if self.symmetric else [batch.own]
-        return torch.cat(
-            [margin_limits(self.score, of["queries"], of["documents"], self.margin) for of in sides]
-        )
+        limits = margin_limits(self.score, batch.own["queries"], batch.own["documents"], self.margin)
+        if not self.symmetric:
+            return limits
+        of_documents = margin_limits(self.score, batch.all["queries"], batch.all["documents"], self.margin)
+        return torch.cat([limits, of_documents])

@@ -1,9 +1,9 @@
 """InfoNCE summed over leading widths of the rows, as a plain function of a chunk of anchors."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +22,54 @@ from .candidates import Candidates, candidate_sets, document_ids, margin_limits,
 from .objective import Learned, Objective
 from .routes import Route
 
-Named = dict[object, Tensor]
+
+class Segments(NamedTuple):
+    """Rows, cut at the widths."""
+
+    columns: tuple[Tensor, ...]  # those that each width adds to the one before
+    scales: Tensor  # (widths, rows): the factors that normalise each width's products
+
+
+class AtWidth(NamedTuple):
+    """What is known of each anchor at one width, before it meets the candidates."""
+
+    right: Tensor  # its score with the right answer
+    limits: Tensor | None  # the highest score that a wrong answer may have
+    queued: Tensor | None  # the log-sum-exp of its logits with the queue
+
+
+class Question(NamedTuple):
+    """One direction of the loss."""
+
+    anchors: Segments
+    candidates: Segments
+    widths: list[AtWidth]
+    gain: Number
+
+
+def cross_entropies(relation: Partners, rows: slice, question: Question) -> Tally:
+    """The sum over the anchors `rows` and over the widths. Each width builds on the last one's products."""
+    anchors, candidates, widths, gain = question
+    segments = zip(anchors.columns, candidates.columns, strict=True)
+    products = list(accumulate(dot_products(left[rows], right) for left, right in segments))
+    left_out = relation.dropped(Side.NEGATIVES, rows, slice(0, products[0].shape[1]), products[0])
+    total: Number = 0
+    for number, (right, limits, queued) in enumerate(widths):
+        # The anchors' scales go into the gain, which saves a pass over the cells.
+        scales = anchors.scales[number, rows, None]
+        cells = Cells(products[number] * candidates.scales[number], left_out)
+        if limits is not None:
+            cells = cells.without(above(cells.scores * scales, limits[rows, None]))
+        wrong = logsumexp(cells.logits(scales * gain))
+        if queued is not None:
+            wrong = torch.logaddexp(wrong, queued[rows])
+        total = total + softplus(wrong - gain * right[rows]).sum()
+    return Tally({"loss": total})
 
 
 @dataclass
 class Matryoshka(Objective):
-    """Of InfoNCE's arguments. Each width adds only its further columns to the last width's products."""
+    """Of InfoNCE's arguments."""
 
     route: Route
     learned: Learned
@@ -40,88 +82,44 @@ class Matryoshka(Objective):
 
     def __post_init__(self) -> None:
         self.references = ["documents", "negatives", "ids", "negative_ids"]
-        self.references += ["queries"] if self.symmetric else []
+        if self.symmetric:
+            self.references.append("queries")
 
     def tally(self, batch: Batch, learned: Learned) -> Tally:
-        queries, documents = batch.own["queries"], batch.own["documents"]
-        gain = queries.new_ones(()) / learned["temperature"]
-        # Both are (widths, queries).
-        right = torch.stack([self.score.aligned(queries[:, :n], documents[:, :n]) for n in self.widths])
-        limits = None
-        if self.margin is not None:
-            limits = torch.stack(
-                [
-                    margin_limits(self.score, queries[:, :n], documents[:, :n], self.margin)
-                    for n in self.widths
-                ]
-            )
-
-        shared: Named = {"gain": gain, "right": right}
-        if limits is not None:
-            shared["limits"] = limits
-        candidates, *queue = candidate_sets(batch, apart=False)
-        queued: Named = {"queued": self._queued(batch, queue[0], limits, gain)} if queue else {}
-        tally = self._direction(batch, queries, candidates, shared | queued)
+        gain = 1 / learned["temperature"]
+        candidates, *queues = candidate_sets(batch, apart=False)
+        widths = [self._at_width(batch, width, queues, gain) for width in self.widths]
+        tally = self._direction(batch, batch.own["queries"], candidates, widths, gain)
         if self.symmetric:
             all_queries = Candidates(batch.all["queries"], document_ids(batch))
-            tally.add(self._direction(batch, documents, all_queries, shared))
+            without_queue = [each._replace(queued=None) for each in widths]
+            tally.add(self._direction(batch, batch.own["documents"], all_queries, without_queue, gain))
         return tally
 
-    def _terms(self, wrong: Partners, rows: slice, inputs: Mapping[object, Tensor]) -> Tally:
-        """The anchors `rows` against all the candidates, at every width."""
-        products: Tensor | None = None
-        total: Number = 0
-        for number in range(len(self.widths)):
-            anchors, candidates = inputs["anchors", number][rows], inputs["candidates", number]
-            further = dot_products(anchors, candidates)
-            products = further if products is None else products + further
-            if number == 0:
-                left_out = wrong.dropped(Side.NEGATIVES, rows, slice(0, len(candidates)), products.detach())
-            anchor_scales = inputs["anchor scales"][number, rows, None]
-            scaled = products * inputs["candidate scales"][number]
-            cells = Cells(scaled, left_out)
-            if "limits" in inputs:
-                cells = cells.without(above(scaled * anchor_scales, inputs["limits"][number, rows, None]))
-            others = logsumexp(cells.logits(anchor_scales * inputs["gain"]))
-            if "queued" in inputs:
-                others = torch.logaddexp(others, inputs["queued"][number, rows])
-            total = total + softplus(others - inputs["gain"] * inputs["right"][number, rows]).sum()
-        return Tally({"loss": total})
+    def _at_width(self, batch: Batch, width: int, queues: list[Candidates], gain: Number) -> AtWidth:
+        queries = batch.own["queries"][:, :width]
+        documents = batch.own["documents"][:, :width]
+        limits = None if self.margin is None else margin_limits(self.score, queries, documents, self.margin)
+        queued = None
+        if queues:  # the fused way, which does not copy a queue
+            narrow = queues[0]._replace(rows=queues[0].rows[:][:, :width])
+            queued = queries_of(batch, queries, self.score, limits).logsumexp(narrow, gain)
+        return AtWidth(self.score.aligned(queries, documents), limits, queued)
 
-    def _direction(self, batch: Batch, anchors: Tensor, candidates: Candidates, shared: Named) -> Tally:
-        inputs = shared | self._segments("anchor", anchors) | self._segments("candidate", candidates.rows[:])
-        wrong = queries_of(batch, anchors, self.score, None).partners(candidates)
-        # The graph of a chunk holds a few matrices for each width.
-        height = max(1, 4 * cell_budget(anchors) // max(1, len(candidates.rows) * len(self.widths)))
-        chunks = spans(len(anchors), height)
-        found = tally_by_rows(
-            partial(self._terms, wrong),
-            chunks,
-            inputs,
-            name=self.name,
-            other_ranks_add=batch.peers is not None,
-        )
+    def _direction(
+        self, batch: Batch, anchors: Tensor, candidates: Candidates, widths: list[AtWidth], gain: Number
+    ) -> Tally:
+        question = Question(self._segments(anchors), self._segments(candidates.rows[:]), widths, gain)
+        function = partial(cross_entropies, queries_of(batch, anchors, self.score, None).partners(candidates))
+        cells_per_anchor = max(1, len(candidates.rows) * len(widths))
+        chunks = spans(len(anchors), max(1, 4 * cell_budget(anchors) // cells_per_anchor))
+        found = tally_by_rows(function, chunks, question, name=self.name, other_ranks_add=batch.is_shared)
         return Tally({"loss": found.sums.get("loss", 0)}, {"loss": len(anchors)})
 
-    def _segments(self, side: str, rows: Tensor) -> Named:
-        """The columns that each width adds, and (widths, rows) factors that normalise the products."""
+    def _segments(self, rows: Tensor) -> Segments:
         sizes = [stop - start for start, stop in pairwise([0, *self.widths, rows.shape[1]])]
-        segments = rows.split(sizes, dim=1)[:-1]
-        scales = rows.new_ones(len(self.widths), len(rows))
-        if self.score.normalized:
-            squares = torch.stack([(segment * segment).sum(1) for segment in segments]).cumsum(0)
-            scales = squares.clamp(min=SMALLEST_NORM**2).rsqrt()
-        return {
-            f"{side} scales": scales,
-            **{(f"{side}s", number): each for number, each in enumerate(segments)},
-        }
-
-    def _queued(self, batch: Batch, queue: Candidates, limits: Tensor | None, gain: Tensor) -> Tensor:
-        """(widths, queries): the log-sum-exp over the queue. It is fused, so the queue is not copied."""
-        found = []
-        for number, width in enumerate(self.widths):
-            queries = queries_of(
-                batch, batch.own["queries"][:, :width], self.score, None if limits is None else limits[number]
-            )
-            found.append(queries.logsumexp(queue._replace(rows=queue.rows[:][:, :width]), gain))
-        return torch.stack(found)
+        columns = rows.split(sizes, dim=1)[:-1]
+        if not self.score.normalized:
+            return Segments(columns, rows.new_ones(len(self.widths), len(rows)))
+        squares = torch.stack([(segment * segment).sum(1) for segment in columns]).cumsum(0)
+        return Segments(columns, squares.clamp(min=SMALLEST_NORM**2).rsqrt())

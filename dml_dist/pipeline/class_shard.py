@@ -67,9 +67,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 def _mark_pieces(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     for number, weight, cut in _sharded(optimizer):
         if number in saved["state"]:
-            saved["state"][number] = {
-                name: Piece(value, cut)
-                if type(value) is Tensor and value.shape[1:] == weight.shape[1:]
-                else value
-                for name, value in saved["state"][number].items()
-            }
+            state = saved["state"][number] = dict(saved["state"][number])  # a copy of the optimizer's own
+            for name, value in state.items():
+                if type(value) is Tensor and value.shape[1:] == weight.shape[1:]:
+                    state[name] = Piece(value, cut)

@@ -19,10 +19,12 @@ def enqueued(terms: Sequence[Term], batches: Sequence[Batch]) -> Iterator[list[B
     """Yields `batches` with their terms' queues. If the body raises, every queue is left as it was."""
     later: list[Callable[[], object]] = []
     with ExitStack() as undo:
-        yield [
-            batch if term.queue is None else replace(batch, queue=_contents(term.queue, batch, undo, later))
-            for term, batch in zip(terms, batches, strict=True)
-        ]
+        with_queues = []
+        for term, batch in zip(terms, batches, strict=True):
+            if term.queue is not None:
+                batch = replace(batch, queue=_contents(term.queue, batch, undo, later))
+            with_queues.append(batch)
+        yield with_queues
         for write in later:
             write()
         undo.pop_all()

@@ -70,12 +70,9 @@ def _own_tuples(channel: Channel, call: Call, census: Census) -> dict[Numbering,
     own = given_tuples.of_own_anchors(
         call.inputs.indices, census.surveys[channel.rank], anchor_counts[channel.rank]
     )
-    tuples = {}
-    for numbering in map(Numbering.of, call.terms):
-        is_of_rows = numbering is Numbering.GLOBAL_ROWS
-        tuples[numbering] = (
-            given_tuples.in_rank_order(own, channel.rank, reference_counts) if is_of_rows else own
-        )
+    tuples = dict.fromkeys(map(Numbering.of, call.terms), own)
+    if Numbering.GLOBAL_ROWS in tuples:
+        tuples[Numbering.GLOBAL_ROWS] = given_tuples.in_rank_order(own, channel.rank, reference_counts)
     return tuples
 
 

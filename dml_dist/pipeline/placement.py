@@ -6,6 +6,7 @@ the number of ranks, which DDP's average undoes.
 
 from collections.abc import Collection
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -137,9 +138,8 @@ def _gather(channel: Channel, call: Call, census: Census, local: Local) -> Gathe
 
     received = iter(gather_rows(channel, shards))
     tensors = {name: next(received).to(local.tensors[name].dtype) for name in names}
-    return Gathered(
-        tensors, {numbering: tuple(next(received) for _ in own) for numbering, own in tuples.items()}
-    )
+    all_tuples = {numbering: tuple(islice(received, len(own))) for numbering, own in tuples.items()}
+    return Gathered(tensors, all_tuples)
 
 
 def _replicated(channel: Channel, census: Census, local: Local, gathered: Gathered) -> dict[str, Tensor]:

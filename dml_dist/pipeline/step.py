@@ -42,9 +42,8 @@ def take_step(channel: Channel, call: Call, census: Census, is_first: bool) -> S
 
 
 def _advice(call: Call, placed: Placed) -> tuple[str, ...]:
-    found = (
-        objective.advice(batch) for objective, batch in zip(call.objectives, placed.batches, strict=True)
-    )
+    pairs = zip(call.objectives, placed.batches, strict=True)
+    found = [objective.advice(batch) for objective, batch in pairs]
     return tuple(filter(None, found))
 
 

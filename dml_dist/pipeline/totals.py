@@ -38,17 +38,17 @@ def evaluate(channel: Channel, call: Call, placed: Placed, watched: RandomState 
         header.numbers = own.drew, *described(numbers)
     sums = iter(add_up(channel, numbers, [row[1:] for row in header.by_rank]))
     channel.is_halfway = False
-    tallies = [
-        tally if batch.peers is None else _global_tally(tally, sums, batch.dtype, channel.device)
-        for tally, batch in zip(own.tallies, placed.batches, strict=True)
-    ]
+    tallies = list(own.tallies)
+    for number, batch in enumerate(placed.batches):
+        if batch.is_shared:
+            tallies[number] = _global_tally(tallies[number], sums, batch.dtype, channel.device)
     return Totals(tallies, next(sums, None), drew=any(row[0] for row in header.by_rank))
 
 
 def _needs_header(channel: Channel, call: Call, batches: Sequence[Batch]) -> bool:
     """A queue is written only once every rank is known to have evaluated its loss."""
     has_queue = any(write.timing is not Timing.UNCONDITIONALLY for write in call.writes)
-    return channel.size > 1 and (has_queue or any(batch.peers is not None for batch in batches))
+    return channel.size > 1 and (has_queue or any(batch.is_shared for batch in batches))
 
 
 def _of_this_rank(call: Call, placed: Placed, watched: RandomState | None) -> Totals:
@@ -65,7 +65,7 @@ def _numbers(own: Totals, batches: Sequence[Batch]) -> list[Number]:
     """What is added up over the ranks: the sums and counts of the terms that they share, then any probe."""
     numbers: list[Number] = []
     for tally, batch in zip(own.tallies, batches, strict=True):
-        if batch.peers is not None:
+        if batch.is_shared:
             numbers += [*tally.sums.values(), *tally.counts.values()]
     return numbers if own.probe is None else [*numbers, own.probe]
 
@@ -75,11 +75,9 @@ def _global_tally(own: Tally, totals: Iterator[Number], dtype: torch.dtype, devi
     sums: dict[str, Number] = {}
     for name, part in own.sums.items():
         total = next(totals)
-        total = (
-            total.to(dtype)
-            if isinstance(total, Tensor)
-            else torch.full((), total, dtype=dtype, device=device)
-        )
+        if not isinstance(total, Tensor):
+            total = torch.full((), total, dtype=dtype, device=device)
+        total = total.to(dtype)
         sums[name] = _SumOverRanks.apply(part, total) if needs_grad(part) else total
     return Tally(sums, {name: next(totals) for name in own.counts}, own.result)
 

@@ -21,13 +21,12 @@ class LossByRows(SplitLoss):
         if own.is_empty:
             return Tally()
         code = OwnCode(self.loss, self.description, own, self.miner, mined)
-        return code.tally(learned, other_ranks_add=batch.peers is not None)
+        return code.tally(learned, other_ranks_add=batch.is_shared)
 
     def _chosen_for_the_whole_batch(self, batch: Batch, own: Comparison) -> Indices | None:
         """The own anchors' tuples, if they can only be chosen for all the anchors at once."""
-        is_sampled = (
-            samples_triplets(self.loss) and self.miner is None and own.indices is None and not own.is_queue
-        )
+        has_tuples = self.miner is not None or own.indices is not None or own.is_queue
+        is_sampled = samples_triplets(self.loss) and not has_tuples
         if not (is_sampled or self.mines_whole):
             return None
         whole = self.compare(batch.whole()).for_pml()

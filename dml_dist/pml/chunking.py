@@ -1,18 +1,18 @@
 """Cutting a comparison into chunks of anchors, and handing those to the by-rows engine."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import repeat
-from typing import Any
 
 from pytorch_metric_learning import distances, miners
-from torch import nn
+from torch import Tensor, nn
 
 from ..base.autograd import Number
 from ..base.by_rows import cell_budget, tally_by_rows
 from ..base.cuts import spans
 from ..base.tally import Tally
 from ..base.tuples import Indices, in_runs
+from ..fused.grid import References
 from ..objectives.objective import Learned
 from .anchor_function import AnchorFunction
 from .comparison import Comparison
@@ -51,13 +51,14 @@ def tally_chunks(
 ) -> Tally:
     """The sum of `function(the chunk's part of the comparison, the chunk, learned)` over the chunks."""
 
-    def of_chunk(chunk: Chunk, inputs: Mapping[object, Any]) -> Tally:
-        whole = replace(comparison, anchors=inputs["anchors"], refs=inputs["refs"])
-        tally = function(whole.part(chunk.rows), chunk, {key: inputs[key] for key in learned})
+    def of_chunk(chunk: Chunk, inputs: tuple[Tensor, References, Learned]) -> Tally:
+        anchors, refs, stand_ins = inputs
+        part = replace(comparison, anchors=anchors, refs=refs).part(chunk.rows)
+        tally = function(part, chunk, stand_ins)
         tally.counts |= chunk.counts
         return tally
 
-    inputs = {"anchors": comparison.anchors, "refs": comparison.refs, **learned}
+    inputs = comparison.anchors, comparison.refs, learned
     return tally_by_rows(
         of_chunk, chunks, inputs, name=name, other_ranks_add=other_ranks_add, reads_queue=comparison.is_queue
     )
@@ -71,7 +72,6 @@ def _cells_per_pair(worker: nn.Module | None, comparison: Comparison) -> int:
         return references // 16 + 1  # pml's anchors x references x references mask takes a byte a cell
     distance = getattr(worker, "distance", None)
     # CUDA's cdist, where it is no matrix product, holds every pair's difference in backward.
-    is_direct = (
-        isinstance(distance, distances.LpDistance) and distance.p != 2 and not comparison.anchors.is_cpu
-    )
+    is_other_norm = isinstance(distance, distances.LpDistance) and distance.p != 2
+    is_direct = is_other_norm and not comparison.anchors.is_cpu
     return comparison.anchors.shape[1] if is_direct or isinstance(distance, distances.SNRDistance) else 1

@@ -70,9 +70,7 @@ class ClassifierByRows(Classifier):
 
         own = Comparison(rows, labels, rows, labels, torch.arange(len(rows), device=rows.device))
         chunks = [Chunk(slice(0, len(rows)))] if len(rows) else []
-        tally = tally_chunks(
-            of_rows, chunks, own, learned, name=self.name, other_ranks_add=batch.peers is not None
-        )
+        tally = tally_chunks(of_rows, chunks, own, learned, name=self.name, other_ranks_add=batch.is_shared)
         return self.with_mined_counts(tally, batch, tuples)
 
 

@@ -83,9 +83,10 @@ class Comparison:
         """`indices` without the tuples whose positive is the anchor's own copy."""
         if self.own is None or self.labels is self.ref_labels:  # pml knows that it is the diagonal then
             return indices
-        with_positives, *others = groups(indices)
+        with_positives = groups(indices)[0]
         (keep,) = torch.where(self.own[with_positives[0]] != with_positives[1])
-        return (*(part[keep] for part in with_positives), *(others[0] if others else ()))
+        kept = tuple(part[keep] for part in with_positives)
+        return kept + indices[len(kept) :]
 
     def own_tuples_of(self, whole: "Comparison", indices: Indices) -> Indices:
         """Of tuples over the anchors of `whole`, those over these anchors, renumbered."""

@@ -132,11 +132,8 @@ def _why_it_cannot_split(loss: Loss, splitting: Splitting | None) -> str | None:
         return catalog.WHOLE_BECAUSE.get(type(loss), f"it {catalog.not_opted_in()}")
     if getattr(loss, "swap", False):
         return "swap=True needs the distances from positives to negatives"
-    if (
-        type(loss) in catalog.SPLITS
-        and hasattr(loss, "cross_entropy")
-        and not _is_per_row(loss.cross_entropy)
-    ):
+    has_cross_entropy = type(loss) in catalog.SPLITS and hasattr(loss, "cross_entropy")
+    if has_cross_entropy and not _is_per_row(loss.cross_entropy):
         return 'its cross_entropy is not a CrossEntropyLoss with reduction="none"'
     return catalog.why_distance_is_whole(loss) or reducers.why_reducer_is_whole(loss, splitting)
 

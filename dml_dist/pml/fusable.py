@@ -127,9 +127,8 @@ def _score_if_fused(owner: Loss | Miner) -> Score | None:
 def _is_plain(cross_entropy: nn.Module) -> bool:
     if not isinstance(cross_entropy, nn.CrossEntropyLoss):
         return False
-    return (
-        cross_entropy.weight is None and cross_entropy.label_smoothing == 0 and cross_entropy.ignore_index < 0
-    )
+    ignores_a_class = cross_entropy.ignore_index >= 0
+    return cross_entropy.weight is None and cross_entropy.label_smoothing == 0 and not ignores_a_class
 
 
 def _why_distance_is_not_fused(owner: Loss | Miner) -> str | None:

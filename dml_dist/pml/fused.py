@@ -37,11 +37,8 @@ class FusedLoss(SplitLoss):
         relation, layout = _relation(comparison), self._layout(comparison)
         pairs = batch.pairs(anchors, refs, score_of(self.loss), relation, layout, stored=comparison.is_queue)
         keeps_all_positives = not isinstance(self.miner, miners.BatchHardMiner)
-        if (
-            FORMULAS[type(self.loss)].needs_whole_rows
-            and keeps_all_positives
-            and not pairs.backend.has_whole_rows
-        ):
+        needs_whole_rows = FORMULAS[type(self.loss)].needs_whole_rows and keeps_all_positives
+        if needs_whole_rows and not pairs.backend.has_whole_rows:
             return self._tally_by_rows(batch, comparison, pairs.grid, learned)
         return self._tally_pairs(pairs, learned)
 
@@ -64,7 +61,7 @@ class FusedLoss(SplitLoss):
         chunks = map(Chunk, spans(len(comparison), anchors_that_fit(grid)))
         function = partial(self._tally_chunk, grid)
         return tally_chunks(
-            function, chunks, comparison, learned, name=self.name, other_ranks_add=batch.peers is not None
+            function, chunks, comparison, learned, name=self.name, other_ranks_add=batch.is_shared
         )
 
     def _tally_chunk(self, whole: Grid, part: Comparison, _: Chunk, learned: Learned) -> Tally:
@@ -95,11 +92,13 @@ class FusedLoss(SplitLoss):
 
 def arguments_of(loss: Loss, learned: Learned, like: Tensor) -> list[Number]:
     """The attributes of `loss` that its formula takes."""
-    values = (learned.get((loss, name), getattr(loss, name)) for name in FORMULAS[type(loss)].arguments)
-    return [
-        as_scalar(value.to(like, non_blocking=value.is_cpu) if isinstance(value, Tensor) else value)
-        for value in values
-    ]
+    arguments = []
+    for name in FORMULAS[type(loss)].arguments:
+        value = learned.get((loss, name), getattr(loss, name))
+        if isinstance(value, Tensor):
+            value = value.to(like, non_blocking=value.is_cpu)
+        arguments.append(as_scalar(value))
+    return arguments
 
 
 def _relation(comparison: Comparison) -> Relation:
@@ -108,9 +107,8 @@ def _relation(comparison: Comparison) -> Relation:
         return Partners(comparison.start)
     assert comparison.labels is not None and comparison.ref_labels is not None
     is_diagonal = comparison.own is comparison.positions and comparison.start is not None
-    return SameLabel(
-        comparison.labels, comparison.ref_labels, comparison.start if is_diagonal else comparison.own
-    )
+    own = comparison.start if is_diagonal else comparison.own
+    return SameLabel(comparison.labels, comparison.ref_labels, own)
 
 
 def _mined(pairs: Pairs, miner: Miner | None) -> Pairs:

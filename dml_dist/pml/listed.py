@@ -24,11 +24,10 @@ class ListedLoss(SplitLoss):
         indices = comparison.indices
         assert indices is not None and self.description.splitting is not None
         _, positives, _, negatives = map(len, as_pairs(indices))
-        is_alone = batch.peers is None
+        is_alone = not batch.is_shared
         # pml returns zero for too few tuples, as a miner often gives late in training.
-        gives_up = not (positives or negatives) or not self.description.splitting.gate.is_open(
-            positives, negatives
-        )
+        is_open = self.description.splitting.gate.is_open(positives, negatives)
+        gives_up = positives + negatives == 0 or not is_open
         if comparison.is_empty or (is_alone and gives_up):
             return Tally()
 

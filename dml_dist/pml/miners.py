@@ -32,7 +32,7 @@ class PmlMiner(Objective):
         whole = compare(View.GIVEN, batch.whole(), names, self.form.same_labels)
         own_anchors = own_span(batch.counts[names[0]], batch.rank)
         own_references = own_span(batch.counts[names[-1]], batch.rank)
-        is_for_all = self.route.placement is Placement.ALL or batch.peers is None
+        is_for_all = self.route.placement is Placement.ALL or not batch.is_shared
         mined = mine(self.miner, whole) if is_for_all else self._mine_own(whole, own_anchors)
 
         renumbered: list[Tensor] = []

@@ -64,8 +64,6 @@ class PmlModule(DistributedModule):
 
 def _has_a_tensor_temperature(loss: Loss) -> bool:
     """Only of pml's own classes is it known what that attribute means."""
-    return (
-        type(loss) in HAVE_A_TEMPERATURE
-        and isinstance(loss.temperature, Tensor)
-        and loss.temperature.numel() == 1
-    )
+    if type(loss) not in HAVE_A_TEMPERATURE:
+        return False
+    return isinstance(loss.temperature, Tensor) and loss.temperature.numel() == 1

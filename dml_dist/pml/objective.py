@@ -43,12 +43,9 @@ class PmlLoss(Objective):
         form = self.form
         drops_partners = form.labels and form.same_labels and not form.same_rows and not form.indices
         labels = batch.all.get("labels")
-        if (
-            self.view is View.GIVEN
-            and drops_partners
-            and labels is not None
-            and 1 < len(labels) == len(labels.unique())
-        ):
+        if self.view is not View.GIVEN or not drops_partners or labels is None:
+            return None
+        if 1 < len(labels) == len(labels.unique()):
             return (
                 "ref_labels is the same object as labels, so pml drops each row's partner, and no label "
                 "occurs twice: there are no positives. Pass labels.clone(), or use TwoTowerLoss."

@@ -101,28 +101,26 @@ class OwnCode:
         unit = self._splitting.unit
         if len(indices) == 3 or unit not in (Unit.POSITIVE, Unit.TRIPLET):
             return 0
-        positives, negatives, references = len(indices[0]), len(indices[2]), len(self.comparison.refs)
+        _, positives, _, negatives = map(len, indices)
+        references = len(self.comparison.refs)
         if unit is Unit.TRIPLET:
             return positives * min(negatives, references)
         return positives * (references if isinstance(self.loss, losses.AngularLoss) else negatives)
 
     def _tally_chunk(self, part: Comparison, chunk: Chunk, learned: Learned) -> Tally:
-        anchors, labels, indices = part.anchors, part.labels, chunk.indices
+        indices = chunk.indices
         padded = False
         with overriding(learned):
             if indices is None:
-                found = self.loss.of_labels(anchors, labels, part.refs, part.ref_labels, part.own)
-            elif self._splitting.unit is Unit.TRIPLET:
-                found = self.loss.compute_loss(
-                    anchors, labels, as_triplets(indices), part.refs, part.ref_labels
-                )
+                found = self.loss.of_labels(part.anchors, part.labels, part.refs, part.ref_labels, part.own)
             else:
+                of_triplets = self._splitting.unit is Unit.TRIPLET
+                shown = part.anchors, part.labels, as_triplets(indices) if of_triplets else indices
                 padded = self._splitting.gate is not Gate.NEVER and len(indices[2]) < 2
-                shown = (
-                    _with_padding_anchor(anchors, labels, indices) if padded else (anchors, labels, indices)
-                )
+                if padded:
+                    shown = _with_padding_anchor(*shown)
                 found = self.loss.compute_loss(*shown, part.refs, part.ref_labels)
-            return tally_terms(self.loss, self.description, found, anchors, labels, padded)
+            return tally_terms(self.loss, self.description, found, part.anchors, part.labels, padded)
 
     def _distances_in_blocks(self) -> Attributes:
         """pml's distances normalise a copy of all the references, and keep it for backward.

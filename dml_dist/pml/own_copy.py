@@ -20,9 +20,14 @@ class HidingLabels:
     """Stands in for `ref_labels`. `was_understood` tells whether both sides were found through it."""
 
     def __init__(self, labels: Tensor, own: Tensor) -> None:
-        self._labels, self._own, self.was_understood = labels, own, False
-        self.shape, self.size, self.ndim = labels.shape, labels.size, 1
-        self.device, self.dtype = labels.device, labels.dtype
+        self._labels = labels
+        self._own = own
+        self.was_understood = False
+        self.shape = labels.shape
+        self.size = labels.size
+        self.ndim = 1
+        self.device = labels.device
+        self.dtype = labels.dtype
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -45,7 +50,9 @@ class HidingLabels:
         self.was_understood = True
         return self._compared(torch.ne, column)
 
-    reshape, eq, ne = view, __eq__, __ne__
+    reshape = view
+    eq = __eq__
+    ne = __ne__
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,7 +80,8 @@ class _Mask:
     """
 
     def __init__(self, labels: HidingLabels, mask: Tensor) -> None:
-        self._labels, self._mask = labels, labels.with_own(mask, False)
+        self._labels = labels
+        self._mask = labels.with_own(mask, False)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._mask, name)
@@ -89,7 +97,9 @@ class _Mask:
     @classmethod
     def _call(cls, function: Any, /, *given: Any, **named: Any) -> Any:
         first = next(each for each in tree_leaves((given, named)) if isinstance(each, cls))
-        name, labels, place = _name(function), first._labels, _place_of_blanking_mask(function, given)
+        name = _name(function)
+        labels = first._labels
+        place = _place_of_blanking_mask(function, given)
         args, kwargs = tree_map_only(cls, lambda mask: mask._mask, (list(given), named))
         if place is not None:
             args[place] = labels.with_own(args[place], True)

@@ -43,7 +43,7 @@ def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _:
 
 def _each_can_mine(loss: Loss, miner: Miner) -> bool:
     """Whether the parts of a MultipleLosses, which share a miner's tuples, may each run it alone."""
-    has_own = any(
-        isinstance(part, losses.CrossBatchMemory) or getattr(part, "miners", None) for part in loss.modules()
-    )
-    return not has_own and draws_of(miner.modules(), is_row_wise=False) is Draws.NEVER
+    for part in loss.modules():
+        if isinstance(part, losses.CrossBatchMemory) or getattr(part, "miners", None):
+            return False
+    return draws_of(miner.modules(), is_row_wise=False) is Draws.NEVER

@@ -36,9 +36,8 @@ def sub_losses(loss: Loss) -> dict[str, type]:
     found = {}
     for name in loss.sub_loss_names():
         if name != "embedding_reg_loss":
-            found[name] = (
-                reducers.MeanReducer if is_constant(loss, name) else type(reducers_of(loss, name)[-1])
-            )
+            innermost = type(reducers_of(loss, name)[-1])
+            found[name] = reducers.MeanReducer if is_constant(loss, name) else innermost
     return found
 
 

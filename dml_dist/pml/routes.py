@@ -121,9 +121,8 @@ def _route(method: Method, case: Case) -> Route:
     warning = None
     if method is Method.BY_ROWS:
         warning = _warning(options.efficient, "mines", loss.miner, why_mined_whole(loss, view, form))
-    return Route(
-        method, placement, reads_device=loss.fused_reads_device or not is_plain_fused, warning=warning
-    )
+    reads_device = loss.fused_reads_device or not is_plain_fused
+    return Route(method, placement, reads_device, warning)
 
 
 def _warning(efficient: bool, verb: str, subject: str | None, reason: str | None) -> str | None:
@@ -133,17 +132,16 @@ def _warning(efficient: bool, verb: str, subject: str | None, reason: str | None
 
 
 def _why_no_formula(case: Case) -> str | None:
-    return (
-        case.loss.not_fused or _why_it_cannot_split(case) or why_mined_whole(case.loss, case.view, case.form)
-    )
+    loss, view, form, _ = case
+    return loss.not_fused or _why_it_cannot_split(case) or why_mined_whole(loss, view, form)
 
 
 def _why_not_sharded(case: Case) -> str | None:
     if case.view is View.QUEUE:
-        return case.loss.not_sharded_in_queue or (
-            "the call has an indices_tuple" if case.form.indices else None
-        )
-    return case.loss.not_sharded_by_class or ("the call has a ref_emb" if case.form.ref_given else None)
+        has_tuples = "the call has an indices_tuple" if case.form.indices else None
+        return case.loss.not_sharded_in_queue or has_tuples
+    has_references = "the call has a ref_emb" if case.form.ref_given else None
+    return case.loss.not_sharded_by_class or has_references
 
 
 def _why_it_cannot_split(case: Case) -> str | None:

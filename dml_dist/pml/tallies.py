@@ -99,28 +99,25 @@ def tally_terms(
 def completed(found: Tally, description: Description, directions: int) -> Tally:
     """With exactly the entries that every rank has, in their order, whatever this one has found."""
     names = [name + suffix for name in description.sub_losses for suffix in DIRECTIONS[:directions]]
-    weighted = [
-        name for name, kind in description.sub_losses.items() if kind is reducers.ClassWeightedReducer
-    ]
-    sums = [*names, *(f"{name} excess" for name in weighted)]
-    counts = [*names, "positives", "negatives", *(MINED_COUNTS if description.miner else ())]
-    return Tally(
-        {name: found.sums.get(name, 0) for name in sums}, {name: found.counts.get(name, 0) for name in counts}
-    )
+    counted = [*names, "positives", "negatives", *(MINED_COUNTS if description.miner else ())]
+    for name, kind in description.sub_losses.items():
+        if kind is reducers.ClassWeightedReducer:
+            names.append(f"{name} excess")
+    sums = {name: found.sums.get(name, 0) for name in names}
+    counts = {name: found.counts.get(name, 0) for name in counted}
+    return Tally(sums, counts)
 
 
 def value_of(tally: Tally, description: Description, directions: int) -> Number:
     """The loss of the global batch, summed over its directions. Counts on a GPU stay there."""
     assert description.splitting is not None
     counts = {name: _on_host_if_free(count) for name, count in tally.counts.items()}
-    first, *others = [
-        _value_of_sub_loss(
-            kind, tally.sums[name + suffix], counts[name + suffix], tally.sums.get(f"{name} excess", 0)
-        )
-        for name, kind in description.sub_losses.items()
-        for suffix in DIRECTIONS[:directions]
-    ]
-    value = sum(others, first)
+    values = []
+    for name, kind in description.sub_losses.items():
+        excess = tally.sums.get(f"{name} excess", 0)
+        for suffix in DIRECTIONS[:directions]:
+            values.append(_value_of_sub_loss(kind, tally.sums[name + suffix], counts[name + suffix], excess))
+    value = sum(values[1:], values[0])
     is_open = description.splitting.gate.is_open(counts["positives"], counts["negatives"])
     return value if is_open is True else value * is_open
 

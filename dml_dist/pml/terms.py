@@ -51,21 +51,13 @@ def terms_of(
     directions, weight = [part.view], part.weight
     if part.view is View.BOTH:
         directions, weight = [View.FORWARD, View.BACKWARD], weight / 2
-    is_one_pass = (
-        route.method.is_fused
-        and part.view is View.BOTH
-        and fusable.has_one_pass_for_both_directions(loss, part.miner)
-    )
+    is_fused_pair_loss = route.method.is_fused and not description.is_classifier
+    is_one_pass = is_fused_pair_loss and fusable.has_one_pass_for_both_directions(loss, part.miner)
 
     write = None
     if part.queue is not None:
-        write = QueueWrite(
-            part.queue,
-            Timing.BEFORE_SCORING,
-            ("embeddings",),
-            ("labels",),
-            "enqueue_mask" if form.mask else None,
-        )
+        mask = "enqueue_mask" if form.mask else None
+        write = QueueWrite(part.queue, Timing.BEFORE_SCORING, ("embeddings",), ("labels",), mask)
     kind = OBJECTIVES[route.method][description.is_classifier]
     terms = []
     for view in [part.view] if is_one_pass else directions:
@@ -92,9 +84,7 @@ def check_call(part: Part, route: Route, inputs: Inputs, form: Form) -> None:
         )
     if form.mask and form.indices:
         raise InputError("indices_tuple and enqueue_mask are mutually exclusive")
-    if is_whole and any(
-        isinstance(each, losses.CrossBatchMemory) and each.training for each in part.loss.modules()
-    ):
+    if is_whole and _has_a_training_queue(part.loss):
         refuse_activation_checkpoint()  # such a queue runs its own step
 
     if is_queue and part.view in (View.QUEUE, View.GIVEN):
@@ -114,6 +104,10 @@ def warning_for(part: Part, form: Form) -> str | None:
             "queue reads them as its own slots. Give the unwrapped miner to the queue, as `miner=`."
         )
     return None
+
+
+def _has_a_training_queue(loss: catalog.Loss) -> bool:
+    return any(isinstance(part, losses.CrossBatchMemory) and part.training for part in loss.modules())
 
 
 def _check_shapes(inputs: Inputs) -> None:

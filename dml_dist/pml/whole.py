@@ -32,7 +32,10 @@ class WholeLoss(PmlLoss):
         return tally.result
 
     def _forward(self, batch: Batch, comparison: Comparison) -> object:
-        loss, anchors, labels, refs = self.loss, comparison.anchors, comparison.labels, comparison.ref_rows
+        loss = self.loss
+        anchors = comparison.anchors
+        labels = comparison.labels
+        refs = comparison.ref_rows
         indices = self._tuples(batch, comparison)
         if isinstance(loss, losses.SelfSupervisedLoss):
             return loss(anchors, refs)

@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import itertools
+import random
 import warnings
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
@@ -137,6 +139,16 @@ def tiny_blocks(cells=40, kept_cells=0, indexed=False, tile=None):
         mock.patch.object(positives, "INDEXED_SHARE", 1 if indexed else 1000),
     ):
         yield
+
+
+def seeded(loss, seed):
+    """`loss`, with Python's and NumPy's generators seeded before each call."""
+
+    def call(**batch):
+        random.seed(seed), np.random.seed(seed)
+        return loss(**batch)
+
+    return call
 
 
 def everyones(value):

@@ -1,5 +1,6 @@
 """Ordinary jobs that would train wrongly without a word: each is right, refused or warned of."""
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -15,6 +16,7 @@ from dml_dist import (
     DistributedLossWrapper,
     DistributedMinerWrapper,
     MoCoLoss,
+    SigLIPLoss,
     TwoTowerLoss,
     errors,
 )
@@ -75,6 +77,19 @@ class TestNumbers(RankTestCase):
         ours = DistributedLossWrapper(losses.SupConLoss(), True)
         inside = lambda embeddings, labels: checkpoint(ours, embeddings, labels, use_reentrant=False)  # noqa: E731
         assert_same_step(self, ours, ours.loss, labelled(), call_ours=inside)
+
+    @on_ranks(2)
+    def test_merged_losses_inside_an_activation_checkpoint(self):
+        a, b = (shard(self, randn(18, WIDTH, seed=seed)).requires_grad_() for seed in range(2))
+        clip, siglip = TwoTowerLoss(losses.NTXentLoss()), SigLIPLoss()
+
+        def both(a, b):
+            return clip(a, b) + siglip(a, b, scale=5, bias=-1)
+
+        for sizes in (contextlib.nullcontext, tiny_blocks):
+            with sizes():
+                values = both(a, b), checkpoint(both, a, b, use_reentrant=False)
+                assert_close(*([value, *torch.autograd.grad(value, [a, b])] for value in values))
 
     @on_ranks(2)
     def test_enqueue_writes_from_a_backward_hook(self):

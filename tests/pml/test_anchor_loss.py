@@ -22,6 +22,7 @@ from tests.helpers.oracle import (
     layouts,
     leaves,
     randn,
+    seeded,
     sharded,
     tiny_blocks,
     with_references,
@@ -139,13 +140,6 @@ class TestAnchorLoss(RankTestCase):
 
     @on_ranks(2)
     def test_a_function_that_draws_makes_rank_0_s_draw_from_its_first_draw_on(self):
-        def seeded(loss, seed):
-            def call(**batch):
-                random.seed(seed), np.random.seed(seed)
-                return loss(**batch)
-
-            return call
-
         draws = lambda: torch.rand(()).item(), random.random, np.random.rand
         for draw, efficient, counts in zip(
             draws * 2, [False] * 3 + [True] * 3, layouts(18, self.size) * 6, strict=False

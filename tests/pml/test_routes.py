@@ -23,6 +23,7 @@ from tests.helpers.oracle import (
     everyones,
     labelled,
     leaves,
+    seeded,
     sharded,
     tiny_blocks,
 )
@@ -164,13 +165,6 @@ class TestSameValue(RankTestCase):
 
     @on_ranks(2)
     def test_a_reducer_that_draws_makes_one_draw(self):
-        def seeded(loss, seed):
-            def call(**batch):
-                random.seed(seed), np.random.seed(seed)
-                return loss(**batch)
-
-            return call
-
         for efficient in (False, True):
             theirs = losses.SupConLoss(reducer=Jittered())
             ours = DistributedLossWrapper(copy.deepcopy(theirs), efficient)

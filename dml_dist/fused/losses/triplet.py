@@ -28,7 +28,6 @@ class Window(NamedTuple):
 
 
 ANY_GAP = Window()
-FEW_LIMITS = 24  # up to so many, a CPU compares a score with each faster than it searches among them
 
 
 def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Outcome:
@@ -82,15 +81,15 @@ class Violations(Reduction):
         scores = scores.contiguous()
         low, high = self.window
         # A negative violates the sorted positives from `starts` up to, but not including, `ends`.
-        ends = _count_below(self.positives - self.margin, scores)
+        ends = torch.searchsorted(self.positives - self.margin, scores)
         starts = None
         in_window = ends.new_zeros(len(ends))
         if high < math.inf:
-            up_to_high = _count_below(self.positives - high, scores, or_equal=True)
+            up_to_high = torch.searchsorted(self.positives - high, scores, right=True)
             ends = torch.minimum(ends, up_to_high)
             in_window += up_to_high.sum(1)
         if low > -math.inf:
-            starts = _count_below(self.positives - low, scores, or_equal=True)
+            starts = torch.searchsorted(self.positives - low, scores, right=True)
             in_window -= (starts if high == math.inf else torch.minimum(starts, up_to_high)).sum(1)
             starts.clamp_(max=ends)
 
@@ -102,14 +101,3 @@ class Violations(Reduction):
         running = histogram.cumsum(1)
         violators = running[:, -1:] - running[:, :-1]
         return ends.to(scores.dtype), torch.cat([violators, in_window[:, None]], 1)
-
-
-def _count_below(limits: Tensor, scores: Tensor, or_equal: bool = False) -> Tensor:
-    """For each score, the number of its row's ascending `limits` that lie below it."""
-    if not scores.is_cpu or limits.shape[1] > FEW_LIMITS:
-        return torch.searchsorted(limits, scores, right=or_equal)
-    counts = torch.zeros_like(scores)
-    is_below = torch.empty_like(scores)
-    for limit in limits.split(1, dim=1):
-        counts += (torch.ge if or_equal else torch.gt)(scores, limit, out=is_below)
-    return counts.long()
