@@ -94,7 +94,8 @@ class InfoNCELoss(HasQueue):
 
         Collectives: two headers and one gather forward, and with `symmetric` one more header and one gather
         of a number for each document; one header, one all-to-all each for documents and negatives, and one
-        all-reduce if the temperature is learned, backward.
+        all-reduce if the temperature is learned, backward. With `symmetric` and `dims`, an all-to-all for the
+        queries in backward takes the place of that further header and gather.
         """
         with self._reading(queries) as channel:
             inputs = self._read(queries, documents, negatives, ids, negative_ids)

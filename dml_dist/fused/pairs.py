@@ -104,7 +104,10 @@ class Pairs:
         return tally
 
     def times(self, gain: Number) -> "Pairs":
-        """The same pairs, with every score multiplied by `gain`, such as one over a temperature."""
+        """The same pairs, with every score multiplied by `gain`, such as one over a temperature.
+
+        Call it once, after any `within`, whose limits are for the plain scores.
+        """
         if self.given is not None or self.score.euclidean:
             return replace(self, gain=gain)
         # Inside the matrix product, a learned gain costs no pass over the cells.
