@@ -164,7 +164,7 @@ class SelfWeighted(LogSumExp):
         return result._replace(slopes=result.slopes.mul_(weights))
 
     def _weights(self, logits: Tensor, unit: float = 1) -> Tensor:
-        weights = torch.rsub(logits, self.gap, alpha=-1 / (unit * abs(float(self.gain))))
+        weights = torch.rsub(logits, self.gap, alpha=-1 / (unit * abs(float(detached(self.gain)))))
         # A masked cell gets weight 1, since a weight of 0 would unmask it.
         is_masked = torch.lt(logits, MASKED / 2, out=torch.empty_like(logits))
         return weights.clamp_(min=is_masked)

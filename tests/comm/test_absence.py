@@ -24,8 +24,7 @@ TIMEOUT = 2
 
 class TestAbsence(RankTestCase):
     def assert_named(self, absent, call, title, elsewhere=lambda: None, timeout=TIMEOUT):
-        if self.size == 1:
-            self.skipTest("needs several ranks")
+        self.require_peers()
         names = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
         if self.rank in absent:
             elsewhere()

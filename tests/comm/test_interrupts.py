@@ -98,6 +98,7 @@ class TestInterrupts(RankTestCase):
 
     @on_ranks(2)
     def test_a_local_error_in_a_collective_is_no_lost_peer(self):
+        self.require_peers()
         with Channel("test", None, 8) as channel, self.assertRaises(RuntimeError) as raised:
             channel.all_to_all(torch.ones(self.size, 1), [5] * self.size, [1] * self.size)
         self.assertNotIsInstance(raised.exception, errors.RankLostError)
@@ -118,6 +119,7 @@ class TestInterrupts(RankTestCase):
 
     @on_ranks(2)
     def test_ddp_s_join_ends_early_if_told_to(self):
+        self.require_peers()
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 6).to(randn(1)))
         loss = dml_dist.DistributedLossWrapper(losses.SupConLoss())
         with self.assertRaisesRegex(RuntimeError, "exhausted"), model.join(throw_on_early_termination=True):
@@ -148,6 +150,7 @@ class TestConnections(RankTestCase):
 
     @on_ranks(3)
     def test_a_rank_whose_gloo_cannot_connect(self):
+        self.require_peers()
         last = self.size - 1
         with (
             mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "missing0"} if self.rank == last else {}),
@@ -161,6 +164,7 @@ class TestConnections(RankTestCase):
 
     @on_ranks(2)
     def test_the_device_is_idle_before_an_nccl_group_is_made(self):
+        self.require_peers()
         link, calls = Channel("test", None, None).link, mock.Mock()
         with (
             mock.patch.dict(link.backends, cuda="nccl"),
@@ -172,6 +176,7 @@ class TestConnections(RankTestCase):
 
     @on_ranks(2)
     def test_a_read_behind_a_stuck_collective_names_the_rank_that_skipped_it(self):
+        self.require_peers()
         channel = Channel("test", None, 1)
         channel.device, done = (
             torch.device("cuda"),

@@ -60,6 +60,11 @@ class RankTestCase(unittest.TestCase):
                 skip = unittest.skipIf(IN_TWO_HALVES, "runs under pytest")
                 setattr(cls, name, skip(_on_first_rank(test)))
 
+    def require_peers(self):
+        """For what happens only between ranks, since torchrun may launch a single one."""
+        if self.size == 1:
+            self.skipTest("needs several ranks")
+
     @contextlib.contextmanager
     def case(self, *description):
         """Like subTest, but it stops at the first failure: the ranks are out of step after one."""

@@ -203,7 +203,8 @@ class TestInfoNCE(RankTestCase):
             {"negative_ids": [1]},
             {"temperature": -1},
         ):
-            with self.assertRaisesRegex(errors.InputError, "rank 0"):
+            (name,) = bad
+            with self.assertRaisesRegex(errors.InputError, f"rank 0.*{name}" if self.size > 1 else name):
                 InfoNCELoss()(**{"queries": rows, "documents": rows} | (bad if self.rank == 0 else {}))
         self.assertRaisesRegex(errors.InputError, "dims has 7", InfoNCELoss(dims=(7,)), rows, rows)
         self.assertRaisesRegex(errors.InputError, "no queue", InfoNCELoss().enqueue, rows)

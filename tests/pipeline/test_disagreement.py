@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import unittest
 
 import torch
 from pytorch_metric_learning import losses, miners
@@ -33,8 +32,7 @@ class Disagreeing(RankTestCase):
         return self.rank == self.size - 1
 
     def assert_all_raise(self, kind, words, call):
-        if self.size == 1:
-            raise unittest.SkipTest("needs several ranks")
+        self.require_peers()
         with self.assertRaises(kind) as raised:
             call()
         message = str(raised.exception)
@@ -46,6 +44,7 @@ class Disagreeing(RankTestCase):
 class TestArguments(Disagreeing):
     @on_ranks(*SIZES)
     def test_bad_arguments_leave_the_queue_alone(self):
+        self.require_peers()
         own = sharded(self, labelled(12))
         rows, labels = own["embeddings"], own["labels"]
         cases = [

@@ -134,7 +134,9 @@ class TestNumbers(RankTestCase):
     def test_labels_that_would_merge_and_temperatures_below_zero(self):
         rows, cold = randn(3, WIDTH), torch.tensor(-1.0, device=DEVICE)
         for labels in ([2**63 + 1, 2**63 + 2, 5], [2**63 + 1, 2**63 + 2, -5], [2**60 + 1, 2**60 + 2, 0.5]):
-            with self.assertRaisesRegex(errors.InputError, "rank 0.*labels has"):
+            with self.assertRaisesRegex(
+                errors.InputError, "rank 0.*labels has" if self.size > 1 else "labels has"
+            ):
                 DistributedLossWrapper(losses.SupConLoss())(rows, labels if self.rank == 0 else [0, 1, 2])
         used = TwoTowerLoss(losses.NTXentLoss())
         used(rows, rows, temperature=-cold)

@@ -63,7 +63,7 @@ class TestTraining(RankTestCase):
     def test_the_published_infonce_gradients(self):
         image_gradient = [[-0.0559, 0.0055, -0.0663, 0.0330], [0.1006, -0.0770, 0.0099, 0.0591]]
         text_gradient = [[-0.0575, 0.0046, -0.0505, 0.0319], [0.0871, -0.0862, 0.0119, 0.0704]]
-        counts = [4, 4, *[0] * (self.size - 2)]
+        counts = [8] if self.size == 1 else [4, 4, *[0] * (self.size - 2)]
         ids = shard(self, torch.arange(8, device=DEVICE), counts)
 
         def seeded(make):

@@ -174,8 +174,7 @@ class TestContexts(RankTestCase):
 class TestCheckingYourOwnLoss(RankTestCase):
     @on_ranks(3)
     def test_on_existing_ranks(self):
-        if self.size == 1:
-            self.skipTest("needs several ranks")
+        self.require_peers()
         assert_matches_single_process(ScaledPairs())
         assert_matches_single_process(CentredContrastive(), miner=miners.DistanceWeightedMiner())
         assert_matches_single_process(make_loss("SelfSupervisedLoss"))

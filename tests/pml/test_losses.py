@@ -271,6 +271,7 @@ class TestOptions(RankTestCase):
 class TestSplitting(RankTestCase):
     @on_ranks(2)
     def test_efficient_does_a_rank_s_share_of_the_work(self):
+        self.require_peers()
         batch = labelled(64, 4)
         counts = [8, *[0] * (self.size - 2), 56]
         cosine = {"distance": distances.CosineSimilarity()}
@@ -297,6 +298,7 @@ class TestSplitting(RankTestCase):
 
     @on_ranks(2)
     def test_a_subclass_is_evaluated_whole_with_one_warning(self):
+        self.require_peers()
         assert_wraps(self, CentredContrastive(), labelled())
         wrapper = DistributedLossWrapper(CentredContrastive(), efficient=True)
         with warnings.catch_warnings(record=True) as caught:
