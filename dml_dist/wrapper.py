@@ -91,13 +91,17 @@ class DistributedLossWrapper(PmlModule):
         """(rows, width), (rows,) -> the global loss, a scalar. Rows may differ between ranks.
 
         `indices_tuple` numbers this rank's rows first, then the other ranks' in rank order; the tuples
-        whose anchor is this rank's own are used. `ref_emb` (ref rows, width) is gathered too, and is the
-        second view of a SelfSupervisedLoss. `enqueue_mask` is for a CrossBatchMemory.
+        whose anchor is this rank's own are used. `ref_emb` (ref rows, width) is gathered too. A
+        SelfSupervisedLoss takes its second view there, or in the place of `labels`, as in pml. `enqueue_mask`
+        is for a CrossBatchMemory.
 
         Collectives with efficient=False: one header and one gather forward, none backward.
         With efficient=True: two headers and one gather forward; one header, one all-to-all for the
         references and one all-reduce for the loss's parameters, if it has any, backward.
         """
+        is_second_view = ref_emb is None and isinstance(labels, Tensor) and labels.ndim > 1
+        if is_second_view and isinstance(self.loss, catalog.SELF_SUPERVISED):
+            labels, ref_emb = None, labels  # type: ignore[assignment]
         with self._reading(embeddings, labels, ref_labels) as channel:
             self._check_loss(labels)
             per_row = isinstance(self.loss, catalog.TAKES_INDICES_PER_ROW)
@@ -129,7 +133,7 @@ class DistributedLossWrapper(PmlModule):
 
     def _check_loss(self, labels: object) -> None:
         if isinstance(self.loss, catalog.SELF_SUPERVISED) and labels is not None:
-            raise InputError("SelfSupervisedLoss takes no labels: pass the second view as ref_emb=")
+            raise InputError("SelfSupervisedLoss takes two views, and no labels")
         if self._shards_classes or class_shard.cut_of(self.loss) is not None:
             class_shard.check(self.loss, *rank_and_size(self.group), self.sharded)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from ..base.autograd import Number
 from ..base.ids import NO_ID
@@ -55,9 +56,10 @@ def margin_limits(score: Score, queries: Tensor, documents: Tensor, margin: floa
 
     A copy of the right answer is not above it, though a matrix product rounds it differently.
     """
-    rounding = ROUNDING_ULPS * torch.finfo(queries.dtype).eps
-    right = score.aligned(queries, documents)
-    return right + (rounding * right.abs().clamp(min=1) + margin)
+    rounding: Number = ROUNDING_ULPS * torch.finfo(queries.dtype).eps
+    if not score.normalized:  # a product's error follows the rows' lengths, however small the product is
+        rounding = rounding * vector_norm(queries, dim=1) * vector_norm(documents, dim=1)
+    return score.aligned(queries, documents) + (rounding + margin)
 
 
 @dataclass

@@ -93,7 +93,7 @@ def check_call(part: Part, route: Route, inputs: Inputs, form: Form) -> None:
         _check_two_views(inputs, form)
     elif part.miner is not None and form.indices:
         raise InputError("a loss with a miner of its own takes no indices_tuple")
-    elif not form.labels and (part.miner is not None or not (is_whole or form.indices)):
+    elif not form.labels and _needs_labels(part, is_whole, form):
         raise InputError(f"labels is None, but {catalog.name_of(part.loss)} needs labels here")
 
 
@@ -104,6 +104,16 @@ def warning_for(part: Part, form: Form) -> str | None:
             "queue reads them as its own slots. Give the unwrapped miner to the queue, as `miner=`."
         )
     return None
+
+
+def _needs_labels(part: Part, is_whole: bool, form: Form) -> bool:
+    """Given tuples stand in for the labels of a pair or triplet loss, but not for a classifier's."""
+    if part.miner is not None:
+        return True
+    if is_whole:
+        return False  # the loss's own forward decides
+    splitting = catalog.splitting_of(part.loss)
+    return not form.indices or (splitting is not None and splitting.unit is catalog.Unit.ROW)
 
 
 def _has_a_training_queue(loss: catalog.Loss) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 
 import torch
 from hypothesis import strategies as st
@@ -164,6 +165,26 @@ class TestInfoNCE(RankTestCase):
         queries, documents = (randn(64, 96, seed=seed).float() for seed in range(2))
         value = InfoNCELoss(false_negative_margin=0.0)(documents + queries, documents, documents)
         assert_close(value, InfoNCELoss()(documents + queries, documents, documents), tolerance=1e-6)
+
+    def test_nor_is_a_copy_whose_dot_product_is_small_beside_its_rows(self):
+        for dims, seed in itertools.product((None, (96,)), range(4)):
+            queries, documents = 30 * randn(8, 96, seed=seed), 30 * randn(8, 96, seed=seed + 9)
+            queries -= queries @ torch.linalg.pinv(documents) @ documents  # so all the products are about 0
+            loss = InfoNCELoss(1.0, normalize=False, false_negative_margin=0.0, dims=dims)
+            values = [loss(q[None], d[None], d[None]) for q, d in zip(queries, documents, strict=True)]
+            assert_close(torch.stack(values), queries.new_full((8,), math.log(2)))
+
+    @on_ranks(2)
+    def test_a_temperature_that_is_clamped_before_backward_keeps_its_gradient(self):
+        a, b = (shard(self, randn(9, WIDTH, seed=seed)) for seed in range(2))
+        calls = [InfoNCELoss(), InfoNCELoss(dims=(2, 4)), TwoTowerLoss(NTXentLoss())]
+        for loss, sizes in itertools.product(calls, (contextlib.nullcontext, tiny_blocks)):
+            kept, clamped = number(0.1), number(0.1)
+            with sizes():
+                values = [loss(a, b, temperature=temperature) for temperature in (kept, clamped)]
+                clamped.detach().clamp_(min=0.2)
+                values[0].backward(), values[1].backward()
+            assert_close(clamped.grad, kept.grad)
 
     @on_ranks(2)
     def test_the_queue_s_guarantees(self):

@@ -224,6 +224,21 @@ class TestOptions(RankTestCase):
             loss = losses.SelfSupervisedLoss(make_loss(name), symmetric)
             assert_wraps(self, loss, batch_for("SelfSupervisedLoss"), layouts(18, self.size)[-1])
 
+    @on_ranks(2)
+    def test_self_supervised_takes_its_second_view_by_position(self):
+        theirs = make_loss("SelfSupervisedLoss")
+        ours = DistributedLossWrapper(copy.deepcopy(theirs), True)
+        by_position = lambda embeddings, ref_emb: ours(embeddings, ref_emb)  # noqa: E731
+        assert_same_step(self, ours, theirs, batch_for("SelfSupervisedLoss"), call_ours=by_position)
+        self.assertRaisesRegex(errors.InputError, "no labels", ours, **sharded(self, labelled()))
+
+    @on_ranks(2)
+    def test_tuples_do_not_stand_in_for_a_classifier_s_labels(self):
+        for options in ({}, {"efficient": True}, {"sharded": True}):
+            ours = DistributedLossWrapper(make_loss("ArcFaceLoss"), **options)
+            with self.assertRaisesRegex(ValueError, "labels"):
+                ours(randn(3, WIDTH), None, ([0], [1], [2]))
+
     @on_ranks(1, 3)
     def test_multiple_losses(self):
         names = (

@@ -103,6 +103,14 @@ class TestQueues(RankTestCase):
                     call = compared_without_own_copy(theirs)
                     assert_same_step(self, ours, theirs, labelled(10, 6 - step, step), call_theirs=call)
 
+    @on_ranks(1, 2)
+    def test_an_empty_queue_with_nothing_to_enqueue_gives_zero(self):
+        for name in FUSED[:-1]:
+            own = leaves(sharded(self, labelled()))
+            value = queues(make_loss(name), sharded=True)[0](**own, enqueue_mask=own["labels"] < 0)
+            value.backward()
+            self.assertEqual((value.item(), own["embeddings"].grad.count_nonzero().item()), (0, 0), name)
+
     @on_ranks(3)
     def test_moco(self):
         temperature = nn.Parameter(torch.tensor(0.2, dtype=torch.float64, device=DEVICE))
