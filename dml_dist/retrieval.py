@@ -19,13 +19,13 @@ from .base.checks import (
     tensor_facts,
 )
 from .base.cuts import own_span
-from .base.ids import read_ids
+from .base.ids import NO_ID, read_ids
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.labels import reconciled
 from .comm.payload import Shard, gather_rows
 from .errors import InputError
-from .metrics.judges import ByGrades, ByLabels, read_grades
+from .metrics.judges import ByGrades, ByLabels, Grades, read_grades
 from .metrics.ranking import metric_names, summed_metrics
 
 Ids = LabelsLike | Sequence[str]
@@ -100,12 +100,27 @@ def evaluate_retrieval(
         with agreement(channel, "(adding up the ranks' scores)") as header:
             sides = queries.labels, references.labels, ref_emb is None
             judge = ByGrades(grades, *sides) if graded else ByLabels(*sides)
-            header.numbers = summed_metrics(queries.rows, own, references.rows, judge, cutoffs)
-    counted, *sums = map(sum, zip(*header.by_rank, strict=True))
+            known = _count_known(grades, queries.labels, references.labels)
+            header.numbers = [*known, *summed_metrics(queries.rows, own, references.rows, judge, cutoffs)]
+    judged, known_queries, known_references, counted, *sums = map(sum, zip(*header.by_rank, strict=True))
+    has_rows = len(queries.rows) > 0 and len(references.rows) > 0
+    if judged and has_rows and not (known_queries and known_references):
+        side = "reference" if known_queries else "query"
+        raise InputError(
+            f"no {side} in relevance is among the rows' ids. Are they integers here, and strings there?"
+        )
     return {
         name: x / counted if counted else math.nan
         for name, x in zip(metric_names(cutoffs), sums, strict=True)
     }
+
+
+def _count_known(grades: Grades, ids: Tensor, ref_ids: Tensor) -> tuple[int, int, int]:
+    """The relevant references in `grades`; then its queries, and those references, that are rows."""
+    relevant = {reference for of_query in grades.values() for reference in of_query}
+    if not relevant:
+        return 0, 0, 0
+    return len(relevant), len(grades.keys() & ids.tolist()), len(relevant.intersection(ref_ids.tolist()))
 
 
 def _read(
@@ -131,6 +146,8 @@ def _gather(
     parts = own.rows, reconciled(channel, name, own.labels, label_types), own.ids
     rows, labels, *ids = gather_rows(channel, [Shard(part, counts) for part in parts if part is not None])
     kept = torch.arange(len(rows))
+    if ids and (ids[0] == NO_ID).sum() > 1:
+        raise InputError("several rows have None as their id, and would count as one: give each row an id")
     if ids and len(rows):
         ordered, order = ids[0].sort(stable=True)
         kept = order[torch.cat([torch.ones(1, dtype=torch.bool), ordered[1:] != ordered[:-1]])].sort().values

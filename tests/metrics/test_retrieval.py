@@ -76,6 +76,16 @@ class TestRetrieval(RankTestCase):
         for bad in ({"ids": None}, {"labels": [0] * len(own["ids"])}, {"relevance": {"0": {"1": "high"}}}):
             self.assertRaises(errors.InputError, evaluate_retrieval, **own | {"relevance": grades} | bad)
 
+    @on_ranks(2)
+    def test_ids_that_cannot_be_meant_are_refused(self):
+        rows, ids = randn(2, 6, seed=self.rank), [2 * self.rank, 2 * self.rank + 1]
+        for side, relevance in (("query", {"0": {1: 1}}), ("reference", {0: {"1": 1}})):
+            with self.assertRaisesRegex(errors.InputError, f"no {side} in relevance"):
+                evaluate_retrieval(rows, ids=ids, relevance=relevance)
+        self.assertRaisesRegex(errors.InputError, "None", evaluate_retrieval, rows, [0, 0], ids=[None, None])
+        first_rank_s = {0: {1: 1, 99: 1}} if self.rank == 0 else {}
+        self.assertEqual(evaluate_retrieval(rows, ids=ids, relevance=first_rank_s, k=99)["recall_at_99"], 1)
+
     def test_one_large_class_deepens_only_its_own_searches(self):
         labels = torch.cat([torch.zeros(200), 1 + torch.arange(1800) // 2]).long()
         with mock.patch.object(ranking, "_search", side_effect=ranking._search) as search:
