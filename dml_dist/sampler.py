@@ -18,6 +18,8 @@ class DistributedMPerClassSampler(DistributedSampler[int]):
     The global batches depend only on their size, the seed and the epoch, so every rank draws the same ones
     and takes its own `batch_size` rows of each. A class with fewer than `m` rows repeats some. An epoch has
     len(labels) // (global batch size) steps, and at least one. Give the DataLoader the same `batch_size`.
+    Until `set_epoch` is called, each whole pass moves on to the next epoch. Each batch is drawn on its own,
+    so an epoch covers about 63% of the rows, and less of a large class's.
 
     Args:
         labels: one label for each row of the dataset.
@@ -28,6 +30,8 @@ class DistributedMPerClassSampler(DistributedSampler[int]):
 
     Collectives: none.
     """
+
+    _is_epoch_set = False
 
     def __init__(
         self,
@@ -68,10 +72,19 @@ class DistributedMPerClassSampler(DistributedSampler[int]):
     def __len__(self) -> int:
         return max(1, self._rows // (self.batch_size * self.num_replicas)) * self.batch_size
 
+    def set_epoch(self, epoch: int) -> None:
+        """Every pass from now on draws that epoch's batches."""
+        self.epoch = epoch
+        self._is_epoch_set = True
+
     def __iter__(self) -> Iterator[int]:
         classes, start = self._classes_per_batch(), self.rank * self.batch_size
         random = np.random.default_rng([self.seed % 2**64, self.epoch])
-        for _ in range(len(self) // self.batch_size):
+        steps, epoch = len(self) // self.batch_size, self.epoch
+        for step in range(steps):
+            # Only at the last batch, so that a look at the first on one rank does not set it apart.
+            if step == steps - 1 and not self._is_epoch_set:
+                self.epoch = epoch + 1
             chosen = random.choice(len(self._members), classes, replace=False)
             batch = np.concatenate([self._draw(random, self._members[label]) for label in chosen])
             yield from batch[start : start + self.batch_size].tolist()

@@ -30,6 +30,17 @@ class TestSampler(RankTestCase):
             epochs.append(batches.tolist())
         self.assertTrue(epochs[0] == epochs[2] != epochs[1])
 
+    def test_it_moves_on_by_itself_until_an_epoch_is_set(self):
+        free, fixed = (DistributedMPerClassSampler(LABELS, 4, 24) for _ in range(2))
+        for epoch in range(3):
+            fixed.set_epoch(epoch)
+            next(iter(free))  # a look at the first batch is no epoch
+            self.assertEqual([list(free), list(fixed)], [list(fixed)] * 2)
+
+    def test_an_epoch_covers_about_63_percent(self):
+        sampler = DistributedMPerClassSampler([row % 100 for row in range(20000)], 4, 32)
+        self.assertAlmostEqual(len(set(sampler)) / 20000, 0.63, delta=0.02)
+
     def test_a_small_class_repeats_its_rows(self):
         drawn = Counter(DistributedMPerClassSampler(["a", "b", "b"], 4, 8))
         self.assertEqual(drawn, {0: 4, 1: 2, 2: 2})
