@@ -77,6 +77,7 @@ class Tower:
     def replay(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Run backward through each chunk. Returns the gradients of the input's tensors."""
         found: dict[str, Tensor] = {}
+        by_output = [self._by_chunk(whole, rows) for whole, rows in zip(gradients, self.rows, strict=True)]
         with torch.enable_grad(), overriding({key: buffer.clone() for key, buffer in self.buffers.items()}):
             for number, (span, state) in enumerate(zip(self.spans, self.states, strict=True)):
                 chunk = self._chunk(span)
@@ -85,9 +86,9 @@ class Tower:
                         stack.enter_context(torch.autocast(kind, dtype))
                     outputs = [leaf for leaf in self._encode(chunk)[0] if isinstance(leaf, Tensor)]
                 pairs = [
-                    (output, whole.split(rows)[number] if rows else whole * (number == 0))
-                    for output, whole, rows in zip(outputs, gradients, self.rows, strict=True)
-                    if whole is not None and output.requires_grad
+                    (output, by_chunk[number])
+                    for output, by_chunk in zip(outputs, by_output, strict=True)
+                    if by_chunk is not None and output.requires_grad
                 ]
                 if pairs:
                     torch.autograd.backward(*zip(*pairs, strict=True))
@@ -99,6 +100,12 @@ class Tower:
                         )
                         (total[span] if total.ndim else total).add_(leaf.grad)
         return [found.get(name) for name in self.tensors]
+
+    def _by_chunk(self, gradient: Tensor | None, rows: list[int] | None) -> Sequence[Tensor] | None:
+        """Each chunk's part of an output's gradient. A scalar's all goes to the first chunk."""
+        if gradient is None:
+            return None
+        return gradient.split(rows) if rows else [gradient, *[gradient * 0] * (len(self.spans) - 1)]
 
     def _chunk(self, span: slice) -> dict[str, Tensor]:
         return {

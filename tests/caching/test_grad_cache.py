@@ -305,6 +305,17 @@ class TestReplay(RankTestCase):
             peaks.append(used.peak)
         self.assertLess(peaks[1], 1.1 * peaks[0])
 
+    def test_backward_is_linear_in_the_chunks(self):
+        def views_made(rows):
+            value = cached_loss(torch.sum, encoder(), randn(rows, WIDTH), chunk_size=1)
+            with mock.patch.object(
+                torch.Tensor, "split", autospec=True, side_effect=torch.Tensor.split
+            ) as split:
+                value.backward()
+            return sum(len(call.args[1]) for call in split.mock_calls)
+
+        self.assertEqual([views_made(10), views_made(40)], [10, 40])
+
     def test_bad_arguments(self):
         for encoders, inputs, size in (
             (encoder(), self.rows, 0),
