@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from .base.interpreter import running_trainer
+from .caching.chunks import Split
 from .caching.replay import Encoders
 from .caching.towers import read_towers
 from .errors import UnsupportedError
@@ -16,13 +17,14 @@ Encoder = Callable[..., Any]
 Input = Tensor | Mapping[str, Any]
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def cached_loss(
     loss_fn: Callable[..., Tensor],
     encoders: Encoder | Sequence[Encoder],
     inputs: Input | Sequence[Input],
     *,
     chunk_size: int,
+    split: Split | None = None,
 ) -> Tensor:
     """The loss of one large batch, whose backward holds the activations of one chunk at a time.
 
@@ -34,21 +36,26 @@ def cached_loss(
         encoders: one encoder for all the inputs, or one for each. Pass DDP modules themselves. An encoder
             returns a tensor (rows, ...), or a tuple or dict of them.
         inputs: a tensor (rows, ...), called as `encoder(chunk)`; a mapping whose tensors share their rows,
-            called as `encoder(**chunk)`; or a sequence of these. Rows may differ between ranks.
+            called as `encoder(**chunk)`; or a sequence of these. Rows may differ between ranks. In a
+            mapping, a list with one entry for each row is cut too.
         chunk_size: the most rows that an encoder sees at once.
+        split: for inputs whose first axis is not the rows. `split(input, chunk_size)` returns the chunks.
 
     Collectives: those of `loss_fn` once, and one gradient reduction for each DDP encoder. An encoder with
     FSDP or SyncBatchNorm takes one header, and its own collectives for each chunk.
     """
-    return loss_fn(*Encoders(read_towers(encoders, inputs, chunk_size)).outputs("cached_loss", False))
+    towers = read_towers(encoders, inputs, chunk_size, split)
+    return loss_fn(*Encoders(towers).outputs("cached_loss", runs_backward=False))
 
 
+@torch.compiler.disable
 def cached_backward(
     loss_fn: Callable[..., Tensor],
     encoders: Encoder | Sequence[Encoder],
     inputs: Input | Sequence[Input],
     *,
     chunk_size: int,
+    split: Split | None = None,
     scaler: GradScaler | None = None,
 ) -> Tensor:
     """`cached_loss` and its backward, scaled by `scaler`. Returns the loss, detached and unscaled."""
@@ -57,7 +64,8 @@ def cached_backward(
         raise UnsupportedError(
             "the Trainer scales the loss for accumulation: return cached_loss(...) to it instead"
         )
-    loss = loss_fn(*Encoders(read_towers(encoders, inputs, chunk_size)).outputs("cached_backward", True))
+    towers = read_towers(encoders, inputs, chunk_size, split)
+    loss = loss_fn(*Encoders(towers).outputs("cached_backward", runs_backward=True))
     if torch.is_grad_enabled():
         with torch.autocast(loss.device.type, enabled=False):
             torch.autograd.backward(loss if scaler is None else scaler.scale(loss))

@@ -11,18 +11,19 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 import torch.utils.checkpoint
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook, register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-Found = TypeVar("Found")
+Found = TypeVar("Found", bound=nn.Module)
 
-TRAINER_METHODS = ("train", "training_step", "prediction_step", "compute_loss")
+TRAINER_METHODS = ("train", "training_step", "evaluation_loop", "prediction_step", "compute_loss")
 
 
 class RunningTrainer(NamedTuple):
@@ -30,6 +31,10 @@ class RunningTrainer(NamedTuple):
 
     trainer: Any
     methods: dict[str, dict[str, Any]]  # the local variables of each of its methods that is under way
+
+    @property
+    def is_evaluating(self) -> bool:
+        return "evaluation_loop" in self.methods or "prediction_step" in self.methods
 
     @property
     def checkpoint(self) -> str | None:
@@ -60,14 +65,25 @@ def in_activation_checkpoint() -> bool:
     return any(frame.f_code.co_filename == torch.utils.checkpoint.__file__ for frame in _callers())
 
 
-def any_live_instance(kind: type[Found], condition: Callable[[Found], bool]) -> bool:
-    """Whether some reachable object of type `kind` meets `condition`. This searches the whole heap."""
+class LiveModules(Generic[Found]):
+    """Every live module of one class that has a submodule. A module does not know its parent."""
 
-    def is_found() -> bool:
-        return any(condition(each) for each in gc.get_objects() if issubclass(type(each), kind))
+    def __init__(self, kind: type[Found], may_exist: bool) -> None:
+        """If some `may_exist` already, the heap is searched for them, once."""
+        earlier = gc.get_objects() if may_exist else []
+        self.known = WeakSet(each for each in earlier if issubclass(type(each), kind))
 
-    # A match may be garbage that has not been collected yet.
-    return is_found() and (gc.collect() == 0 or is_found())
+        def note(parent: nn.Module, *_: object) -> None:
+            if isinstance(parent, kind):
+                self.known.add(parent)
+
+        register_module_module_registration_hook(note)
+
+    def any(self, condition: Callable[[Found], bool]) -> bool:
+        if not any(map(condition, self.known)):
+            return False
+        gc.collect()  # the match may be garbage
+        return any(map(condition, self.known))
 
 
 def never_free(*objects: object) -> None:

@@ -13,14 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..base.autograd import refuse_double_backward
+from ..base.autograd import Context, refuse_double_backward
 from ..base.interpreter import before_every_module_call
 from ..base.overrides import overriding
 from ..comm import wrappers
 from ..comm.agreement import agree
 from ..comm.channel import Channel
-from ..errors import UnsupportedError
+from ..comm.groups import rank_and_size
+from ..errors import RankFailedError, UnsupportedError
 from .towers import Tower
+
+CHUNKS = "chunks of an input (FSDP and SyncBatchNorm need equally many: give the ranks equal rows)"
 
 
 class Encoders:
@@ -31,6 +34,7 @@ class Encoders:
         self.roots: list[nn.Module] = []
         self.modules: dict[nn.Module, None] = {}
         self.ddps: list[DistributedDataParallel] = []
+        self.reducing: list[DistributedDataParallel] = []  # those that were not under no_sync
 
     def outputs(self, call: str, runs_backward: bool) -> list[Any]:
         """Each encoder's output for all its rows."""
@@ -44,11 +48,12 @@ class Encoders:
         if torch.is_grad_enabled():
             torch.clear_autocast_cache()  # it now holds casts of the weights that have no graph
             self._refuse_unreduced(call, runs_backward)
-            inputs = [tensor for tower in self.towers for tensor in tower.tensors.values()]
+            inputs = [tensor for tower in self.towers for tensor in tower.tensors]
             anything = torch.empty(0, device="cpu", requires_grad=True)  # a function may hide its weights
             tensors = _Replay.apply(self, tensors, anything, *inputs, *self._weights())
             for ddp in self.ddps:
                 tensors = wrappers.as_output_of(ddp, tensors)
+            self.reducing = [ddp for ddp in self.ddps if ddp.require_backward_grad_sync]
         return [tower.rebuilt(own) for tower, own in self.by_tower(tensors)]
 
     def by_tower(self, items: Sequence[Any]) -> list[tuple[Tower, list[Any]]]:
@@ -68,12 +73,11 @@ class Encoders:
         found: list[Tensor | None] = []
         with overriding(changes):
             for tower, own in self.by_tower(gradients):
-                found += (
-                    tower.replay(own)
-                    if any(each is not None for each in own)
-                    else [None] * len(tower.tensors)
-                )
+                found += tower.replay(own)
         torch.clear_autocast_cache()
+        self._require_faithful_replay()
+        for ddp in self.reducing:
+            wrappers.expect_every_weight(ddp)
         grads = [weight.grad for weight in stand_ins.values()]
         for weight in stand_ins.values():
             weight.grad = None  # so that autograd can keep them without a copy
@@ -81,7 +85,7 @@ class Encoders:
 
     def is_frozen(self, tower: Tower) -> bool:
         weights = tower.encoder.parameters() if isinstance(tower.encoder, nn.Module) else None
-        return weights is not None and not any(t.requires_grad for t in (*weights, *tower.tensors.values()))
+        return weights is not None and not any(t.requires_grad for t in (*weights, *tower.tensors))
 
     @contextmanager
     def _watching(self, tower: Tower, call: str, bypasses: ExitStack) -> Iterator[None]:
@@ -100,17 +104,15 @@ class Encoders:
             seen.update(parts)
             self.roots.append(root)
             self.modules |= dict.fromkeys(parts)
+            _refuse_zero3(call, root)
             tower.remember(root)
             for ddp in (part for part in parts if isinstance(part, DistributedDataParallel)):
                 hooks.enter_context(ddp.register_forward_pre_hook(bypass))
                 if ddp is root and root is not tower.encoder:
                     bypass(ddp)
-            if any(map(wrappers.calls_ranks_in_forward, parts)):
-                fact = (
-                    "chunks of an input (FSDP and SyncBatchNorm need equally many: give the ranks equal rows)"
-                )
-                with Channel(call, None, None) as channel:
-                    agree(channel, "", {fact: len(tower.spans)})
+            for group in wrappers.groups_called_in_forward(parts):
+                with Channel(call, group, None) as channel:
+                    agree(channel, "", {CHUNKS: len(tower.chunks)})
 
         with ExitStack() as hooks:
             if isinstance(tower.encoder, nn.Module):
@@ -127,6 +129,17 @@ class Encoders:
         weights = (weight for m in self.modules if m not in sharded for weight in m.parameters(recurse=False))
         self.weights = list({id(weight): weight for weight in weights if weight.requires_grad}.values())[::-1]
         return list(self.weights)
+
+    def _require_faithful_replay(self) -> None:
+        for number, tower in enumerate(self.towers):
+            if not tower.was_replayed_alike():
+                raise RankFailedError(
+                    f"cached_loss failed on rank {rank_and_size()[0]}: in backward, the encoder of input "
+                    f"{number} did not repeat its output, so its gradient would be wrong. Between the passes "
+                    "it may change only through its buffers and the global random generators. torch.compile "
+                    "draws other dropout masks with and without a graph: compile without dropout, or set "
+                    "torch._inductor.config.fallback_random = True."
+                )
 
     def _refuse_unreduced(self, call: str, runs_backward: bool) -> None:
         running = wrappers.running_ddp()
@@ -147,9 +160,17 @@ class Encoders:
                 )
 
 
+def _refuse_zero3(call: str, root: nn.Module) -> None:
+    if torch.is_grad_enabled() and any(hasattr(weight, "ds_id") for weight in root.parameters()):
+        raise UnsupportedError(
+            f"{call} cannot replay an encoder whose weights DeepSpeed's ZeRO-3 has partitioned. Use ZeRO "
+            "stage 1 or 2, or FSDP2."
+        )
+
+
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, encoders: Encoders, outputs: list[Tensor], *inputs: Tensor) -> Any:
+    def forward(ctx: Context, encoders: Encoders, outputs: list[Tensor], *inputs: Tensor) -> Any:
         ctx.encoders = encoders
         ctx.set_materialize_grads(False)
         # So that autograd notices if an input or a weight is changed before the replay.
@@ -160,7 +181,8 @@ class _Replay(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+    @torch.compiler.disable
+    def backward(ctx: Context, *gradients: Tensor | None) -> Any:
         refuse_double_backward()
-        with torch.autocast(ctx.saved_tensors[1].device.type, enabled=False):
-            return None, None, None, *ctx.encoders.replay(gradients)
+        _ = ctx.saved_tensors  # raises if one has been changed
+        return None, None, None, *ctx.encoders.replay(gradients)

@@ -5,23 +5,40 @@ DDP has no public way to run its module many times within one step, so its two h
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from ..base.interpreter import any_live_instance
-from .groups import rank_and_size
+from ..base.interpreter import LiveModules
+from .groups import find_group, rank_and_size
 
 SHARDING = (FSDPModule, FullyShardedDataParallel)
-_outside_any_ddp: WeakSet[nn.Module] = WeakSet()
+_ddps = LiveModules(DistributedDataParallel, may_exist=find_group(None) is not None)
 
 
-def calls_ranks_in_forward(module: nn.Module) -> bool:
-    return isinstance(module, SHARDING) or (isinstance(module, nn.SyncBatchNorm) and module.training)
+def groups_called_in_forward(modules: Iterable[nn.Module]) -> list[ProcessGroup | None]:
+    """The groups on which FSDP and SyncBatchNorm among `modules` communicate. None is all the ranks."""
+    groups: list[Any] = []
+    for module in modules:
+        shares_statistics = isinstance(module, nn.SyncBatchNorm) and module.training
+        if isinstance(module, FSDPModule):
+            groups += _mesh_groups(module)
+        elif isinstance(module, FullyShardedDataParallel) or shares_statistics:
+            groups.append(module.process_group)
+    everyone = rank_and_size()[1]
+    return list(dict.fromkeys(None if rank_and_size(group)[1] == everyone else group for group in groups))
+
+
+def _mesh_groups(module: Any) -> list[ProcessGroup]:
+    if not any(isinstance(weight, DTensor) for weight in module.parameters()):
+        module.reshard()  # a forward without a backward leaves the root's weights gathered
+    meshes = dict.fromkeys(each.device_mesh for each in module.parameters() if isinstance(each, DTensor))
+    return [group for mesh in meshes for group in mesh.get_all_groups()]
 
 
 def without_collectives(ddp: DistributedDataParallel) -> Callable[..., Any]:
@@ -42,23 +59,29 @@ def as_output_of(ddp: DistributedDataParallel, outputs: Sequence[Tensor]) -> lis
     return list(ddp._post_forward(list(outputs)))
 
 
+def expect_every_weight(ddp: DistributedDataParallel) -> None:
+    """Call this before any gradient reaches `ddp`: a later forward may have told it of unused weights."""
+    if ddp.find_unused_parameters and not ddp.static_graph:
+        with torch.enable_grad():
+            ddp.reducer.prepare_for_backward([weight.view_as(weight) for weight in ddp.parameters()])
+
+
 def running_ddp() -> DistributedDataParallel | None:
     """The module whose forward this is called from, as in Lightning's training_step."""
     return DistributedDataParallel._get_active_ddp_module()
 
 
 def is_inside_a_ddp(module: nn.Module) -> bool:
-    """Whether some DDP module reduces its gradients. It knows no parent, so one is searched for, once."""
-    if rank_and_size()[1] == 1 or module in _outside_any_ddp:
+    """Whether some DDP module reduces its gradients."""
+    return rank_and_size()[1] > 1 and _ddps.any(lambda ddp: shares_weights([ddp], module))
+
+
+def trains_unreduced(model: nn.Module) -> bool:
+    """Whether it has weights to train, and no part of it is under DDP, FSDP or tensor parallelism."""
+    if any(isinstance(part, (DistributedDataParallel, *SHARDING)) for part in model.modules()):
         return False
-
-    def reduces_it(ddp: DistributedDataParallel) -> bool:
-        return "_module_parameters" in vars(ddp) and shares_weights([ddp], module)
-
-    if any_live_instance(DistributedDataParallel, reduces_it):
-        return True
-    _outside_any_ddp.add(module)
-    return False
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    return bool(trained) and not any(isinstance(weight, DTensor) for weight in trained)
 
 
 def is_reduced(module: nn.Module) -> bool:
