@@ -38,6 +38,7 @@ $(VENV)/.library: setup.py
 	$(BIN)/pip install -q -e .
 	touch $@
 
+# The Triton that goes with that torch.
 $(VENV)/.dev: $(VENV)/.library
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q -e ".[dev]" "triton<3.8; sys_platform == 'linux'"
 	touch $@

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-TRANSFORMERS = ["accelerate", "transformers>=5.27"]
+TRANSFORMERS = ["accelerate", "transformers>=4.57"]
 SENTENCE_TRANSFORMERS = [*TRANSFORMERS, "datasets", "sentence-transformers>=6.3"]
 
 setup(
@@ -28,7 +28,7 @@ setup(
             "pytest-xdist",
             "pytrec-eval-terrier",
             "ruff",
-            "triton>=3.6,<3.8; sys_platform == 'linux'",
+            "triton>=3.6; sys_platform == 'linux'",
         ],
     },
 )

@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 
 from .base.checks import require_tensor, tensor_facts
 from .base.cuts import own_span
+from .base.devices import moved
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.payload import send_rows
@@ -59,11 +60,16 @@ def _check(name: str, tensor: Tensor) -> dict[str, object]:
 def _permute(channel: Channel, rows: Tensor, counts: Sequence[int], sources: Tensor) -> Tensor:
     """This rank's share of `global batch[sources]`. Each row travels once, to the rank that needs it."""
     if channel.size == 1:
-        return rows.detach()[sources]
+        return _rows_at(rows, sources)
     own = own_span(counts, channel.rank)
     owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
     leaving = owners[sources] == channel.rank
     senders = owners[sources[own]]
     send, receive = (ranks.bincount(minlength=channel.size).tolist() for ranks in (owners[leaving], senders))
-    received = send_rows(channel, rows.detach()[sources[leaving] - own.start], send, receive)
-    return received[senders.argsort(stable=True).argsort()]
+    received = send_rows(channel, _rows_at(rows, sources[leaving] - own.start), send, receive)
+    return _rows_at(received, senders.argsort(stable=True).argsort())
+
+
+def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
+    """Indexing a GPU's rows by a CPU tensor would make the host wait."""
+    return rows.detach()[moved(places, rows.device)]

@@ -101,7 +101,7 @@ class DistributedLossWrapper(PmlModule):
         """
         is_second_view = ref_emb is None and isinstance(labels, Tensor) and labels.ndim > 1
         if is_second_view and isinstance(self.loss, catalog.SELF_SUPERVISED):
-            labels, ref_emb = None, labels  # type: ignore[assignment]
+            labels, ref_emb = None, labels
         with self._reading(embeddings, labels, ref_labels) as channel:
             self._check_loss(labels)
             per_row = isinstance(self.loss, catalog.TAKES_INDICES_PER_ROW)

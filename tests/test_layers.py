@@ -93,6 +93,17 @@ class TestLayers(RankTestCase):
         users = {name for name, tree in modules(PACKAGE) if any(map(means.match, imported_by(name, tree)))}
         self.assertEqual(users, {"dml_dist.base.interpreter"})
 
+    def test_no_backward_is_compiled(self):
+        """Inside a compiled step, torch.compile would trace it, with its collectives."""
+        for name, tree in modules(PACKAGE):
+            for node in ast.walk(tree):
+                if (
+                    isinstance(node, ast.FunctionDef)
+                    and node.name == "backward"
+                    and node.args.args[0].arg == "ctx"
+                ):
+                    self.assertIn("torch.compiler.disable", map(ast.unparse, node.decorator_list), name)
+
     def test_no_two_classes_share_a_name(self):
         names = collections.Counter(
             node.name

@@ -53,6 +53,7 @@ class _FirstOrder(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, upstream: Tensor) -> Tensor:
         refuse_double_backward()
         return upstream

@@ -114,6 +114,7 @@ class _KnownGradients(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         return None, None, *(known * upstream for known in ctx.saved_tensors)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError, InputTypeError
 from .autograd import Number, as_scalar
+from .devices import moved
 from .tuples import Indices, as_pairs
 
 LabelsLike = Tensor | np.ndarray | Sequence[float]
@@ -151,7 +152,7 @@ def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
     if tensor.is_complex():
         raise InputTypeError(f"{name} must be real, not {tensor.dtype}")
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor if tensor.device == device else tensor.to(device, non_blocking=tensor.is_cpu)
+    return tensor if tensor.device == device else moved(tensor, device)
 
 
 def _one_per_row(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class _LinearMap(torch.autograd.Function):
         return tuple(output.detach() for output in (apply(inputs) if known is None else known))
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         return None, None, None, *_LinearMap.apply(None, *ctx.maps, *gradients)
 

@@ -69,3 +69,9 @@ def default_timeout(group: dist.ProcessGroup | None) -> float:
 def rank_and_size(group: Group = None) -> tuple[int, int]:
     members = find_group(group)
     return (0, 1) if members is None else (members.rank(), members.size())
+
+
+def first_rank(group: Group) -> int:
+    """Its global number."""
+    members = find_group(group)
+    return 0 if members is None else dist.get_process_group_ranks(members)[0]

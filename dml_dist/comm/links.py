@@ -92,11 +92,17 @@ class SideLink(Link):
             self.accelerated = dist.new_group(timeout=limit, group_desc="dml_dist")
 
     def abandon(self) -> None:
-        # Closing the sockets at once wakes the ranks that wait for this one.
-        self.broken, self.gloo = True, None
+        self.close()
+        if self.accelerated is not None:
+            self.accelerated.abort()  # a kernel that waits for an absent rank would keep the process alive
+            self.accelerated = None
+
+    def close(self) -> None:
+        self.broken = True
+        self.gloo = None  # closing the sockets at once wakes the ranks that wait for this one
 
 
-_side_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
+_side_links: WeakKeyDictionary[dist.ProcessGroup, SideLink] = WeakKeyDictionary()
 _given_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 
 
@@ -104,7 +110,7 @@ _given_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 def _close_side_links() -> None:
     """gloo's threads take the GIL to free tensors, so they must end before the interpreter does."""
     for link in _side_links.values():
-        link.abandon()
+        link.close()
 
 
 def side_link(world: dist.ProcessGroup, call: str, timeout: float) -> Link:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import first_order, needs_grad
+from ..base.devices import predates_ampere
 from .dense import Dense
 from .grid import Backend, Grid
 from .tape import Taped
@@ -75,4 +76,6 @@ def why_triton_cannot_run(rows: RowType | None) -> str | None:
         return (
             f"the embeddings are on {rows.device.type}, not on a CUDA device (and TRITON_INTERPRET is not 1)"
         )
+    if rows.device.type == "cuda" and predates_ampere(rows.device):
+        return "the kernels need a GPU of compute capability 8.0 or more"
     return None

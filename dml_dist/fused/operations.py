@@ -35,6 +35,7 @@ class _UnitRows(torch.autograd.Function):
         return unit, norms
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, of_unit: Tensor | None, of_norms: Tensor | None) -> Tensor:
         unit, norms = ctx.saved_tensors
         of_unit = torch.zeros_like(unit) if of_unit is None else of_unit
@@ -51,6 +52,7 @@ class _Lengths(torch.autograd.Function):
         return norms
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor, None]:
         rows, norms = ctx.saved_tensors
         return rows * (upstream / norms.masked_fill(norms == 0, torch.inf)).unsqueeze(-1), None
@@ -66,6 +68,7 @@ class _DotProducts(torch.autograd.Function):
         return scaled_product(left, (left if right is None else right).T, factor)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         left, right = ctx.saved_tensors
         with without_autocast(left.device):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import detached
+from ..base.devices import predates_ampere
 from .distances import FAR, Places, Sides, mend_close_cells
 from .grid import Grid
 from .operations import SMALLEST_NORM, scaled_product
@@ -49,9 +50,7 @@ class Products:
         self.score = grid.score
         self.gain = detached(grid.gain)
         self.dtype = grid.anchors.dtype
-        # A distance's gradient is a difference of close terms, which half precision would lose.
-        in_half = grid.anchors.is_cuda and grid.operands in HALVES and not self.score.euclidean
-        self.multiplied = grid.operands if in_half and grid.operands else self.dtype
+        self.multiplied = _dtype_of_products(grid)
         # Only the last of each is remembered, so a queue is never copied whole.
         self._last_block: tuple[slice, Operand] | None = None
         self._last_tile: tuple[slice, slice, TileScores] | None = None
@@ -130,6 +129,9 @@ class Products:
         return along
 
     def _operand(self, given: Tensor, normalize: bool) -> Operand:
+        if normalize and self.multiplied == torch.float16 != given.dtype:  # long rows would overflow it
+            norms = _lengths(given, self.dtype).clamp_(min=SMALLEST_NORM)
+            return self.undivided((given / norms).half(), normalize)._replace(norms=norms)
         rows = given if given.dtype == self.multiplied else given.to(self.multiplied)
         if not normalize or self.multiplied != self.dtype:  # dividing would round half precision again
             return self.undivided(rows, normalize)
@@ -182,6 +184,16 @@ class Products:
         if left.dtype == self.dtype:
             return torch.mm(left, right)
         return torch.mm(left, right, out_dtype=self.dtype)
+
+
+def _dtype_of_products(grid: Grid) -> torch.dtype:
+    anchors, operands = grid.anchors, grid.operands
+    # A distance's gradient is a difference of close terms, which half precision would lose.
+    if operands is None or operands not in HALVES or grid.score.euclidean:
+        return anchors.dtype
+    if not anchors.is_cuda or torch.version.hip:  # only CUDA has mm(out_dtype=)
+        return anchors.dtype
+    return anchors.dtype if operands == torch.bfloat16 and predates_ampere(anchors.device) else operands
 
 
 def _lengths(rows: Tensor, dtype: torch.dtype) -> Tensor:

@@ -102,6 +102,7 @@ class _Rows(torch.autograd.Function):
         return anchors.new_empty(())
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, _: None) -> tuple[Tensor | None, ...]:
         anchors = ctx.saved_tensors[0]
         with without_autocast(anchors.device):
@@ -121,6 +122,7 @@ class _Value(torch.autograd.Function):
         return sweep.value()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, of_value: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         _ = ctx.saved_tensors  # raises if the gain or the offset has been changed in place
@@ -144,6 +146,7 @@ class _Positives(torch.autograd.Function):
         return scores.detach()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, of_scores: Tensor) -> tuple[None, ...]:
         refuse_double_backward()
         ctx.upstream.of_positives = of_scores

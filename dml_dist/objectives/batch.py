@@ -30,6 +30,7 @@ class Batch:
     route: Route
     dtype: torch.dtype  # float32 or float64
     given_dtype: torch.dtype  # of the embeddings as they were given
+    autocast: torch.dtype | None = None  # in which an accelerator is to multiply
     peers: Peers | None = None  # see `is_shared`
     indices: Indices | None = None  # the given tuples of the anchors in `own`, counted from the first
     all_indices: Indices | None = None
@@ -57,7 +58,7 @@ class Batch:
     ) -> Pairs:
         """For a fused loss. `stored` references are a queue or class weights, with a dtype of their own."""
         operands = torch.promote_types(self.given_dtype, references.dtype) if stored else self.given_dtype
-        grid = Grid(anchors, references, score, relation, layout, operands)
+        grid = Grid(anchors, references, score, relation, layout, self.autocast or operands)
         make_backend = backends.in_triton if self.route.method is Method.TRITON else backends.in_pytorch
         shares_anchors = layout is Layout.BOTH or self.route.placement is Placement.OWN_REFERENCES
         return Pairs(grid, make_backend, self.peers if shares_anchors else None)

@@ -5,6 +5,7 @@ from ..base.tally import Tally
 from ..fused.reductions import Softplus
 from ..fused.relations import Partners, Relation, SameLabel, Side
 from ..fused.score import COSINE
+from .advice import labels_that_count_rows
 from .batch import Batch
 from .objective import Learned, Objective
 from .routes import Route
@@ -19,6 +20,9 @@ class SigLIP(Objective):
     def __init__(self, route: Route, scale: Number, bias: Number) -> None:
         self.route = route
         self.learned = {"scale": scale, "bias": bias}
+
+    def advice(self, batch: Batch) -> str | None:
+        return labels_that_count_rows(batch, fewest_views=1)
 
     def tally(self, batch: Batch, learned: Learned) -> Tally:
         scale, bias = learned["scale"], learned["bias"]

@@ -40,7 +40,7 @@ def admit(
     inputs = call.inputs
     with agreement(channel) as header:
         _check_queues(channel, call)
-        check_trainer(call.writes, is_first)
+        check_trainer(call, is_first)
         own_flags = {**flags, **inputs.flags, SPOILED: finite.is_known_to_be_spoiled(channel, call)}
         header.numbers = [*own_flags.values(), *_sizes(inputs), *_survey(channel, inputs)]
         if channel.size > 1:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..base.autograd import Number
 from ..base.checks import presence, read_labels, read_matrix, require_aligned
+from ..base.devices import autocast_dtype
 from ..base.tuples import Indices
 from ..fused.backends import RowType
 from ..objectives.objective import Objective
@@ -31,6 +32,7 @@ class Inputs:
         dtype = reduce(torch.promote_types, {rows.dtype for rows in self.rows.values()})
         self.type = RowType(dtype, anchors.device, anchors.shape[-1])
         self.compute_dtype = torch.float64 if dtype == torch.float64 else torch.float32
+        self.autocast = autocast_dtype(anchors.device) if dtype != torch.float64 else None
 
 
 class Timing(Enum):

@@ -59,6 +59,7 @@ class _Tied(torch.autograd.Function):
         return value.clone() if probe is None else torch.add(value, probe, alpha=0).to(value.dtype)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.probe is not None:
             upstream = torch.add(upstream, ctx.probe, alpha=0)

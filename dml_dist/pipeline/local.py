@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number, needs_grad
+from ..base.devices import moved
 from ..base.tuples import Indices
 from ..comm.channel import Channel
 from ..comm.gradients import requiring_grad
@@ -81,7 +82,7 @@ def _cast(value: Number, inputs: Inputs) -> Number:
     if not isinstance(value, Tensor):
         return value
     _move_once(value, inputs.type.device)
-    return value.to(inputs.type.device, inputs.compute_dtype, non_blocking=value.is_cpu)
+    return moved(value, inputs.type.device, inputs.compute_dtype)
 
 
 def _move_once(value: Tensor, device: torch.device) -> None:

@@ -14,11 +14,12 @@ from ..base.checks import read_temperature
 from ..comm.agreement import agreement
 from ..comm.channel import Channel, check_timeout
 from ..comm.groups import Group, restore_group, save_group
-from ..errors import WholeBatchWarning
+from ..errors import UnsupportedError, WholeBatchWarning
 from .admission import admit
 from .call import Call, Term
 from .settling import Marks, marks_of, settle
 from .step import SEEN_TO_DRAW, take_step
+from .under_trainer import warning_of_padding
 
 UNSETTLED = "the module's state may have changed"
 
@@ -70,6 +71,11 @@ class DistributedModule(nn.Module):
         if any(isinstance(each, Tensor) and each.is_floating_point() for each in labels):
             channel.await_device()
         try:
+            if getattr(self, "_is_replica", False):
+                raise UnsupportedError(
+                    "inside nn.DataParallel, each replica would see only its part of the batch. Call the "
+                    "loss on the model's gathered output, or use DistributedDataParallel."
+                )
             yield channel
         except Exception:
             with channel, agreement(channel):  # it meets the first header of the other ranks' `_run`
@@ -98,7 +104,7 @@ class DistributedModule(nn.Module):
             self._called = True
         if step.drew:
             self._seen_to_draw = True
-        for message in (call.warning, *step.advice):
+        for message in (call.warning, *step.advice, warning_of_padding()):
             self._warn_once(message)
         return step.result
 

@@ -116,6 +116,7 @@ def _batch(
         route=route,
         dtype=call.inputs.compute_dtype,
         given_dtype=call.inputs.type.dtype,
+        autocast=call.inputs.autocast,
         peers=peers,
         indices=tuples.get(Numbering.of(term)),
         all_indices=all_tuples.get(Numbering.of(term)),

@@ -90,5 +90,6 @@ class _SumOverRanks(torch.autograd.Function):
         return total.detach()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor, None]:
         return upstream, None

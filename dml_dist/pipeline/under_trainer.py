@@ -1,31 +1,88 @@
 """Refusing what Hugging Face's Trainer would get wrong without a word."""
 
-from collections.abc import Sequence
+import torch
 
-from ..base.interpreter import running_trainer
+from ..base.autograd import needs_grad
+from ..base.interpreter import RunningTrainer, running_trainer
+from ..comm import wrappers
 from ..errors import UnsupportedError
-from .call import QueueWrite, Timing
+from .call import Call, Timing
 
+PREPARED = "_dml_dist_losses"  # an attribute of a Trainer that has been prepared
 REMEDY = "Call dml_dist.integrations.transformers.prepare(trainer, loss_fn) before training."
 
 
-def check_trainer(writes: Sequence[QueueWrite], is_first: bool) -> None:
+def check_trainer(call: Call, is_first: bool) -> None:
     running = running_trainer()
     if running is None:
         return
+    _check_scaling(running)
+    _check_queue_state(running, call, is_first)
+    if "training_step" in running.methods and any(map(needs_grad, call.inputs.rows.values())):
+        _check_accumulation(running)
+        _check_wrapping(running)
+
+
+def _check_queue_state(running: RunningTrainer, call: Call, is_first: bool) -> None:
+    queues = [write.ring for write in call.writes if write.timing is not Timing.UNCONDITIONALLY]
+    for queue in queues:
+        if running.is_evaluating and queue.store.training:
+            raise UnsupportedError(f"the Trainer is evaluating, but the queue is in training mode. {REMEDY}")
+        if is_first and running.checkpoint and not queue.filled and not hasattr(running.trainer, PREPARED):
+            raise UnsupportedError(
+                f"the Trainer has resumed, but the queue was not in its checkpoint. {REMEDY}"
+            )
+
+
+def warning_of_padding() -> str | None:
+    """The Trainer fills up its last evaluation batch with repeated rows, which a loss cannot tell apart."""
+    running = None if torch.is_grad_enabled() else running_trainer()
+    if running is None or not running.is_evaluating:
+        return None
+    accelerator = running.trainer.accelerator
+    loader = accelerator.gradient_state
+    if accelerator.num_processes == 1 or not accelerator.even_batches:
+        return None
+    if not loader.end_of_dataloader or loader.remainder <= 0:
+        return None
+    return (
+        "The Trainer pads its last evaluation batch with repeated rows, and eval_loss counts them. Give the "
+        "evaluation set a multiple of the global batch size, or set dataloader_drop_last=True."
+    )
+
+
+def _check_scaling(running: RunningTrainer) -> None:
     trainer, methods = running
     counted = methods.get("compute_loss", {}).get("num_items_in_batch") is not None
-    rescales = trainer.args.average_tokens_across_devices and trainer.args.world_size > 1
+    rescales = (
+        trainer.args.average_tokens_across_devices and max(trainer.args.world_size, trainer.args.n_gpu) > 1
+    )
     if counted and rescales and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func):
         raise UnsupportedError(
             "the Trainer would multiply this global loss by the number of ranks, because of "
             f"average_tokens_across_devices. {REMEDY}"
         )
-    queues = [write.ring for write in writes if write.timing is not Timing.UNCONDITIONALLY]
-    for queue in queues:
-        if "prediction_step" in methods and queue.store.training:
-            raise UnsupportedError(f"the Trainer is evaluating, but the queue is in training mode. {REMEDY}")
-        if is_first and running.checkpoint and not queue.filled and not hasattr(trainer, "_dml_dist_losses"):
-            raise UnsupportedError(
-                f"the Trainer has resumed, but the queue was not in its checkpoint. {REMEDY}"
-            )
+
+
+def _check_accumulation(running: RunningTrainer) -> None:
+    trainer, methods = running
+    is_decided = hasattr(trainer, PREPARED) or getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+    if is_decided or trainer.args.gradient_accumulation_steps == 1:
+        return
+    counted = methods["training_step"].get("num_items_in_batch") is not None
+    if trainer.compute_loss_func or (trainer.model_accepts_loss_kwargs and counted):
+        raise UnsupportedError(
+            f"the Trainer would not divide this loss for gradient accumulation. {REMEDY} If you divide it "
+            "yourself, set trainer.loss_is_scaled_for_ga = True instead."
+        )
+
+
+def _check_wrapping(running: RunningTrainer) -> None:
+    trainer, methods = running
+    model = methods["training_step"]["model"]
+    expects_ddp = trainer.args.world_size > 1 and trainer.accelerator.distributed_type.startswith("MULTI_")
+    if expects_ddp and wrappers.trains_unreduced(model):
+        raise UnsupportedError(
+            "the Trainer has not wrapped the model in DDP, so each rank would train on its own. That happens "
+            "after trainer.evaluate() or predict() before train(): set eval_on_start=True instead."
+        )

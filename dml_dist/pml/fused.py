@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..base.autograd import Number, as_scalar
 from ..base.cuts import spans
+from ..base.devices import moved
 from ..base.tally import Tally
 from ..fused import backends
 from ..fused import miners as fused_miners
@@ -96,7 +97,7 @@ def arguments_of(loss: Loss, learned: Learned, like: Tensor) -> list[Number]:
     for name in FORMULAS[type(loss)].arguments:
         value = learned.get((loss, name), getattr(loss, name))
         if isinstance(value, Tensor):
-            value = value.to(like, non_blocking=value.is_cpu)
+            value = moved(value, like.device, like.dtype)
         arguments.append(as_scalar(value))
     return arguments
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..base.autograd import Number
 from ..base.tally import Tally
 from ..base.tuples import Indices
+from ..objectives.advice import labels_that_count_rows
 from ..objectives.batch import Batch
 from ..objectives.objective import TUPLES, Learned, Objective
 from ..objectives.routes import Route
@@ -40,8 +41,14 @@ class PmlLoss(Objective):
         self.mines_whole = why_mined_whole(description, self.view, self.form) is not None
 
     def advice(self, batch: Batch) -> str | None:
+        if self.description.is_classifier or self.form.indices:
+            return None
+        has_two_sets = len(self.names) > 1
+        return self._dropped_partners(batch) or labels_that_count_rows(batch, 1 if has_two_sets else 2)
+
+    def _dropped_partners(self, batch: Batch) -> str | None:
         form = self.form
-        drops_partners = form.labels and form.same_labels and not form.same_rows and not form.indices
+        drops_partners = form.labels and form.same_labels and not form.same_rows
         labels = batch.all.get("labels")
         if self.view is not View.GIVEN or not drops_partners or labels is None:
             return None
