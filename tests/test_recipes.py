@@ -1,12 +1,11 @@
 """The snippets of the docs, as they are written."""
 
-import re
 import tempfile
 import types
 
 import torch
 import torch.distributed as dist
-from pytorch_metric_learning import losses
+from pytorch_metric_learning import losses, miners
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -19,7 +18,6 @@ from dml_dist.fused.grid import Grid
 from dml_dist.fused.pairs import Pairs
 from dml_dist.fused.relations import AllNegative, Side
 from dml_dist.fused.score import DOT
-from tests.helpers.files import ROOT
 from tests.helpers.formulas import by_hand, number, plain_infonce, plain_siglip
 from tests.helpers.launching import launch
 from tests.helpers.models import assert_same_gradients, encoder
@@ -34,18 +32,11 @@ from tests.helpers.oracle import (
     sharded,
     tiny_blocks,
 )
+from tests.helpers.queues import PlainMoCo
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from tests.helpers.recipes import run
 from tests.helpers.trainers import Embedder, settings, texts, tiny_model
 from tests.helpers.zoo import heads
-
-
-def run(page, words, **names):
-    """The one snippet of the page that has these words. Returns what it has defined."""
-    text = ROOT.joinpath("docs", f"{page}.md").read_text()
-    (snippet,) = (code for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if words in code)
-    names |= {"dml_dist": dml_dist, "losses": losses, "torch": torch, "__name__": __name__}
-    exec(snippet, names)
-    return types.SimpleNamespace(**names)
 
 
 def sharded_head_under_lightning(folder):
@@ -97,20 +88,38 @@ def under_the_trainers(folder):
     )
     assert not all(map(torch.equal, before, model.parameters()))
     dataset = [{"rows": row, "labels": label} for row, label in zip(*labelled(8).values(), strict=True)]
-    loss_fn, args = (
-        dml_dist.CrossBatchMemory(losses.SupConLoss(), WIDTH),
-        TrainingArguments(**settings(folder)),
-    )
-    run(
-        "frameworks",
-        "import prepare",
-        model=Embedder(),
-        args=args,
-        dataset=dataset,
-        loss_fn=loss_fn,
-        Trainer=Trainer,
-    )
+    loss_fn = dml_dist.CrossBatchMemory(losses.SupConLoss(), WIDTH)
+    best = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    names = {"args": TrainingArguments(**settings(folder, **best)), "dataset": dataset, "validation": dataset}
+    made = run("frameworks", "import prepare", model=Unlabelled(), loss_fn=loss_fn, Trainer=Trainer, **names)
+    assert made.trainer.state.best_metric > 0
     print(f"enqueued {loss_fn.queue_idx}")
+
+
+class Unlabelled(Embedder):
+    def forward(self, rows):
+        return super().forward(rows)
+
+
+def moco_under_lightning():
+    import lightning
+
+    model = run("moco", "class MoCo", lightning=lightning).MoCo(encoder(), WIDTH).double()
+    batches = [[randn(8, WIDTH, seed=seed + view) for view in (0, 9)] for seed in range(3)]
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, max_epochs=1, use_distributed_sampler=False, **quiet
+    )
+    own = [[view.tensor_split(2)[trainer.global_rank] for view in views] for views in batches]
+    trainer.fit(model, torch.utils.data.DataLoader(own, None))
+    queries, keys, loss = encoder(), encoder().requires_grad_(False), PlainMoCo(99, 0.07)
+    for step, (first, second) in enumerate(batches):
+        gradients = torch.autograd.grad(loss(queries(first), keys(second)), list(queries.parameters()))
+        for weight, gradient, key in zip(queries.parameters(), gradients, keys.parameters(), strict=True):
+            weight.data -= 0.03 * gradient
+            key.lerp_(weight.data, 0.001 if step else 1)
+    assert_close(model.encoder.state_dict(), queries.state_dict())
+    print("matches one process")
 
 
 class TestRecipes(RankTestCase):
@@ -168,6 +177,27 @@ class TestRecipes(RankTestCase):
         self.assertEqual(
             run("retrieval", "relevance", queries=a[:2], documents=a[:2]).metrics["ndcg_at_5"], 1
         )
+
+    @on_ranks(2)
+    def test_simclr_and_two_streams(self):
+        (a, labels), b, model = labelled(12).values(), randn(12, WIDTH, seed=1), encoder()
+        own = shard(self, a), shard(self, b)
+        made = run("migration", "simclr", encoder=model, first_view=own[0], second_view=own[1])
+        assert_close(made.loss, losses.NTXentLoss(0.1)(model(torch.cat([a, b])), torch.arange(12).repeat(2)))
+
+        ddp, theirs = DistributedDataParallel(model), encoder()
+        made = run(
+            "migration", "two_stream", encoder=ddp, anchors=own[0], others=own[1], labels=shard(self, labels)
+        )
+        anchors, *others = miners.BatchHardMiner()(theirs(a), labels, theirs(b), labels.clone())
+        tuples = anchors, *(part + len(a) for part in others)  # as pml's trainer has it in one process
+        made.loss.backward()
+        losses.TripletMarginLoss()(theirs(torch.cat([a, b])), labels.repeat(2), tuples).backward()
+        assert_same_gradients(model, theirs)
+
+    @starts_ranks
+    def test_moco_under_lightning(self):
+        self.assertEqual(launch(moco_under_lightning).count("matches one process"), 2)
 
     @on_ranks(2)
     def test_gradient_caching(self):

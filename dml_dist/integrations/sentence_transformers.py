@@ -1,6 +1,7 @@
 """sentence-transformers' SentenceTransformerTrainer."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,18 +9,25 @@ from torch import Tensor, nn
 
 from ..base.checks import require_positive_int
 from ..base.interpreter import running_trainer
-from ..errors import InputError, InputTypeError
+from ..errors import InputError, InputTypeError, UnsupportedError
 from ..grad_cache import cached_loss
 from ..infonce import InfoNCELoss
 from ..memory import CrossBatchMemory
+from ..pipeline.under_trainer import PREPARED
+from ..queues.ring import Ring
 from ..two_tower import TwoTowerLoss
 from ..wrapper import DistributedLossWrapper
+from .columns import row_ids, split_column
+from .datasets import DatasetLosses
 from .transformers import prepare, restore
 
 __all__ = ["Loss"]
 
-# Odd multipliers that scatter a token and its place over 64 bits.
-SCATTER = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F
+DATASETS = "_dml_dist_datasets"  # an attribute of the Trainer
+IGNORED_LABELS = (
+    "The dataset has a label or score column, which InfoNCELoss ignores: it takes every row's second text as "
+    "a positive. Remove the column, or use a loss that reads it."
+)
 
 
 class Loss(nn.Module):
@@ -28,7 +36,7 @@ class Loss(nn.Module):
     Args:
         model: the SentenceTransformer.
         loss_fn: an InfoNCELoss, for columns of queries, documents and any negatives, among which duplicate
-            texts are left out; a TwoTowerLoss, for two columns; or a DistributedLossWrapper or a
+            rows are left out; a TwoTowerLoss, for two columns; or a DistributedLossWrapper or a
             CrossBatchMemory, for one column and the labels.
         chunk_size: the most texts that the model sees at once, through `cached_loss`. None is all of them.
 
@@ -49,6 +57,7 @@ class Loss(nn.Module):
     def forward(self, sentence_features: Iterable[dict[str, Any]], labels: Tensor | None = None) -> Tensor:
         """One dict of features for each column, and the labels (rows,) -> the global loss, a scalar."""
         self._join_trainer()
+        self._refuse_modifiers()
         # The Trainer puts its DDP wrapper in the model's place, and that stays in training mode.
         self.loss_fn.train(getattr(self.model, "module", self.model).training)
         columns, embed = list(sentence_features), _Embedding(self.model)
@@ -58,19 +67,21 @@ class Loss(nn.Module):
                 f"{type(self.loss_fn).__name__} needs {wanted} columns of text, not {len(columns)}"
             )
 
+        if isinstance(self.loss_fn, InfoNCELoss) and labels is not None:
+            self.loss_fn._warn_once(IGNORED_LABELS)
+
         def loss(*rows: Tensor) -> Tensor:
             if not isinstance(self.loss_fn, InfoNCELoss):
                 return self.loss_fn(*rows, labels)
-            ids, *others = (_ids(features, len(rows[0])) for features in columns[1:])
-            negative_ids = (
-                None if not others or any(each is None for each in others) else torch.stack(others, 1)
-            )
+            ids, *others = (row_ids(features, len(rows[0])) for features in columns[1:])
+            known = [each for each in others if each is not None]
+            negative_ids = torch.stack(known, 1) if others and len(known) == len(others) else None
             negatives = torch.stack(rows[2:], 1) if others else None
             return self.loss_fn(rows[0], rows[1], negatives, ids=ids, negative_ids=negative_ids)
 
         if self.chunk_size is None:
             return loss(*(embed(**features) for features in columns))
-        return cached_loss(loss, embed, columns, chunk_size=self.chunk_size)
+        return cached_loss(loss, embed, columns, chunk_size=self.chunk_size, split=split_column)
 
     def get_config_dict(self) -> dict[str, Any]:
         """For the model card."""
@@ -81,15 +92,37 @@ class Loss(nn.Module):
 
     def _join_trainer(self) -> None:
         running = running_trainer()
-        if running is not None and not hasattr(running.trainer, "_dml_dist_losses"):
-            given = getattr(running.trainer, "loss", self)
-            parts = (
-                part
-                for loss in (given.values() if isinstance(given, dict) else [given])
-                for part in loss.modules()
+        if running is None:
+            return
+        trainer = running.trainer
+        if not hasattr(trainer, DATASETS):
+            given = getattr(trainer, "loss", self)
+            losses = given if isinstance(given, dict) else {"": given}
+            by_dataset = {name: _loss_fns_in(loss) for name, loss in losses.items()}
+            setattr(trainer, DATASETS, DatasetLosses(by_dataset))
+            if not hasattr(trainer, PREPARED):
+                prepare(trainer, *dict.fromkeys(chain(*by_dataset.values())))
+                restore(getattr(trainer, PREPARED))
+        getattr(trainer, DATASETS).require_one(self.loss_fn, self.loss_fn.group, self.loss_fn.timeout)
+
+    def _refuse_modifiers(self) -> None:
+        """Their modifiers replace the model's forward, and call the loss inside several times in a step."""
+        replaced = (vars(part).get("forward") for part in (self.model, *self.model.children()))
+        homes = {type(forward).__module__.rpartition(".losses.")[2] for forward in replaced}
+        if "adaptive_layer" in homes:
+            raise UnsupportedError(
+                "AdaptiveLayerLoss cannot stand around Loss: its ranks would draw different layers."
             )
-            prepare(running.trainer, *dict.fromkeys(part.loss_fn for part in parts if isinstance(part, Loss)))
-            restore(running.trainer._dml_dist_losses)
+        has_queue = any(isinstance(part, Ring) for part in self.loss_fn.modules())
+        if "matryoshka" in homes and (has_queue or self.chunk_size is not None):
+            raise UnsupportedError(
+                "MatryoshkaLoss cannot stand around a Loss with chunk_size or a queue. Use "
+                "Loss(model, InfoNCELoss(dims=...)), which takes both."
+            )
+
+
+def _loss_fns_in(loss: nn.Module) -> list[nn.Module]:
+    return [part.loss_fn for part in loss.modules() if isinstance(part, Loss)]
 
 
 class _Embedding(nn.Module):
@@ -99,25 +132,3 @@ class _Embedding(nn.Module):
 
     def forward(self, **features: Any) -> Tensor:
         return self.model(features)["sentence_embedding"]
-
-
-def _ids(features: dict[str, Any], rows: int) -> Any:
-    """A hash of each text's tokens, however they are padded or packed. None if the column is not text."""
-    tokens = features.get("input_ids")
-    if tokens is None:
-        return None
-    starts = features.get("offsets", features.get("cu_seq_lens_q"))
-    if starts is None:
-        mask = features.get("attention_mask", torch.ones_like(tokens)).long()
-        return (_scattered(tokens, mask.cumsum(1)) * mask).sum(1)
-    places, starts = torch.arange(tokens.numel(), device=tokens.device), starts[:rows].long()
-    texts = torch.searchsorted(starts, places, right=True) - 1
-    return places.new_zeros(rows).index_add_(
-        0, texts, _scattered(tokens.flatten(), places - starts[texts] + 1)
-    )
-
-
-def _scattered(tokens: Tensor, places: Tensor) -> Tensor:
-    bits = tokens.long() * SCATTER[0] + places * SCATTER[1]
-    bits = (bits ^ (bits >> 31)) * SCATTER[2]
-    return bits ^ (bits >> 29)

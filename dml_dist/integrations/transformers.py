@@ -1,64 +1,81 @@
 """Hugging Face's Trainer."""
 
-import warnings
-from functools import partial
-from pathlib import Path
+from functools import partial, wraps
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..base.interpreter import running_trainer
-from ..sharding import gather_state
+from ..pipeline.under_trainer import PREPARED
+from .checkpoints import load_losses, save_losses
 
 __all__ = ["prepare"]
-
-FILE = "dml_dist_losses.pt"
 
 
 def prepare(trainer: Any, *losses: nn.Module) -> None:
     """Make `trainer` treat `losses` as what they are: global means, with a mode and a state of their own.
 
     It then scales them only for gradient accumulation; they are in eval mode when its model is; and its
-    checkpoints hold their queues and parameters. Call this on every rank, once, before `train`.
-
-    Collectives: those of `gather_state` whenever the Trainer saves.
+    checkpoints hold their queues and parameters. Call this on every rank, once, before `train`. A loss of
+    your own on `all_gather` needs `prepare(trainer)` too.
+    Collectives: those of `gather_state` whenever the Trainer saves a sharded loss.
     """
-    from transformers import TrainerCallback
-
-    outside = nn.ModuleList(loss for loss in losses if loss not in set(trainer.model.modules()))
-    trainer.args.average_tokens_across_devices, trainer.loss_is_scaled_for_ga = False, False
-    trainer._dml_dist_losses = outside
+    inside = set(trainer.model.modules())
+    outside = nn.ModuleList(loss for loss in losses if loss not in inside)
+    _scale_for_accumulation_alone(trainer)
+    setattr(trainer, PREPARED, outside)
     for loss in outside:
         loss.register_forward_pre_hook(partial(_follow, trainer.model))
-
-    class KeepLosses(TrainerCallback):
-        def on_train_begin(self, *_: object, **__: object) -> None:
-            restore(outside)
-
-        def on_save(self, args: Any, state: Any, *_: object, **__: object) -> None:
-            whole, folder = (
-                gather_state(outside.state_dict()),
-                Path(args.output_dir, f"checkpoint-{state.global_step}"),
-            )
-            if whole and args.should_save and folder.exists():
-                torch.save(whole, folder / FILE)
-
-    trainer.add_callback(KeepLosses())
+    _keep_in_checkpoints(trainer, outside)
 
 
-def restore(losses: nn.Module) -> None:
+def restore(losses: nn.ModuleList) -> None:
     """From the checkpoint that the running Trainer has resumed from, if any."""
     running = running_trainer()
-    if running is None or not running.checkpoint:
+    if running is not None and running.checkpoint:
+        load_losses(losses, running.checkpoint)
+
+
+def _scale_for_accumulation_alone(trainer: Any) -> None:
+    trainer.args.average_tokens_across_devices = False
+    if hasattr(trainer, "loss_is_scaled_for_ga"):
+        trainer.loss_is_scaled_for_ga = False
         return
-    file = Path(running.checkpoint, FILE)
-    if file.exists():
-        losses.load_state_dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
-    elif losses.state_dict():
-        warnings.warn(
-            f"{file} does not exist, so the loss's queue and parameters start afresh.", stacklevel=2
-        )
+    # Older Trainers divide only if the model takes no loss arguments, and there is no compute_loss_func.
+    trainer.model_accepts_loss_kwargs = False
+    undivided = trainer.compute_loss_func
+
+    def divided(*args: Any, **kwargs: Any) -> Any:
+        steps = trainer.current_gradient_accumulation_steps if trainer.model.training else 1
+        return undivided(*args, **kwargs) / steps
+
+    if undivided is not None and not hasattr(trainer, PREPARED):
+        trainer.compute_loss_func = divided
+
+
+def _keep_in_checkpoints(trainer: Any, losses: nn.ModuleList) -> None:
+    from transformers import TrainerCallback
+
+    save_model = trainer.save_model
+
+    # A checkpoint that is made on SIGTERM calls no `on_save`.
+    @wraps(save_model)
+    def save_with_losses(output_dir: str | None = None, _internal_call: bool = False) -> None:
+        save_model(output_dir, _internal_call=_internal_call)
+        is_checkpoint = _internal_call and output_dir is not None
+        if is_checkpoint:
+            save_losses(losses, str(output_dir), trainer.args.should_save)
+
+    class LoadLosses(TrainerCallback):
+        def on_train_begin(self, *_: object, **__: object) -> None:
+            restore(losses)
+
+        def on_train_end(self, args: Any, state: Any, *_: object, **__: object) -> None:
+            if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+                load_losses(losses, state.best_model_checkpoint)
+
+    trainer.save_model = save_with_losses
+    trainer.add_callback(LoadLosses())
 
 
 def _follow(model: nn.Module, loss: nn.Module, _: object) -> None:

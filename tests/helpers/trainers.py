@@ -5,8 +5,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from dml_dist.integrations.sentence_transformers import Loss
 from tests.helpers.models import encoder
-from tests.helpers.oracle import WIDTH
+from tests.helpers.oracle import WIDTH, assert_close, labelled
 
 WORDS = "abcdefgh"
 
@@ -57,3 +58,57 @@ class Embedder(torch.nn.Module):
 
     def forward(self, rows, labels=None):
         return {"embeddings": self.encoder(rows)}
+
+
+def st_trainer(folder, columns, build, chunk_size=None, **changes):
+    return st_trainer_of(
+        folder, columns, lambda model: Loss(model, build(), chunk_size=chunk_size), **changes
+    )
+
+
+def st_trainer_of(folder, columns, loss_of, **changes):
+    """`columns` are one dataset's, or those of several by name."""
+    from datasets import Dataset, DatasetDict
+    from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
+
+    arguments = SentenceTransformerTrainingArguments(**settings(folder, **changes))
+    if all(isinstance(each, dict) for each in columns.values()):
+        data = DatasetDict({name: Dataset.from_dict(each) for name, each in columns.items()})
+    else:
+        data = Dataset.from_dict(columns)
+    model = tiny_model(folder)
+    loss = loss_of(model)
+    trainer = SentenceTransformerTrainer(model, arguments, train_dataset=data, eval_dataset=data, loss=loss)
+    collate, trainer.seen = trainer.data_collator, []
+    trainer.data_collator = type(collate).__new__(
+        type("Seen", (type(collate),), {"__call__": _recording(trainer)})
+    )
+    vars(trainer.data_collator).update(vars(collate))
+    return trainer
+
+
+def _recording(trainer):
+    def collate(self, rows):
+        trainer.seen.append(rows)
+        return super(type(self), self).__call__(rows)
+
+    return collate
+
+
+def assert_took_an_sgd_step(trained, reference, loss):
+    loss.backward()
+    for mine, weight in zip(trained.parameters(), reference.parameters(), strict=True):
+        assert_close(mine, weight if weight.grad is None else weight - 0.1 * weight.grad)
+
+
+def plain_trainer(folder, loss_fn, rows=8, kind=None, **changes):
+    from transformers import Trainer, TrainingArguments
+
+    data = [{"rows": row, "labels": label} for row, label in zip(*labelled(rows).values(), strict=True)]
+    return (kind or Trainer)(
+        Embedder(),
+        TrainingArguments(**settings(folder, **changes)),
+        train_dataset=data,
+        eval_dataset=data,
+        compute_loss_func=lambda outputs, labels, **_: loss_fn(outputs["embeddings"], labels),
+    )

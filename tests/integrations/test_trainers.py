@@ -12,49 +12,15 @@ from pytorch_metric_learning import losses
 
 import dml_dist
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, InfoNCELoss, errors
-from dml_dist.integrations.sentence_transformers import Loss, _ids
 from dml_dist.integrations.transformers import prepare
 from tests.helpers.formulas import plain_infonce
 from tests.helpers.launching import launch
 from tests.helpers.models import encoder
 from tests.helpers.oracle import WIDTH, assert_close, everyones, labelled
 from tests.helpers.ranks import RankTestCase, starts_ranks
-from tests.helpers.trainers import Embedder, settings, texts, tiny_model
+from tests.helpers.trainers import assert_took_an_sgd_step, plain_trainer, st_trainer, texts, tiny_model
 
 check = unittest.TestCase()
-
-
-def st_trainer(folder, columns, build, chunk_size=None, **changes):
-    from datasets import Dataset
-    from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
-
-    arguments, data = (
-        SentenceTransformerTrainingArguments(**settings(folder, **changes)),
-        Dataset.from_dict(columns),
-    )
-    model = tiny_model(folder)
-    loss = Loss(model, build(), chunk_size=chunk_size)
-    trainer = SentenceTransformerTrainer(model, arguments, train_dataset=data, eval_dataset=data, loss=loss)
-    collate, trainer.seen = trainer.data_collator, []
-    trainer.data_collator = type(collate).__new__(
-        type("Seen", (type(collate),), {"__call__": _recording(trainer)})
-    )
-    vars(trainer.data_collator).update(vars(collate))
-    return trainer
-
-
-def _recording(trainer):
-    def collate(self, rows):
-        trainer.seen.append(rows)
-        return super(type(self), self).__call__(rows)
-
-    return collate
-
-
-def assert_took_an_sgd_step(trained, reference, loss):
-    loss.backward()
-    for mine, weight in zip(trained.parameters(), reference.parameters(), strict=True):
-        assert_close(mine, weight if weight.grad is None else weight - 0.1 * weight.grad)
 
 
 def under_sentence_transformers(folder):
@@ -97,19 +63,6 @@ def under_sentence_transformers(folder):
             assert_close(each(resumed), each(whole))
         check.assertEqual(resumed.loss.loss_fn.queue_idx, whole.loss.loss_fn.queue_idx)
     print("matches one process")
-
-
-def plain_trainer(folder, loss_fn, **changes):
-    from transformers import Trainer, TrainingArguments
-
-    data = [{"rows": row, "labels": label} for row, label in zip(*labelled(8).values(), strict=True)]
-    return Trainer(
-        Embedder(),
-        TrainingArguments(**settings(folder, **changes)),
-        train_dataset=data,
-        eval_dataset=data,
-        compute_loss_func=lambda outputs, labels, **_: loss_fn(outputs["embeddings"], labels),
-    )
 
 
 def under_the_plain_trainer(folder):
@@ -168,17 +121,6 @@ class TestTrainers(RankTestCase):
     @starts_ranks
     def test_the_plain_trainer(self):
         self.assert_matches(under_the_plain_trainer)
-
-    def test_a_text_s_id_depends_on_its_tokens_alone(self):
-        tokens = torch.tensor([[1, 2, 3], [2, 1, 0], [1, 2, 0]])
-        right = _ids({"input_ids": tokens, "attention_mask": tokens > 0}, 3)
-        left = torch.tensor([[9, 1, 2, 3], [9, 9, 2, 1], [9, 9, 1, 2]])
-        self.assertEqual(_ids({"input_ids": left, "attention_mask": left < 9}, 3).tolist(), right.tolist())
-        self.assertEqual(
-            _ids({"input_ids": tokens[tokens > 0], "offsets": torch.tensor([0, 3, 5])}, 3).tolist(),
-            right.tolist(),
-        )
-        self.assertEqual(len(right.unique()), 3)
 
     @starts_ranks
     def test_no_framework_is_imported_before_it_is_used(self):
