@@ -7,12 +7,14 @@ from .anchor_loss import AnchorLoss
 from .gather import all_gather
 from .grad_cache import cached_backward, cached_loss
 from .infonce import InfoNCELoss
+from .late_interaction import maxsim
 from .memory import CrossBatchMemory
 from .miner import DistributedMinerWrapper
 from .moco import MoCoLoss
 from .pipeline import has_queue as _has_queue
 from .queues import ring as _ring
 from .retrieval import evaluate_retrieval
+from .row_loss import RowLoss
 from .sampler import DistributedMPerClassSampler
 from .sharding import gather_state
 from .shuffle import shuffle_batch
@@ -31,6 +33,7 @@ __all__ = [
     "DistributedMinerWrapper",
     "InfoNCELoss",
     "MoCoLoss",
+    "RowLoss",
     "SigLIPLoss",
     "TwoTowerLoss",
     "all_gather",
@@ -40,5 +43,6 @@ __all__ = [
     "evaluate_retrieval",
     "gather_state",
     "integrations",
+    "maxsim",
     "shuffle_batch",
 ]

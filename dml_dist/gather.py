@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .base.checks import require_tensor, tensor_facts
+from .base.autograd import needs_grad
+from .base.checks import require_axis_to_pad, require_tensor, tensor_facts
+from .base.cuts import padded_to
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.gradients import for_split_use, requiring_grad
@@ -12,10 +14,13 @@ from .comm.payload import Shard, gather_rows
 
 
 @torch.compiler.disable
-def all_gather(tensor: Tensor, *, group: ProcessGroup | None = None, timeout: float | None = None) -> Tensor:
+def all_gather(
+    tensor: Tensor, *, pad: bool = False, group: ProcessGroup | None = None, timeout: float | None = None
+) -> Tensor:
     """Concatenate every rank's rows in rank order, keeping the gradient.
 
     (rows, ...) -> (all rows, ...); rows may differ between ranks. A 0-dim tensor gathers to (W,).
+    With `pad`, axis 1 may differ between ranks too, and is filled with zeros at its end to the longest.
     A row's gradient is the sum of what every rank's backward gives it, so DDP's average is the
     single-process gradient whether each rank computes the whole loss or a mean over its equal share.
 
@@ -25,12 +30,17 @@ def all_gather(tensor: Tensor, *, group: ProcessGroup | None = None, timeout: fl
         with agreement(channel) as header:
             require_tensor("tensor", tensor)
             rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor
-            header.facts |= tensor_facts("tensor", tensor) | {"grad mode": torch.is_grad_enabled()}
-            header.numbers = len(rows), tensor.requires_grad and torch.is_grad_enabled()
+            if pad:
+                require_axis_to_pad("tensor", tensor)
+            header.facts |= {"pad": bool(pad), "grad mode": torch.is_grad_enabled()}
+            header.facts |= tensor_facts("tensor", tensor, is_padded=pad)
+            header.numbers = len(rows), needs_grad(tensor), rows.shape[1] if pad else 0
         if channel.size == 1:
             return rows
-        counts = [int(count) for count, _ in header.by_rank]
+        counts, trained, lengths = ([*map(int, column)] for column in zip(*header.by_rank, strict=True))
+        if pad:
+            rows = padded_to(rows, max(lengths))
         gathered = gather_rows(channel, [Shard(rows, counts)])
-    if not any(needs_grad for _, needs_grad in header.by_rank):
+    if not any(trained):
         return gathered[0]
     return for_split_use(channel, [Shard(requiring_grad(rows), counts)], gathered)[0][0]

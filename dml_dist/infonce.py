@@ -25,6 +25,7 @@ from .objectives.infonce import InfoNCE
 from .objectives.matryoshka import Matryoshka
 from .objectives.objective import Objective
 from .objectives.routes import Method, own_route
+from .objectives.stats import STATS
 from .pipeline.call import Call, Inputs, QueueWrite, Term, Timing
 from .pipeline.has_queue import HasQueue
 
@@ -43,10 +44,13 @@ class InfoNCELoss(HasQueue):
         false_negative_margin: a candidate whose score is above the right answer's plus this is left out.
         dims: Matryoshka widths. The loss is summed over these leading widths, each normalised anew.
         embedding_size, memory_size: the width and rows of a queue of earlier documents and negatives.
+        collect_stats: leave `accuracy`, `positive_score` and `hardest_negative_score` in `.stats`.
         backend: "auto", "blockwise" or "triton".
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
     """
+
+    collect_stats = False  # for pickles from before there was one
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class InfoNCELoss(HasQueue):
         dims: Sequence[int] | None = None,
         embedding_size: int | None = None,
         memory_size: int = 0,
+        collect_stats: bool = False,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -69,6 +74,7 @@ class InfoNCELoss(HasQueue):
         self.normalize = normalize
         self.false_negative_margin = false_negative_margin
         self.dims = dims
+        self.collect_stats = collect_stats
         self.backend = backend
         if memory_size != 0:
             self._make_queue(embedding_size, memory_size)  # type: ignore[arg-type]
@@ -158,7 +164,9 @@ class InfoNCELoss(HasQueue):
             write = QueueWrite(
                 self.queue, Timing.AFTER_SCORING, ("documents", "negatives"), ("ids", "negative_ids")
             )
-        return [Term(self._objective(rows, temperature), queue=write)]
+        objective = self._objective(rows, temperature)
+        objective.stats = STATS if self.collect_stats else ()
+        return [Term(objective, queue=write)]
 
     def _objective(self, rows: RowType | None, temperature: Number) -> Objective:
         margin = self.false_negative_margin

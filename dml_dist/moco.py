@@ -10,6 +10,7 @@ from .base.checks import read_matrix, read_temperature, require_aligned
 from .fused.backends import RowType
 from .objectives.moco import MoCo
 from .objectives.routes import own_route
+from .objectives.stats import STATS
 from .pipeline.call import Call, Inputs, QueueWrite, Term, Timing
 from .pipeline.has_queue import HasQueue
 
@@ -22,10 +23,13 @@ class MoCoLoss(HasQueue):
         memory_size: the number of keys in the queue.
         temperature: a positive number, or a Parameter with one element to learn it.
         sharded: keep about 1/W of the queue on each rank. The results are the same either way.
+        collect_stats: leave `accuracy`, `positive_score` and `hardest_negative_score` in `.stats`.
         backend: "auto", "blockwise" or "triton".
         group: the ranks that share the queue. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
     """
+
+    collect_stats = False  # for pickles from before there was one
 
     def __init__(
         self,
@@ -34,6 +38,7 @@ class MoCoLoss(HasQueue):
         temperature: float | Tensor = 0.07,
         *,
         sharded: bool = False,
+        collect_stats: bool = False,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -41,6 +46,7 @@ class MoCoLoss(HasQueue):
         super().__init__(group, timeout)
         read_temperature(temperature, may_wait=True)
         self.temperature = temperature
+        self.collect_stats = collect_stats
         self.backend = backend
         self._make_queue(embedding_size, memory_size, sharded)
         self._terms()
@@ -81,7 +87,9 @@ class MoCoLoss(HasQueue):
 
     def _terms(self, rows: RowType | None = None, temperature: Number = 1.0) -> list[Term]:
         route = own_route("MoCoLoss", self.backend, rows, sharded=self.queue.is_sharded)
-        return [Term(MoCo(route, temperature), queue=QueueWrite(self.queue, Timing.AFTER_SCORING, ("keys",)))]
+        objective = MoCo(route, temperature)
+        objective.stats = STATS if self.collect_stats else ()
+        return [Term(objective, queue=QueueWrite(self.queue, Timing.AFTER_SCORING, ("keys",)))]
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}, {super().extra_repr()}"

@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup
 from .base.autograd import Number, as_scalar
 from .base.checks import LabelsLike, check_number
 from .fused.backends import RowType
+from .fused.score import COSINE
 from .objectives.routes import own_route
 from .objectives.siglip import SigLIP
 from .pipeline.call import Call, Term, read_two_towers
@@ -23,6 +24,8 @@ class SigLIPLoss(DistributedModule):
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
     """
+
+    _score = COSINE
 
     def __init__(
         self, *, backend: str = "auto", group: ProcessGroup | None = None, timeout: float | None = None
@@ -59,4 +62,4 @@ class SigLIPLoss(DistributedModule):
         return {"backend": self.backend}
 
     def _terms(self, rows: RowType | None = None, scale: Number = 1.0, bias: Number = 0.0) -> list[Term]:
-        return [Term(SigLIP(own_route("SigLIPLoss", self.backend, rows), scale, bias))]
+        return [Term(SigLIP(own_route("SigLIPLoss", self.backend, rows), self._score, scale, bias))]

@@ -27,6 +27,11 @@ def as_scalar(value: Number) -> Number:
     return float(value)
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """float32 for half precision; any other dtype as it is."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     if torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)

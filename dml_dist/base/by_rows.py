@@ -4,13 +4,14 @@ Each chunk runs under ordinary autograd. Its gradient is taken at once, and its 
 only scales the gradients that were added up.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UnsupportedError
@@ -40,32 +41,30 @@ def tally_by_rows(
     *,
     name: str,
     other_ranks_add: bool,
-    reads_queue: bool = False,
+    may_keep_graph: bool = True,
 ) -> Tally:
     """The sum of `function(chunk, inputs)` over the chunks.
-
-    A lone chunk keeps its graph, and so has second derivatives.
 
     Args:
         inputs: tuples, lists and dicts that hold every tensor whose gradient `function` needs.
         name: of the loss, for errors.
         other_ranks_add: whether this is one rank's part. Only `inputs` get the other ranks' gradient.
-        reads_queue: whether `function` reads rows that are overwritten before backward.
+        may_keep_graph: whether a lone chunk keeps its graph, and so has second derivatives.
     """
     rest = iter(chunks)
     first_two = list(islice(rest, 2))
-    if len(first_two) == 1 and not reads_queue:
+    if len(first_two) == 1 and may_keep_graph:
         tally = function(first_two[0], inputs)
         if other_ranks_add:
-            _refuse_other_leaves(name, tally, tree_leaves(inputs))
+            _inputs_reached(name, tally, _by_node(tree_leaves(inputs)))
         return tally
 
     sums = _SumsWithGradients(tree_leaves(inputs))
     leaves = tree_map_only(Tensor, sums.leaf_for, inputs)
+    by_node = _by_node(sums.leaves.values())
     for chunk in chain(first_two, rest):
         tally = function(chunk, leaves)
-        _refuse_other_leaves(name, tally, sums.leaves.values())
-        sums.add(tally)
+        sums.add(tally, _inputs_reached(name, tally, by_node))
         del tally  # with its graph, before the next chunk's is made
     return sums.attached()
 
@@ -77,34 +76,35 @@ class _SumsWithGradients:
         self.inputs = {id(value): value for value in inputs if needs_grad(value)}
         self.leaves = {key: value.detach().requires_grad_() for key, value in self.inputs.items()}
         self.total = Tally()
-        self.gradients: dict[str, list[Tensor]] = {}
+        self.gradients: dict[str, dict[int, Tensor]] = {}  # for each sum, by the id of the leaf
 
     def leaf_for(self, tensor: Tensor) -> Tensor:
         return self.leaves.get(id(tensor), tensor)
 
-    def add(self, tally: Tally) -> None:
-        for name, value in tally.sums.items():
-            if needs_grad(value):
-                self._add_gradients(name, value)
+    def add(self, tally: Tally, reached: list[Tensor]) -> None:
+        """`reached` are the leaves in the tally's graph."""
+        trained = {name: value for name, value in tally.sums.items() if needs_grad(value)}
+        for number, (name, value) in enumerate(trained.items(), 1):
+            upstream = torch.full_like(value, UPSTREAM)
+            is_needed_again = number < len(trained)
+            found = torch.autograd.grad(value, reached, upstream, is_needed_again, allow_unused=True)
+            self._add_gradients(name, reached, found)
         values = {name: detached(value) for name, value in tally.sums.items()}
-        self.total.add(Tally(values, tally.counts))
+        self.total.add(replace(tally, sums=values))
 
     def attached(self) -> Tally:
         """The total, as a differentiable function of the inputs."""
         sums = dict(self.total.sums)
         for name, gradients in self.gradients.items():
-            sums[name] = _KnownGradients.apply(sums[name], gradients, *self.inputs.values())
-        return Tally(sums, self.total.counts)
+            sums[name] = _KnownGradients.apply(sums[name], [*gradients.values()], *self.inputs.values())
+        return replace(self.total, sums=sums)
 
-    def _add_gradients(self, name: str, value: Tensor) -> None:
-        leaves = list(self.leaves.values())
+    def _add_gradients(self, name: str, leaves: list[Tensor], found: Sequence[Tensor | None]) -> None:
         if name not in self.gradients:
-            self.gradients[name] = [torch.zeros_like(leaf) for leaf in leaves]
-        upstream = torch.full_like(value, UPSTREAM)
-        found = torch.autograd.grad(value, leaves, upstream, retain_graph=True, allow_unused=True)
-        for total, gradient in zip(self.gradients[name], found, strict=True):
+            self.gradients[name] = {id(leaf): torch.zeros_like(leaf) for leaf in self.leaves.values()}
+        for leaf, gradient in zip(leaves, found, strict=True):
             if gradient is not None:
-                total.add_(gradient, alpha=1 / UPSTREAM)
+                self.gradients[name][id(leaf)].add_(gradient, alpha=1 / UPSTREAM)
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -120,18 +120,27 @@ class _KnownGradients(torch.autograd.Function):
         return None, None, *(known * upstream for known in ctx.saved_tensors)
 
 
-def _refuse_other_leaves(name: str, tally: Tally, inputs: Iterable[object]) -> None:
-    """Raise if the tally's graph reaches a tensor that needs a gradient other than through `inputs`."""
-    seen = {get_gradient_edge(tensor).node for tensor in inputs if needs_grad(tensor)}
+def _by_node(inputs: Iterable[object]) -> dict[Node, Tensor]:
+    return {get_gradient_edge(tensor).node: tensor for tensor in inputs if needs_grad(tensor)}
+
+
+def _inputs_reached(name: str, tally: Tally, inputs: Mapping[Node, Tensor]) -> list[Tensor]:
+    """Those in the tally's graph. Raises if that reaches any other tensor that needs a gradient."""
+    reached, seen = [], set()
     nodes = [get_gradient_edge(total).node for total in tally.sums.values() if needs_grad(total)]
     while nodes:
         node = nodes.pop()
         if node in seen:
             continue
+        seen.add(node)
+        if node in inputs:
+            reached.append(inputs[node])
+            continue
         if hasattr(node, "variable"):
             raise UnsupportedError(
                 f"{name} uses a tensor of shape {tuple(node.variable.shape)} that is not its own, and whose "
-                "gradient would be wrong. Make the function a module, and the tensor its Parameter."
+                "gradient would be wrong. Make the function a module, and the tensor its Parameter; or give "
+                "it to a RowLoss as a keyword argument."
             )
-        seen.add(node)
         nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return reached

@@ -66,6 +66,11 @@ def require_matrix(name: str, tensor: Tensor) -> None:
         )
 
 
+def require_axis_to_pad(name: str, tensor: Tensor) -> None:
+    if tensor.ndim < 2:
+        raise InputError(f"{name} is to be padded along axis 1, but has shape {tuple(tensor.shape)}")
+
+
 def require_aligned(names: str, first: Tensor, second: Tensor) -> None:
     if first.shape != second.shape:
         raise InputError(
@@ -123,10 +128,11 @@ def label_type(labels: Tensor | None) -> int:
     return NO_LABELS if labels is None or labels.shape[0] == 0 else LABEL_TYPES.index(labels.dtype)
 
 
-def tensor_facts(name: str, tensor: Tensor) -> dict[str, object]:
+def tensor_facts(name: str, tensor: Tensor, is_padded: bool = False) -> dict[str, object]:
+    widths = ("any", *tensor.shape[2:]) if is_padded else tuple(tensor.shape[1:])
     return {
         f"{name} axes": tensor.ndim,
-        f"{name} width": tensor.shape[1] if tensor.ndim == 2 else tuple(tensor.shape[1:]),
+        f"{name} width": widths[0] if tensor.ndim == 2 else widths,
         f"{name} dtype": tensor.dtype,
         f"{name} device": tensor.device.type,
     }

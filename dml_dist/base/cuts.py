@@ -21,6 +21,14 @@ def part_of(values: Tensor, span: slice) -> Tensor:
     return values if span.stop - span.start == values.shape[0] else values[span]
 
 
+def padded_to(tensor: Tensor, length: int) -> Tensor:
+    """`tensor`, with zeros at the end of axis 1 up to `length`."""
+    missing = length - tensor.shape[1]
+    if missing <= 0:
+        return tensor
+    return torch.cat([tensor, tensor.new_zeros(len(tensor), missing, *tensor.shape[2:])], dim=1)
+
+
 def spans(length: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, length)) for first in range(0, length, step)]
 

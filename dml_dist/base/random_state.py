@@ -50,3 +50,22 @@ def replaying(state: RandomState) -> Iterator[None]:
         yield
     finally:
         restore(before)
+
+
+@contextmanager
+def own_draws(stream: int, device: torch.device) -> Iterator[None]:
+    """The body's draws depend on `stream` too, so that ranks with one seed do not repeat each other's.
+
+    Afterwards the generators are as they were, or one draw further if the body has drawn.
+    """
+    before = current_state([device])
+    seed = (int(torch.randint(2**32, (), device="cpu")) + stream) % 2**32
+    advanced = current_state([device])
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    seeded = current_state([device])
+    try:
+        yield
+    finally:
+        restore(advanced if has_drawn_since(seeded) else before)

@@ -12,8 +12,9 @@ class Tally:
     sums: dict[str, Number] = field(default_factory=dict)
     counts: dict[str, Number] = field(default_factory=dict)  # these carry no gradient
     result: object = None  # what is final on this rank already, and is not added up
+    stats: dict[str, Number] = field(default_factory=dict)  # sums over the anchors, without a gradient
 
     def add(self, other: "Tally") -> None:
-        for own, others in ((self.sums, other.sums), (self.counts, other.counts)):
+        for own, others in ((self.sums, other.sums), (self.counts, other.counts), (self.stats, other.stats)):
             for name, number in others.items():
                 own[name] = own[name] + number if name in own else number

@@ -79,13 +79,15 @@ class Queries:
         """The relation to candidates that begin with all the documents."""
         return Partners(self.batch.starts["queries"], self.same_id(candidates))
 
-    def with_partners(self, candidates: Candidates, layout: Layout) -> Pairs:
+    def with_partners(self, candidates: Candidates, layout: Layout = Layout.ROWS) -> Pairs:
         return self._pairs(candidates, self.partners(candidates), layout)
+
+    def with_wrong(self, wrong: Candidates) -> Pairs:
+        return self._pairs(wrong, self.same_id(wrong) or AllNegative(), Layout.ROWS)
 
     def logsumexp(self, wrong: Candidates, gain: Number) -> Tensor:
         """For each query, the log-sum-exp of its logits with those of `wrong` that count."""
-        pairs = self._pairs(wrong, self.same_id(wrong) or AllNegative(), Layout.ROWS)
-        return pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES))[0].value
+        return self.with_wrong(wrong).times(gain).reduce(LogSumExp(Side.NEGATIVES))[0].value
 
     def _pairs(self, candidates: Candidates, relation: Relation, layout: Layout) -> Pairs:
         pairs = self.batch.pairs(

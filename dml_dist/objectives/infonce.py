@@ -16,6 +16,7 @@ from .batch import Batch
 from .candidates import candidate_sets, margin_limits, queries_of
 from .objective import Learned, Objective
 from .routes import Route
+from .stats import infonce_stats
 
 
 @dataclass
@@ -46,7 +47,10 @@ class InfoNCE(Objective):
         for candidates in others:
             more = queries.logsumexp(candidates, gain)
             wrong = torch.logaddexp(wrong, pad(more, (0, len(wrong) - len(more)), value=MASKED))
-        return pairs.mean(softplus(wrong - right.value))
+        tally = pairs.mean(softplus(wrong - right.value))
+        if self.stats:
+            tally.stats = infonce_stats(batch, self.score)
+        return tally
 
     def _limits(self, batch: Batch) -> Tensor | None:
         if self.margin is None:

@@ -21,6 +21,7 @@ from .batch import Batch
 from .candidates import Candidates, candidate_sets, document_ids, margin_limits, queries_of
 from .objective import Learned, Objective
 from .routes import Route
+from .stats import infonce_stats
 
 
 class Segments(NamedTuple):
@@ -94,6 +95,8 @@ class Matryoshka(Objective):
             all_queries = Candidates(batch.all["queries"], document_ids(batch))
             without_queue = [each._replace(queued=None) for each in widths]
             tally.add(self._direction(batch, batch.own["documents"], all_queries, without_queue, gain))
+        if self.stats:
+            tally.stats = infonce_stats(batch, self.score, self.widths[-1])
         return tally
 
     def _at_width(self, batch: Batch, width: int, queues: list[Candidates], gain: Number) -> AtWidth:

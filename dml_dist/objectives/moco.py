@@ -2,12 +2,13 @@
 
 from ..base.autograd import Number
 from ..base.tally import Tally
-from ..fused.reductions import LogSumExp, softplus
+from ..fused.reductions import Largest, LogSumExp, softplus
 from ..fused.relations import AllNegative, Side
 from ..fused.score import Score
 from .batch import Batch
 from .objective import Learned, Objective
 from .routes import Route
+from .stats import summed_stats
 
 COSINE_WITH_KEYS = Score(normalized=True, unit_references=True)
 
@@ -26,6 +27,11 @@ class MoCo(Objective):
         queries, keys = batch.own["queries"], batch.own["keys"]
         gain = 1 / learned["temperature"]
         pairs = batch.pairs(queries, batch.queue.rows, COSINE_WITH_KEYS, AllNegative(), stored=True)
-        (wrong,) = pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES))
+        for_stats = [Largest(Side.NEGATIVES)] if self.stats else []
+        wrong, *largest = pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES), *for_stats)
         right = gain * COSINE_WITH_KEYS.aligned(queries, keys)
-        return pairs.mean(softplus(wrong.value - right))
+        tally = pairs.mean(softplus(wrong.value - right))
+        if self.stats:
+            hardest = (largest[0].value / gain).detach()
+            tally.stats = summed_stats(COSINE_WITH_KEYS, queries, keys, hardest, pairs.directions[0])
+        return tally

@@ -40,6 +40,8 @@ class Objective:
     # What else must be equal on all ranks, by the name that an error gives it.
     facts: Mapping[str, object] = MappingProxyType({})
     draws = Draws.NEVER
+    # The keys of its tally's `stats`, if they are known in advance.
+    stats: Collection[str] = ()
 
     def tally(self, batch: Batch, learned: Learned) -> Tally:
         """The part of `batch.own`. Its sums and counts must have the same names on every rank."""

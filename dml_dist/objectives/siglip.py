@@ -4,7 +4,7 @@ from ..base.autograd import Number
 from ..base.tally import Tally
 from ..fused.reductions import Softplus
 from ..fused.relations import Partners, Relation, SameLabel, Side
-from ..fused.score import COSINE
+from ..fused.score import Score
 from .advice import labels_that_count_rows
 from .batch import Batch
 from .objective import Learned, Objective
@@ -17,8 +17,9 @@ class SigLIP(Objective):
     name = "SigLIP"
     references = ("b", "labels")
 
-    def __init__(self, route: Route, scale: Number, bias: Number) -> None:
+    def __init__(self, route: Route, score: Score, scale: Number, bias: Number) -> None:
         self.route = route
+        self.score = score
         self.learned = {"scale": scale, "bias": bias}
 
     def advice(self, batch: Batch) -> str | None:
@@ -29,7 +30,7 @@ class SigLIP(Objective):
         relation: Relation = Partners(batch.starts["a"])
         if "labels" in batch.own:
             relation = SameLabel(batch.own["labels"], batch.all["labels"])
-        pairs = batch.pairs(batch.own["a"], batch.all["b"], COSINE, relation)
+        pairs = batch.pairs(batch.own["a"], batch.all["b"], self.score, relation)
         positives, negatives = pairs.times(scale).reduce(
             Softplus(Side.POSITIVES, -1.0, -bias), Softplus(Side.NEGATIVES, 1.0, bias)
         )

@@ -24,6 +24,7 @@ class Census(NamedTuple):
     """What the header said. The lists have one entry for each rank."""
 
     counts: dict[str, list[int]]  # the rows of each tensor
+    lengths: dict[str, int]  # the longest axis 1 of each padded tensor
     trained: list[str]  # the embeddings that need a gradient on any rank
     label_types: dict[str, list[int]]
     flags: dict[str, bool]  # each true if it is on any rank
@@ -59,8 +60,11 @@ def _check_queues(channel: Channel, call: Call) -> None:
 
 
 def _sizes(inputs: Inputs) -> list[int]:
-    """Two numbers for each tensor: its rows; and whether it needs a gradient, or the type of its labels."""
-    numbers = []
+    """Two numbers for each tensor: its rows; and whether it needs a gradient, or the type of its labels.
+
+    Before them, the length of each padded one.
+    """
+    numbers = [inputs.rows[name].shape[1] for name in inputs.padded]
     for rows in inputs.rows.values():
         numbers += [rows.shape[0], needs_grad(rows)]
     for tag in inputs.tags.values():
@@ -78,7 +82,9 @@ def _survey(channel: Channel, inputs: Inputs) -> Sequence[int]:
 
 def _census(inputs: Inputs, flag_names: Sequence[str], by_rank: Sequence[Sequence[float]]) -> Census:
     columns = (list(map(int, column)) for column in zip(*by_rank, strict=True))
-    census = Census({}, [], {}, {name: any(next(columns)) for name in flag_names}, [])
+    census = Census({}, {}, [], {}, {name: any(next(columns)) for name in flag_names}, [])
+    for name in inputs.padded:
+        census.lengths[name] = max(next(columns))
     for name in inputs.rows:
         census.counts[name] = next(columns)
         if any(next(columns)):
@@ -93,7 +99,7 @@ def _census(inputs: Inputs, flag_names: Sequence[str], by_rank: Sequence[Sequenc
 def _facts_of_inputs(inputs: Inputs) -> dict[str, object]:
     facts: dict[str, object] = {}
     for name, rows in inputs.rows.items():
-        facts |= tensor_facts(name, rows)
+        facts |= tensor_facts(name, rows, is_padded=name in inputs.padded)
     return facts | inputs.facts | {"grad mode": torch.is_grad_enabled()}
 
 
@@ -103,6 +109,7 @@ def _facts_of_terms(call: Call) -> dict[str, object]:
     facts: dict[str, object] = {
         "loss": ", ".join(objective.name for objective in call.objectives),
         "evaluation": ", ".join(f"{route.method.value} ({route.placement.name.lower()})" for route in routes),
+        "collect_stats": any(objective.stats for objective in call.objectives),
         "learnable tensors of the loss": [
             tuple(value.shape) for value in learned if isinstance(value, Tensor) and value.requires_grad
         ],

@@ -1,5 +1,6 @@
 """One rank's call as a value: its checked arguments, and what is to be computed from them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import reduce
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.autograd import Number
+from ..base.autograd import Number, widened
 from ..base.checks import presence, read_labels, read_matrix, require_aligned
 from ..base.devices import autocast_dtype
 from ..base.tuples import Indices
@@ -26,13 +27,30 @@ class Inputs:
     indices: Indices | None = None  # in pml's numbering. They refer to the first and the last of `rows`
     facts: dict[str, object] = field(default_factory=dict)  # these must be equal on all ranks
     flags: dict[str, bool] = field(default_factory=dict)  # these may differ
+    padded: Collection[str] = ()  # those of `rows` whose axis 1 may differ between the ranks
+
+    must_be_finite = True  # if a row is not, the loss and all gradients are NaN
 
     def __post_init__(self) -> None:
         anchors = next(iter(self.rows.values()))
-        dtype = reduce(torch.promote_types, {rows.dtype for rows in self.rows.values()})
+        floats = {rows.dtype for rows in self.rows.values() if rows.is_floating_point()}
+        dtype = reduce(torch.promote_types, floats or {torch.float32})
         self.type = RowType(dtype, anchors.device, anchors.shape[-1])
         self.compute_dtype = torch.float64 if dtype == torch.float64 else torch.float32
         self.autocast = autocast_dtype(anchors.device) if dtype != torch.float64 else None
+
+    def working_dtype(self, tensor: Tensor) -> torch.dtype:
+        """The dtype in which an objective is given `tensor`."""
+        return self.compute_dtype
+
+
+class AnyTensors(Inputs):
+    """For a user's function, to which -inf may be a mask. Only half precision changes its dtype."""
+
+    must_be_finite = False
+
+    def working_dtype(self, tensor: Tensor) -> torch.dtype:
+        return widened(tensor.dtype)
 
 
 class Timing(Enum):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Context, Number, needs_grad
+from .admission import Census
 from .call import Call
 from .local import Local
 from .totals import Totals
@@ -40,6 +41,22 @@ def spoiled(call: Call, local: Local) -> object:
     nan = _scalar(call, math.nan)
     weights = [term.weight for term in call.terms if needs_grad(term.weight)]
     return call.objectives[0].spoiled(_Tied.apply(nan, nan, *local.leaves, *local.shards, *weights))
+
+
+def mean_stats(call: Call, totals: Totals, census: Census) -> dict[str, Tensor]:
+    anchors = sum(next(iter(census.counts.values())))
+    stats = {}
+    for tally in totals.tallies:
+        for name, total in tally.stats.items():
+            scalar = (
+                total.to(call.inputs.compute_dtype) if isinstance(total, Tensor) else _scalar(call, total)
+            )
+            stats[name] = scalar / anchors
+    return stats
+
+
+def spoiled_stats(call: Call) -> dict[str, Tensor]:
+    return {name: _scalar(call, math.nan) for objective in call.objectives for name in objective.stats}
 
 
 def _scalar(call: Call, value: float) -> Tensor:

@@ -24,7 +24,7 @@ def host_looks(call: Call) -> bool:
 
 def is_known_to_be_spoiled(channel: Channel, call: Call) -> bool:
     """Of this rank's rows, also as a queue of a narrower dtype would store them."""
-    if not host_looks(call):
+    if not call.inputs.must_be_finite or not host_looks(call):
         return False
     rows = list(call.inputs.rows.values())
     for write in call.writes:

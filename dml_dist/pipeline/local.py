@@ -39,7 +39,7 @@ class Local(NamedTuple):
 
 def localise(channel: Channel, call: Call, census: Census) -> Local:
     inputs = call.inputs
-    tensors = {name: rows.to(inputs.compute_dtype) for name, rows in inputs.rows.items()}
+    tensors = {name: rows.to(inputs.working_dtype(rows)) for name, rows in inputs.rows.items()}
     for name in census.trained:
         tensors[name] = requiring_grad(tensors[name])
     for name, tag in inputs.tags.items():
@@ -82,7 +82,7 @@ def _cast(value: Number, inputs: Inputs) -> Number:
     if not isinstance(value, Tensor):
         return value
     _move_once(value, inputs.type.device)
-    return moved(value, inputs.type.device, inputs.compute_dtype)
+    return moved(value, inputs.type.device, inputs.working_dtype(value))
 
 
 def _move_once(value: Tensor, device: torch.device) -> None:

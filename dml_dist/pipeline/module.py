@@ -1,8 +1,9 @@
 """What all our modules share: their ranks, starting out equal on all of them, and one call."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class DistributedModule(nn.Module):
     _called = False  # some checks wait for the device, and so are made on the first call alone
     _settled: Marks | None = None  # its state when the ranks last compared it
     _seen_to_draw = False
+    stats: Mapping[str, Tensor] = MappingProxyType({})  # of the last call, if the loss keeps any
 
     def __init__(self, group: ProcessGroup | None = None, timeout: float | None = None) -> None:
         super().__init__()
@@ -104,6 +106,8 @@ class DistributedModule(nn.Module):
             self._called = True
         if step.drew:
             self._seen_to_draw = True
+        if step.stats:
+            self.stats = step.stats
         for message in (call.warning, *step.advice, warning_of_padding()):
             self._warn_once(message)
         return step.result

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
+from ..base.cuts import padded_to
 from ..base.random_state import current_state, restore
 from ..comm.channel import Channel
 from ..comm.randomness import first_ranks_draw
@@ -10,7 +13,7 @@ from ..objectives.routes import Method
 from .admission import SPOILED, Census
 from .call import Call
 from .enqueueing import enqueued
-from .finishing import finish, spoiled
+from .finishing import finish, mean_stats, spoiled, spoiled_stats
 from .local import localise
 from .placement import Placed, place
 from .totals import Totals, evaluate
@@ -22,12 +25,15 @@ class Step(NamedTuple):
     result: object
     drew: bool = False  # whether a user's function has turned out to draw random numbers
     advice: tuple[str, ...] = ()
+    stats: dict[str, Tensor] | None = None  # means over all the anchors
 
 
 def take_step(channel: Channel, call: Call, census: Census, is_first: bool) -> Step:
+    for name, length in census.lengths.items():
+        call.inputs.rows[name] = padded_to(call.inputs.rows[name], length)
     local = localise(channel, call, census)
     if census.flags[SPOILED]:
-        return Step(spoiled(call, local))
+        return Step(spoiled(call, local), stats=spoiled_stats(call))
 
     channel.mark_device()
     placed = place(channel, call, census, local)
@@ -38,7 +44,7 @@ def take_step(channel: Channel, call: Call, census: Census, is_first: bool) -> S
     with enqueued(call.terms, placed.batches) as batches:
         totals = _evaluate_with_one_draw(channel, call, placed._replace(batches=batches), census)
         result = finish(call, totals, local, placed.collective)
-    return Step(result, totals.drew, advice)
+    return Step(result, totals.drew, advice, mean_stats(call, totals, census))
 
 
 def _advice(call: Call, placed: Placed) -> tuple[str, ...]:

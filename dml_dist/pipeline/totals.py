@@ -35,6 +35,7 @@ def evaluate(channel: Channel, call: Call, placed: Placed, watched: RandomState 
     with agreement(channel, ADDING_UP) as header:
         own = _of_this_rank(call, placed, watched)
         numbers = _numbers(own, placed.batches)
+        header.facts["keys of the result"] = [name for tally in own.tallies for name in tally.stats]
         header.numbers = own.drew, *described(numbers)
     sums = iter(add_up(channel, numbers, [row[1:] for row in header.by_rank]))
     channel.is_halfway = False
@@ -55,18 +56,18 @@ def _of_this_rank(call: Call, placed: Placed, watched: RandomState | None) -> To
     work = zip(call.objectives, placed.batches, placed.learned, strict=True)
     tallies = [objective.tally(batch, learned) for objective, batch, learned in work]
     probe = None
-    if not finite.host_looks(call):
+    if call.inputs.must_be_finite and not finite.host_looks(call):
         batch = placed.batches[0]
         probe = finite.probe((batch.own[name] for name in call.inputs.rows), batch.dtype)
     return Totals(tallies, probe, drew=watched is not None and has_drawn_since(watched))
 
 
 def _numbers(own: Totals, batches: Sequence[Batch]) -> list[Number]:
-    """What is added up over the ranks: the sums and counts of the terms that they share, then any probe."""
+    """What is added up over the ranks: the tallies of the terms that they share, then any probe."""
     numbers: list[Number] = []
     for tally, batch in zip(own.tallies, batches, strict=True):
         if batch.is_shared:
-            numbers += [*tally.sums.values(), *tally.counts.values()]
+            numbers += [*tally.sums.values(), *tally.counts.values(), *tally.stats.values()]
     return numbers if own.probe is None else [*numbers, own.probe]
 
 
@@ -79,7 +80,8 @@ def _global_tally(own: Tally, totals: Iterator[Number], dtype: torch.dtype, devi
             total = torch.full((), total, dtype=dtype, device=device)
         total = total.to(dtype)
         sums[name] = _SumOverRanks.apply(part, total) if needs_grad(part) else total
-    return Tally(sums, {name: next(totals) for name in own.counts}, own.result)
+    counts = {name: next(totals) for name in own.counts}
+    return Tally(sums, counts, own.result, {name: next(totals) for name in own.stats})
 
 
 class _SumOverRanks(torch.autograd.Function):

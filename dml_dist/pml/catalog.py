@@ -243,3 +243,8 @@ def is_plain_queue(module: nn.Module) -> bool:
 def require_miner(miner: object) -> None:
     if not isinstance(miner, miners.BaseMiner):
         raise InputTypeError(f"miner must extend pml's BaseMiner, not be a {name_of(miner)}")
+
+
+def dot_product_ntxent() -> Loss:
+    """Cross-entropy of the rows' plain dot products, for rows that their model has normalised."""
+    return losses.NTXentLoss(distance=distances.DotProductSimilarity(normalize_embeddings=False))

@@ -59,8 +59,9 @@ def tally_chunks(
         return tally
 
     inputs = comparison.anchors, comparison.refs, learned
+    is_constant = not comparison.is_queue  # a queue is overwritten before backward
     return tally_by_rows(
-        of_chunk, chunks, inputs, name=name, other_ranks_add=other_ranks_add, reads_queue=comparison.is_queue
+        of_chunk, chunks, inputs, name=name, other_ranks_add=other_ranks_add, may_keep_graph=is_constant
     )
 
 

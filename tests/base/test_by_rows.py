@@ -35,7 +35,7 @@ class TestByRows(RankTestCase):
     def test_a_queue_may_change_before_backward(self):
         inputs = {"anchors": randn(5, 3).requires_grad_(), "references": randn(7, 3), "scale": 2}
         (expected,) = torch.autograd.grad(two_sums(slice(None), inputs).sums["soft"], inputs["anchors"])
-        value = by_rows(two_sums, inputs, 5, reads_queue=True).sums["soft"]
+        value = by_rows(two_sums, inputs, 5, may_keep_graph=False).sums["soft"]
         inputs["references"].zero_()
         assert_close(torch.autograd.grad(value, inputs["anchors"])[0], expected)
 
@@ -51,7 +51,7 @@ class TestByRows(RankTestCase):
         def closure(rows, inputs):
             return two_sums(rows, inputs | {"scale": scale})
 
-        for height, options in ((2, {}), (6, {"other_ranks_add": True}), (6, {"reads_queue": True})):
+        for height, options in ((2, {}), (6, {"other_ranks_add": True}), (6, {"may_keep_graph": False})):
             with self.assertRaisesRegex(errors.UnsupportedError, "not its own"):
                 by_rows(closure, inputs, height, **options)
         tallies = by_rows(closure, inputs, 6), closure(slice(None), inputs)

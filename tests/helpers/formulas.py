@@ -46,3 +46,11 @@ def by_hand(function, anchors, labels, refs, ref_labels, own=None):
     same = labels[:, None] == ref_labels
     positive = same if own is None else same.scatter(1, own[:, None], False)
     return function(normalize(anchors) @ normalize(refs).T, positive, ~same).mean()
+
+
+def plain_maxsim(queries, documents, query_mask=None, document_mask=None):
+    scores = torch.einsum("nsw,nmtw->nmst", queries, documents.expand(len(queries), *documents.shape[-3:]))
+    if document_mask is None:
+        return scores.amax(3).sum(2)
+    best = scores.masked_fill(~document_mask[..., None, :], -torch.inf).amax(3)
+    return best.where(query_mask[:, None] & document_mask.any(-1)[..., None], 0).sum(2)

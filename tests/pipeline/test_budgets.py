@@ -72,9 +72,11 @@ def cases():
     infonce, siglip, moco.has_been_filled = dml_dist.InfoNCELoss(), dml_dist.SigLIPLoss(), True
     tuned = dml_dist.MoCoLoss(128, temperature=learned).to("meta")
     tuned.has_been_filled = True
+    logged = dml_dist.InfoNCELoss(collect_stats=True)
     return {
         "two towers": (lambda: clip(rows(), rows(), temperature=learned), 108, 221, 3, 0),
         "InfoNCE": (lambda: infonce(rows(), rows(), rows()), 71, 93, 3, 0),
+        "InfoNCE with statistics": (lambda: logged(rows(), rows(), rows()), 150, 180, 5, 0),
         "SigLIP": (lambda: siglip(rows(), rows(), scale=learned, bias=learned), 66, 92, 3, 0),
         "MoCo": (lambda: moco(rows(), rows()), 59, 65, 2, 1),
         "MoCo, learned": (lambda: tuned(rows().bfloat16(), rows().bfloat16()), 80, 88, 2, 1),
