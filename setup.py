@@ -20,6 +20,7 @@ setup(
         "sentence-transformers": SENTENCE_TRANSFORMERS,
         "dev": [
             *SENTENCE_TRANSFORMERS,
+            "ftfy",  # for open_clip
             "hypothesis",
             "lightning",
             "matplotlib",

@@ -1,6 +1,6 @@
 """A trainer with a loss for each dataset, whose ranks may draw from different ones in the same step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -10,14 +10,15 @@ from ..comm.channel import Channel
 from ..comm.groups import Group
 from ..errors import RankMismatchError
 from ..queues.ring import Ring
+from .embedding import unwrapped
 
 
 class DatasetLosses:
     """Make it before any of the losses is called, since a call leaves statistics in a loss."""
 
-    def __init__(self, by_dataset: Mapping[str, list[nn.Module]]) -> None:
+    def __init__(self, by_dataset: Mapping[str, Sequence[nn.Module]], model: nn.Module) -> None:
         self.by_dataset = by_dataset
-        self.identities = [[_identity(loss) for loss in losses] for losses in by_dataset.values()]
+        self.identities = [[_identity(loss, model) for loss in losses] for losses in by_dataset.values()]
 
     def require_one(self, called: nn.Module, group: Group, timeout: float | None) -> None:
         """Raise on every rank unless all are about to call `called`, or modules that cannot differ from it.
@@ -46,10 +47,13 @@ class DatasetLosses:
         )
 
 
-def _identity(loss: nn.Module) -> list[object]:
+def _identity(loss: nn.Module, model: nn.Module) -> list[object]:
     """Equal for two losses only if they have the same settings, and no state but what they share."""
     identity: list[object] = []
+    of_model = set(model.modules())
     for part in loss.modules():
+        if part in of_model or unwrapped(part) is model:
+            continue
         if isinstance(part, Ring) or [*part.parameters(recurse=False), *part.buffers(recurse=False)]:
             identity.append(id(part))
         else:

@@ -1,7 +1,8 @@
-"""sentence-transformers' SentenceTransformerTrainer."""
+"""sentence-transformers' trainers: dense, sparse and multi-vector."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -10,125 +11,166 @@ from torch import Tensor, nn
 from ..base.checks import require_positive_int
 from ..base.interpreter import running_trainer
 from ..errors import InputError, InputTypeError, UnsupportedError
-from ..grad_cache import cached_loss
-from ..infonce import InfoNCELoss
-from ..memory import CrossBatchMemory
 from ..pipeline.under_trainer import PREPARED
 from ..queues.ring import Ring
-from ..two_tower import TwoTowerLoss
-from ..wrapper import DistributedLossWrapper
-from .columns import row_ids, split_column
+from ..row_loss import RowLoss
+from ..siglip import SigLIPLoss
+from .columns import Features
 from .datasets import DatasetLosses
+from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrapped
+from .our_losses import OURS, call_ours
+from .their_losses import TheirLoss, is_theirs
 from .transformers import prepare, restore
 
 __all__ = ["Loss"]
 
 DATASETS = "_dml_dist_datasets"  # an attribute of the Trainer
-IGNORED_LABELS = (
-    "The dataset has a label or score column, which InfoNCELoss ignores: it takes every row's second text as "
-    "a positive. Remove the column, or use a loss that reads it."
-)
+SIGLIP = {"scale": 10.0, "bias": -10.0}  # where the paper starts
 
 
 class Loss(nn.Module):
-    """The `loss` of a SentenceTransformerTrainer. It follows the model's mode, and is in its checkpoints.
+    """The `loss` of a sentence-transformers trainer, with the value and gradients of the global batch.
+
+    It follows the model's mode, and is in the trainer's checkpoints.
 
     Args:
-        model: the SentenceTransformer.
-        loss_fn: an InfoNCELoss, for columns of queries, documents and any negatives, among which duplicate
-            rows are left out; a TwoTowerLoss, for two columns; or a DistributedLossWrapper or a
-            CrossBatchMemory, for one column and the labels.
-        chunk_size: the most texts that the model sees at once, through `cached_loss`. None is all of them.
+        model: the model that is trained.
+        loss_fn: one of sentence-transformers' own losses; an InfoNCELoss, for columns of queries, documents
+            and any negatives, among which duplicate rows are left out; a TwoTowerLoss or a SigLIPLoss, for
+            two columns; a DistributedLossWrapper or a CrossBatchMemory, for one column and the labels; or a
+            RowLoss, which gets "queries", "documents", "negatives", "negatives_2" and so on, and "labels".
+        chunk_size: the most rows that the model sees at once, through `cached_loss`. None is all of them.
+        tokens: give a RowLoss token embeddings, with masks such as "queries_mask". A multi-vector model
+            always does.
+        shared: keyword arguments for each call of `loss_fn`. Parameters among them are trained. A
+            SigLIPLoss learns whichever of `scale` and `bias` is not given.
 
-    Collectives: those of `loss_fn`.
+    Collectives: those of `loss_fn`. For one of theirs: a header, and those of `all_gather` for the labels
+    and for each column.
     """
 
-    def __init__(self, model: nn.Module, loss_fn: nn.Module, *, chunk_size: int | None = None) -> None:
+    # For pickles from before there were these.
+    tokens = False
+    _theirs: TheirLoss | None = None
+    constants: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: nn.Module,
+        *,
+        chunk_size: int | None = None,
+        tokens: bool = False,
+        shared: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__()
-        if not isinstance(loss_fn, InfoNCELoss | TwoTowerLoss | DistributedLossWrapper | CrossBatchMemory):
-            raise InputTypeError(
-                "loss_fn must be an InfoNCELoss, a TwoTowerLoss, a DistributedLossWrapper or a "
-                f"CrossBatchMemory, not a {type(loss_fn).__name__}"
-            )
         if chunk_size is not None:
             require_positive_int("chunk_size", chunk_size)
-        self.model, self.loss_fn, self.chunk_size = model, loss_fn, chunk_size
+        self.model = model
+        self.loss_fn = loss_fn
+        self.chunk_size = chunk_size
+        self.tokens = tokens or is_multi_vector(model)
+        if is_theirs(loss_fn):
+            if tokens or shared:
+                raise InputError(f"{type(loss_fn).__name__} takes neither tokens nor shared")
+            self._theirs = TheirLoss(loss_fn, model, chunk_size)
+        elif not isinstance(loss_fn, OURS):
+            raise InputTypeError(
+                f"loss_fn must be one of sentence-transformers' losses or of dml_dist's, not a "
+                f"{type(loss_fn).__name__}. A function of your own goes in a RowLoss."
+            )
+        elif self.tokens and not isinstance(loss_fn, RowLoss):
+            raise UnsupportedError(f"{type(loss_fn).__name__} takes no token embeddings: use a RowLoss")
+        self._keep(dict(shared or {}))
 
-    def forward(self, sentence_features: Iterable[dict[str, Any]], labels: Tensor | None = None) -> Tensor:
-        """One dict of features for each column, and the labels (rows,) -> the global loss, a scalar."""
+    def forward(self, sentence_features: Iterable[Features], labels: Tensor | None = None) -> Any:
+        """One dict of features for each column, and the labels (rows, ...) -> the global loss.
+
+        That is a scalar, or a dict of scalars where one of their losses returns one.
+        """
         self._join_trainer()
         self._refuse_modifiers()
+        columns = list(sentence_features)
+        if self._theirs is not None:
+            return self._theirs(self.model, columns, labels, self.chunk_size)
         # The Trainer puts its DDP wrapper in the model's place, and that stays in training mode.
-        self.loss_fn.train(getattr(self.model, "module", self.model).training)
-        columns, embed = list(sentence_features), _Embedding(self.model)
-        wanted = 2 if isinstance(self.loss_fn, InfoNCELoss | TwoTowerLoss) else 1
-        if len(columns) < wanted or (len(columns) > wanted and not isinstance(self.loss_fn, InfoNCELoss)):
-            raise InputError(
-                f"{type(self.loss_fn).__name__} needs {wanted} columns of text, not {len(columns)}"
-            )
-
-        if isinstance(self.loss_fn, InfoNCELoss) and labels is not None:
-            self.loss_fn._warn_once(IGNORED_LABELS)
-
-        def loss(*rows: Tensor) -> Tensor:
-            if not isinstance(self.loss_fn, InfoNCELoss):
-                return self.loss_fn(*rows, labels)
-            ids, *others = (row_ids(features, len(rows[0])) for features in columns[1:])
-            known = [each for each in others if each is not None]
-            negative_ids = torch.stack(known, 1) if others and len(known) == len(others) else None
-            negatives = torch.stack(rows[2:], 1) if others else None
-            return self.loss_fn(rows[0], rows[1], negatives, ids=ids, negative_ids=negative_ids)
-
-        if self.chunk_size is None:
-            return loss(*(embed(**features) for features in columns))
-        return cached_loss(loss, embed, columns, chunk_size=self.chunk_size, split=split_column)
+        self.loss_fn.train(unwrapped(self.model).training)
+        shared = {**self.constants, **getattr(self, "shared", {})}
+        return call_ours(self.loss_fn, columns, labels, lambda number: self._embed(columns, number), shared)
 
     def get_config_dict(self) -> dict[str, Any]:
         """For the model card."""
-        return {
-            "loss_fn": f"{type(self.loss_fn).__name__}({self.loss_fn.extra_repr()})",
-            "chunk_size": self.chunk_size,
-        }
+        settings = getattr(self.loss_fn, "get_config_dict", self.loss_fn.extra_repr)()
+        return {"loss_fn": f"{type(self.loss_fn).__name__}({settings})", "chunk_size": self.chunk_size}
+
+    def _keep(self, shared: dict[str, Any]) -> None:
+        if isinstance(self.loss_fn, SigLIPLoss):
+            shared = {name: nn.Parameter(torch.tensor(value)) for name, value in SIGLIP.items()} | shared
+        learned = {name: value for name, value in shared.items() if isinstance(value, nn.Parameter)}
+        self.constants = {name: value for name, value in shared.items() if name not in learned}
+        if learned:
+            self.shared = nn.ParameterDict(learned)
+
+    def _embed(self, columns: list[Features], number: int) -> dict[str, Tensor]:
+        features = dict(columns[number])  # the model writes its outputs into it
+        options = {}
+        if is_multi_vector(self.model):
+            options["task"] = features.get("task", "document" if number else "query")
+        return embed(self.model, features, TOKENS if self.tokens else POOLED, self.chunk_size, **options)
+
+    def _holders(self) -> list[nn.Module]:
+        """The modules with its state, apart from the model's."""
+        own = self.loss_fn if self._theirs is None else self._theirs.state
+        return [own, self.shared] if hasattr(self, "shared") else [own]
 
     def _join_trainer(self) -> None:
         running = running_trainer()
         if running is None:
             return
-        trainer = running.trainer
-        if not hasattr(trainer, DATASETS):
-            given = getattr(trainer, "loss", self)
-            losses = given if isinstance(given, dict) else {"": given}
-            by_dataset = {name: _loss_fns_in(loss) for name, loss in losses.items()}
-            setattr(trainer, DATASETS, DatasetLosses(by_dataset))
-            if not hasattr(trainer, PREPARED):
-                prepare(trainer, *dict.fromkeys(chain(*by_dataset.values())))
-                restore(getattr(trainer, PREPARED))
-        getattr(trainer, DATASETS).require_one(self.loss_fn, self.loss_fn.group, self.loss_fn.timeout)
+        if not hasattr(running.trainer, DATASETS):
+            _join(running.trainer, self)
+        group, timeout = getattr(self.loss_fn, "group", None), getattr(self.loss_fn, "timeout", None)
+        getattr(running.trainer, DATASETS).require_one(self, group, timeout)
 
     def _refuse_modifiers(self) -> None:
         """Their modifiers replace the model's forward, and call the loss inside several times in a step."""
-        replaced = (vars(part).get("forward") for part in (self.model, *self.model.children()))
+        replaced = (vars(part).get("forward") for part in (self.model, unwrapped(self.model)))
         homes = {type(forward).__module__.rpartition(".losses.")[2] for forward in replaced}
         if "adaptive_layer" in homes:
             raise UnsupportedError(
-                "AdaptiveLayerLoss cannot stand around Loss: its ranks would draw different layers."
+                "AdaptiveLayerLoss cannot stand around Loss. Put it inside, around one of their losses: "
+                "Loss(model, AdaptiveLayerLoss(model, MultipleNegativesRankingLoss(model)))."
             )
-        has_queue = any(isinstance(part, Ring) for part in self.loss_fn.modules())
-        if "matryoshka" in homes and (has_queue or self.chunk_size is not None):
+        has_queue = any(isinstance(part, Ring) for part in self._holders()[0].modules())
+        if "matryoshka" in homes and (has_queue or self.chunk_size is not None or self._theirs is not None):
             raise UnsupportedError(
-                "MatryoshkaLoss cannot stand around a Loss with chunk_size or a queue. Use "
-                "Loss(model, InfoNCELoss(dims=...)), which takes both."
+                "MatryoshkaLoss cannot stand around a Loss with chunk_size, a queue or one of their losses. "
+                "Use Loss(model, InfoNCELoss(dims=...)), or put the MatryoshkaLoss inside the Loss."
             )
 
 
-def _loss_fns_in(loss: nn.Module) -> list[nn.Module]:
-    return [part.loss_fn for part in loss.modules() if isinstance(part, Loss)]
+def _join(trainer: Any, called: Loss) -> None:
+    """What a user would otherwise have to do for each Loss of the trainer."""
+    given = getattr(trainer, "loss", called)
+    by_dataset = {
+        name: [part for part in loss.modules() if isinstance(part, Loss)]
+        for name, loss in (given if isinstance(given, dict) else {"": given}).items()
+    }
+    setattr(trainer, DATASETS, DatasetLosses(by_dataset, unwrapped(called.model)))
+    losses = list(dict.fromkeys(chain(*by_dataset.values())))
+    if not hasattr(trainer, PREPARED):
+        prepare(trainer, *dict.fromkeys(holder for loss in losses for holder in loss._holders()))
+        restore(getattr(trainer, PREPARED))
+    for loss in losses:
+        if loss._theirs is not None and hasattr(trainer, "prepare_loss"):
+            _add_their_callbacks(trainer, loss.loss_fn)
 
 
-class _Embedding(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, **features: Any) -> Tensor:
-        return self.model(features)["sentence_embedding"]
+def _add_their_callbacks(trainer: Any, loss_fn: nn.Module) -> None:
+    """The trainer adds some for the losses that it knows, such as the warm-up of SPLADE's weights."""
+    before = list(trainer.callback_handler.callbacks)
+    trainer.prepare_loss(loss_fn, trainer.model)
+    for callback in trainer.callback_handler.callbacks:
+        if callback not in before and trainer.is_in_train:
+            callback.on_train_begin(trainer.args, trainer.state, trainer.control)
+            callback.on_step_begin(trainer.args, trainer.state, trainer.control)

@@ -1,13 +1,16 @@
 """Hugging Face's Trainer."""
 
 from functools import partial, wraps
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
 from ..base.interpreter import running_trainer
+from ..pipeline.module import DistributedModule
 from ..pipeline.under_trainer import PREPARED
+from ..row_loss import RowLoss
 from .checkpoints import load_losses, save_losses
+from .stats_log import log_stats
 
 __all__ = ["prepare"]
 
@@ -15,9 +18,9 @@ __all__ = ["prepare"]
 def prepare(trainer: Any, *losses: nn.Module) -> None:
     """Make `trainer` treat `losses` as what they are: global means, with a mode and a state of their own.
 
-    It then scales them only for gradient accumulation; they are in eval mode when its model is; and its
-    checkpoints hold their queues and parameters. Call this on every rank, once, before `train`. A loss of
-    your own on `all_gather` needs `prepare(trainer)` too.
+    It then scales them only for gradient accumulation; they are in eval mode when its model is; its
+    checkpoints hold their queues and parameters; and its logs have their `.stats`. Call this on every rank,
+    once, before `train`. A loss of your own on `all_gather` needs `prepare(trainer)` too.
     Collectives: those of `gather_state` whenever the Trainer saves a sharded loss.
     """
     inside = set(trainer.model.modules())
@@ -27,6 +30,8 @@ def prepare(trainer: Any, *losses: nn.Module) -> None:
     for loss in outside:
         loss.register_forward_pre_hook(partial(_follow, trainer.model))
     _keep_in_checkpoints(trainer, outside)
+    parts = dict.fromkeys([*trainer.model.modules(), *outside.modules()])
+    log_stats(trainer, [part for part in parts if _keeps_stats(part)])
 
 
 def restore(losses: nn.ModuleList) -> None:
@@ -34,6 +39,12 @@ def restore(losses: nn.ModuleList) -> None:
     running = running_trainer()
     if running is not None and running.checkpoint:
         load_losses(losses, running.checkpoint)
+
+
+def _keeps_stats(module: nn.Module) -> TypeGuard[DistributedModule]:
+    return isinstance(module, RowLoss) or (
+        isinstance(module, DistributedModule) and getattr(module, "collect_stats", False)
+    )
 
 
 def _scale_for_accumulation_alone(trainer: Any) -> None:

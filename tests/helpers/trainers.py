@@ -19,7 +19,7 @@ def settings(folder, **changes):
     return {"output_dir": folder, "use_cpu": True, "ddp_backend": "gloo"} | quiet | plain | sizes | changes
 
 
-def save_tiny_model(folder):
+def save_tiny_model(folder, kind=None, **changes):
     from transformers import BertConfig, BertModel, BertTokenizer
 
     torch.manual_seed(0)
@@ -31,7 +31,9 @@ def save_tiny_model(folder):
         "intermediate_size": 8,
     }
     still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.5}
-    BertModel(BertConfig(vocab_size=len(tokens), **sizes, **still)).save_pretrained(folder)
+    (kind or BertModel)(BertConfig(vocab_size=len(tokens), **sizes | changes, **still)).save_pretrained(
+        folder
+    )
     BertTokenizer(vocab={token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
 
 
