@@ -25,6 +25,7 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.row_loss
 
 # In the current environment, which must have a CUDA build of torch and `pip install ".[dev]"`.
 gpu:
@@ -38,7 +39,8 @@ $(VENV)/.library: setup.py
 	$(BIN)/pip install -q -e .
 	touch $@
 
-# The Triton that goes with that torch.
+# The Triton that goes with that torch; and open_clip without torchvision, which would replace that torch.
 $(VENV)/.dev: $(VENV)/.library
 	$(BIN)/pip install -q -e ".[dev]" "triton<3.8; sys_platform == 'linux'"
+	$(BIN)/pip install -q --no-deps "open_clip_torch>=4.3,<5"
 	touch $@

@@ -74,6 +74,17 @@ def time_alone(builders, rounds):
     return median_seconds(steps, rounds)
 
 
+def best_speed_up():
+    """A sentence on how much two processes slow each other down on this machine."""
+    one, two = (max(on_ranks(ranks, _product_seconds)) for ranks in (1, 2))
+    return f"Plain matrix products, with no communication, gained {2 * one / two:.2f}x from a second process."
+
+
+def _product_seconds():
+    matrix = torch.randn(2048, 2048)
+    return median_seconds([lambda: matrix @ matrix], 15, before=torch.distributed.barrier)[0]
+
+
 def footprint(build):
     """Seconds and peak MiB above what `build` holds, for one step; None if it needs more than the cap."""
     step = build()
