@@ -11,6 +11,7 @@ from .late_interaction import maxsim
 from .memory import CrossBatchMemory
 from .miner import DistributedMinerWrapper
 from .moco import MoCoLoss
+from .neighbours import search
 from .pipeline import has_queue as _has_queue
 from .queues import ring as _ring
 from .retrieval import evaluate_retrieval
@@ -44,5 +45,6 @@ __all__ = [
     "gather_state",
     "integrations",
     "maxsim",
+    "search",
     "shuffle_batch",
 ]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import errors
@@ -63,7 +64,7 @@ def _exchange(channel: Channel, header: Header, failure: Exception | None) -> li
         raise channel.failure
     overflow = int(max(other[2] for other in frames)) - FRAME_NUMBERS
     if overflow > 0:
-        rest = torch.tensor(_padded(numbers[FRAME_NUMBERS:], overflow), dtype=torch.float64, device="cpu")
+        rest = torch.from_numpy(np.array(_padded(numbers[FRAME_NUMBERS:], overflow), np.float64))
         frames = [a + b for a, b in zip(frames, channel.all_gather(rest).tolist(), strict=True)]
     return [other[3 : 3 + int(other[2])] for other in frames]
 

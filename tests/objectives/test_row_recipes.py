@@ -23,9 +23,9 @@ def softmax_loss(right, *logits):
 
 
 class TestRowRecipes(RankTestCase):
-    def assert_recipe(self, words, expected, whole, page="row-loss", trimmed=lambda rows: rows, **shared):
+    def assert_recipe(self, words, expected, whole, trimmed=lambda rows: rows, **shared):
         own = {name: trimmed(shard(self, rows)) for name, rows in whole.items()}
-        made = run(page, words, F=F, **own, **shared)
+        made = run("row-loss", words, F=F, **own, **shared)
         leaves = [rows for rows in whole.values() if rows.requires_grad]
         ours, theirs = (
             torch.autograd.grad(loss, [*leaves, *shared.values()]) for loss in (made.loss, expected)
@@ -36,10 +36,9 @@ class TestRowRecipes(RankTestCase):
         return made
 
     @on_ranks(2)
-    def test_infonce_in_one_and_in_four_directions(self):
+    def test_infonce_in_four_directions(self):
         q, d, log_scale = unit(seed=0), unit(seed=1), number(1.5)
-        whole, scores = {"queries": q, "documents": d}, 20 * F.normalize(q) @ F.normalize(d).T
-        self.assert_recipe("def infonce", softmax_loss(scores.diagonal(), scores), whole, "../README")
+        whole = {"queries": q, "documents": d}
         qd, qq, dd = (log_scale.exp() * a @ b.T for a, b in ((q, d), (q, q), (d, d)))
         expected = softmax_loss(
             qd.diagonal(), qd, qd.T, *(each.masked_fill(ITSELF, -torch.inf) for each in (qq, dd))

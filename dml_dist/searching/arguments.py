@@ -1,0 +1,41 @@
+"""Checking the rows of a search, and turning its ids into rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.checks import read_matrix, tensor_facts
+from ..base.ids import NO_ID
+from ..errors import InputError
+
+
+def read_rows(name: str, value: Any, facts: dict[str, object]) -> Tensor:
+    """`value` without a gradient. Its description is added to `facts`."""
+    rows = read_matrix(name, value).detach()
+    facts |= tensor_facts(name, rows)
+    if rows.numel() and not all(bound.isfinite() for bound in (rows.amin(), rows.amax())):
+        raise InputError(f"{name} has a non-finite row")
+    return rows.cpu() if rows.is_mps else rows  # which has no float64
+
+
+def require_same_width(names: Sequence[str], queries: Tensor, references: Tensor) -> None:
+    if queries.shape[1] != references.shape[1]:
+        raise InputError(f"{names[1]} has width {references.shape[1]}, but {names[0]} {queries.shape[1]}")
+
+
+def score_dtype(queries: Tensor, references: Tensor) -> torch.dtype:
+    return torch.float64 if torch.float64 in (queries.dtype, references.dtype) else torch.float32
+
+
+def same_id_rule(ids: Tensor, ref_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each side's keys, (rows, 2), by which equal ids are left out. None matches none."""
+    return torch.stack([ids, (ids == NO_ID).long()], 1), torch.stack([ref_ids, torch.zeros_like(ref_ids)], 1)
+
+
+def stacked_rules(rules: Sequence[Tensor], rows: int, device: torch.device) -> Tensor:
+    """One side's keys, (rows, rules, 2)."""
+    if not rules:
+        return torch.empty(rows, 0, 2, dtype=torch.int64, device=device)
+    return torch.stack(list(rules), 1).to(device)
