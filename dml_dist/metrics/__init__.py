@@ -1,1 +1,1 @@
-"""Retrieval metrics on given rows. No collectives."""
+"""Retrieval metrics, on top of the search."""

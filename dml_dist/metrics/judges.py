@@ -1,47 +1,62 @@
 """Which references match a query, and how well: by labels, or by graded relevance."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..base.checks import comparable
 from ..base.ids import id_number
 from ..errors import InputError, InputTypeError
+from ..searching.corpus import is_left_out
 
 Grades = dict[int, dict[int, float]]
 
 
+class Relevant(NamedTuple):
+    """(queries, n) each: a query's matches, padded with a grade of 0. An index of -1 is not searched."""
+
+    indices: Tensor
+    grades: Tensor
+
+
 class ByLabels:
-    def __init__(self, labels: Tensor, ref_labels: Tensor, in_references: bool) -> None:
+    """The queries are this rank's, and the references everybody's."""
+
+    def __init__(self, labels: Tensor, ref_labels: Tensor, keys: Tensor, ref_keys: Tensor) -> None:
         self.labels, self.ref_labels = comparable(labels, ref_labels)
-        ordered = self.ref_labels.sort().values
-        ends, starts = (torch.searchsorted(ordered, self.labels, right=right) for right in (True, False))
-        self.matches = ends - starts - int(in_references)
+        self.keys = keys
+        self.ref_keys = ref_keys
+        ordered, self.order = self.ref_labels.sort()
+        self.starts = torch.searchsorted(ordered, self.labels)
+        self.most_matches = torch.searchsorted(ordered, self.labels, right=True) - self.starts
 
     def gains(self, queries: Tensor, neighbours: Tensor) -> Tensor:
         return (self.ref_labels[neighbours] == self.labels[queries, None]).double()
 
-    def best_gains(self, queries: Tensor, depth: int) -> Tensor:
-        return (torch.arange(depth) < self.matches[queries, None]).double()
+    def relevant(self, queries: Tensor) -> Relevant:
+        """A reference that is left out is no match."""
+        columns = torch.arange(int(self.most_matches[queries].max()))
+        indices = self.order[(self.starts[queries, None] + columns).clamp(max=len(self.order) - 1)]
+        is_match = columns < self.most_matches[queries, None]
+        is_match &= ~is_left_out(self.keys[queries], self.ref_keys[indices])
+        return Relevant(indices.where(is_match, -1), is_match.double())
 
 
 class ByGrades:
-    """As in trec_eval, a relevant reference counts even if it is not among those searched."""
+    """As in trec_eval, a relevant reference counts even if it is not among those searched, or is left out."""
 
     def __init__(self, grades: Grades, ids: Tensor, ref_ids: Tensor, in_references: bool) -> None:
         self.ref_ids = ref_ids
-        self.grades = [
-            {
-                other: grade
-                for other, grade in grades.get(own, {}).items()
-                if other != own or not in_references
-            }
-            for own in ids.tolist()
-        ]
-        self.matches = torch.from_numpy(np.array([len(grades) for grades in self.grades], np.int64))
+        self.ordered, self.order = ref_ids.sort()
+        self.grades = [dict(grades.get(own, {})) for own in ids.tolist()]
+        if in_references:
+            for own, of_query in zip(ids.tolist(), self.grades, strict=True):
+                of_query.pop(own, None)
+        self.most_matches = ids.new_tensor([len(each) for each in self.grades])
 
     def gains(self, queries: Tensor, neighbours: Tensor) -> Tensor:
         found = zip(queries.tolist(), self.ref_ids[neighbours].tolist(), strict=True)
@@ -49,9 +64,14 @@ class ByGrades:
             np.array([[self.grades[q].get(i, 0) for i in ids] for q, ids in found], np.float64)
         )
 
-    def best_gains(self, queries: Tensor, depth: int) -> Tensor:
-        best = (sorted(self.grades[query].values(), reverse=True) for query in queries.tolist())
-        return torch.from_numpy(np.array([(grades + [0] * depth)[:depth] for grades in best], np.float64))
+    def relevant(self, queries: Tensor) -> Relevant:
+        judged = [self.grades[query] for query in queries.tolist()]
+        ids = pad_sequence([queries.new_tensor(list(each)) for each in judged], batch_first=True)
+        grades = [queries.new_tensor(list(each.values()), dtype=torch.float64) for each in judged]
+        padded = pad_sequence(grades, batch_first=True)
+        places = torch.searchsorted(self.ordered, ids).clamp(max=len(self.ordered) - 1)
+        is_searched = (self.ordered[places] == ids) & (padded > 0)
+        return Relevant(self.order[places].where(is_searched, -1), padded)
 
 
 def read_grades(relevance: Any) -> Grades:

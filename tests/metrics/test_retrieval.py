@@ -1,6 +1,8 @@
 """evaluate_retrieval against pml's AccuracyCalculator."""
 
+import itertools
 import math
+import warnings
 from unittest import mock
 
 import pytrec_eval
@@ -10,9 +12,10 @@ from torch.nn.functional import normalize
 from torch.utils.data import DistributedSampler
 
 from dml_dist import errors, evaluate_retrieval
-from dml_dist.metrics import ranking
+from dml_dist.searching import rounds
 from tests.helpers.allocations import Allocations
-from tests.helpers.oracle import assert_close, everyones, layouts, randint, randn, sharded
+from tests.helpers.formulas import plain_ranking
+from tests.helpers.oracle import assert_close, everyones, layouts, randint, randn, shard, sharded, tiny_blocks
 from tests.helpers.ranks import RankTestCase, on_ranks
 
 
@@ -41,7 +44,7 @@ def expected(queries, references=None):
 def by_trec_eval(scores, grades, cutoffs=(1, 5, 10)):
     evaluator = pytrec_eval.RelevanceEvaluator(
         {query: each for query, each in grades.items() if any(each.values())},
-        {"recip_rank", "ndcg_cut." + ",".join(map(str, cutoffs))},
+        {"recip_rank", *(f"{name}.{k}" for name in ("ndcg_cut", "recall") for k in cutoffs)},
     )
     metrics = {}
     for k in cutoffs:
@@ -50,9 +53,117 @@ def by_trec_eval(scores, grades, cutoffs=(1, 5, 10)):
             for q, row in enumerate(scores)
         }
         found = list(evaluator.evaluate(run).values())
-        for ours, theirs in ((f"ndcg_at_{k}", f"ndcg_cut_{k}"), (f"mrr_at_{k}", "recip_rank")):
-            metrics[ours] = sum(query[theirs] for query in found) / len(found)
+        for ours, theirs in (
+            ("ndcg", f"ndcg_cut_{k}"),
+            ("mrr", "recip_rank"),
+            ("trec_recall", f"recall_{k}"),
+        ):
+            metrics[f"{ours}_at_{k}"] = sum(query[theirs] for query in found) / len(found)
     return metrics
+
+
+def by_a_plain_sort(queries, references, grades, left_out, cosine, cutoffs):
+    """trec_eval is given places for scores, since it breaks ties in its own way."""
+    indices = plain_ranking(queries, references, left_out, cosine)[1].tolist()
+    run = {str(q): {str(r): -float(n) for n, r in enumerate(row) if r >= 0} for q, row in enumerate(indices)}
+    judged = {
+        str(q): {str(r): g for r, g in enumerate(row) if g}
+        for q, row in enumerate(grades.tolist())
+        if any(row)
+    }
+    names = {"mean_average_precision": "map", "r_precision": "Rprec", "precision_at_1": "P_1"}
+    for k in cutoffs:
+        names |= {f"ndcg_at_{k}": f"ndcg_cut_{k}", f"trec_recall_at_{k}": f"recall_{k}"}
+    found = pytrec_eval.RelevanceEvaluator(judged, set(names.values())).evaluate(run).values()
+    return {ours: sum(query[theirs] for query in found) / len(found) for ours, theirs in names.items()}
+
+
+class TestProtocols(RankTestCase):
+    @on_ranks(1, 3)
+    def test_ties_own_ids_cameras_and_the_full_ranking(self):
+        places = itertools.cycle(layouts(60, self.size))
+        for binary, cosine, protocol in itertools.product(
+            (True, False), (True, False), ("ids", "cameras", "both", "self")
+        ):
+            (references, labels), cameras, counts = data(60, 7).values(), randint(3, 60, 5), next(places)
+            references = references.sign() if binary else references
+            ids, rows = torch.arange(60), slice(None) if protocol == "self" else slice(10, 33)
+            matches, left_out = labels[rows, None] == labels, (ids[rows, None] == ids).to(labels.device)
+            own = {"embeddings": references, "labels": labels, "ids": ids, "cameras": cameras}
+            own = {
+                name: shard(self, each[rows], counts if protocol == "self" else None)
+                for name, each in own.items()
+            }
+            if protocol != "self":
+                given = {"ref_emb": references, "ref_labels": labels, "ref_ids": ids, "ref_cameras": cameras}
+                repeated = {
+                    name: torch.cat([shard(self, each, counts), each[:1]]) for name, each in given.items()
+                }
+                own |= (
+                    repeated if self.rank == self.size - 1 else {n: each[:-1] for n, each in repeated.items()}
+                )
+            if protocol == "ids":
+                own |= {"cameras": None, "ref_cameras": None}
+            else:
+                left_out = matches & (cameras[rows, None] == cameras)
+            wanted = by_a_plain_sort(
+                references[rows], references, (matches & ~left_out).long(), left_out, cosine, (1, 3)
+            )
+            options = {"normalize": cosine, "skip_own_id": protocol != "cameras", "full_ranking": True}
+            for k in ((1, 3), (3, 1, 10**12)):
+                with tiny_blocks(2000), mock.patch.object(rounds, "MOST_QUERIES", 12):
+                    metrics = evaluate_retrieval(**own, **options, k=k)
+                assert_close({name: metrics[name] for name in wanted}, wanted, (binary, cosine, protocol, k))
+
+    @on_ranks(2)
+    def test_the_full_ranking_of_graded_references_some_of_which_are_not_searched(self):
+        rows, grades = randn(30, 4).sign(), randint(9, 12 * 34).view(12, 34).sub(6).clamp(min=0)
+        left_out = torch.eye(12, 30, dtype=torch.bool, device=rows.device)
+        wanted = by_a_plain_sort(rows[:12], rows, grades, left_out, True, (5,))
+        relevance = {q: dict(enumerate(row)) for q, row in enumerate(grades.tolist())}
+        ids, ref_ids = (shard(self, torch.arange(count)) for count in (12, 30))
+        metrics = evaluate_retrieval(
+            rows[ids],
+            None,
+            rows[ref_ids],
+            ids=ids,
+            ref_ids=ref_ids,
+            relevance=relevance,
+            skip_own_id=True,
+            full_ranking=True,
+        )
+        assert_close({name: metrics[name] for name in wanted}, wanted)
+
+    @on_ranks(2)
+    def test_queries_that_find_themselves_get_one_warning(self):
+        (rows, labels), ids = (
+            (shard(self, each) for each in data(20, 4).values()),
+            shard(self, torch.arange(20)),
+        )
+        for expected, references, options in (
+            (1, rows, {}),
+            (1, rows, {"normalize": False}),
+            (0, rows, {"skip_own_id": True}),
+            (0, rows, {"ref_ids": ids + 20}),
+            (0, rows + 0.3 * rows.flip(1), {}),
+        ):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                evaluate_retrieval(rows, labels, references, labels, **{"ids": ids, "ref_ids": ids} | options)
+            self.assertEqual(sum("skip_own_id" in str(each.message) for each in caught), expected, options)
+
+    def test_options_that_lack_their_arguments(self):
+        rows, labels = data(9, 2).values()
+        for bad in (
+            {"ref_emb": rows, "ref_labels": labels, "skip_own_id": True},
+            {"ref_emb": rows, "ref_labels": labels, "cameras": labels},
+            {"ref_cameras": labels},
+            {"cameras": labels[:3]},
+        ):
+            self.assertRaises(errors.InputError, evaluate_retrieval, rows, labels, **bad)
+        self.assertTrue(
+            math.isnan(evaluate_retrieval(rows, labels, rows[:0], [], full_ranking=True)["ndcg_at_1"])
+        )
 
 
 class TestRetrieval(RankTestCase):
@@ -88,10 +199,10 @@ class TestRetrieval(RankTestCase):
 
     def test_one_large_class_deepens_only_its_own_searches(self):
         labels = torch.cat([torch.zeros(200), 1 + torch.arange(1800) // 2]).long()
-        with mock.patch.object(ranking, "_search", side_effect=ranking._search) as search:
+        with mock.patch.object(rounds, "nearest_here", side_effect=rounds.nearest_here) as search:
             evaluate_retrieval(randn(2000, 6), labels)
         self.assertEqual(
-            sum(len(call.args[1]) * call.args[3] for call in search.mock_calls), 200 * 199 + 1800 * 10
+            sum(len(call.args[0].rows) * call.args[2] for call in search.mock_calls), 200 * 200 + 1800 * 10
         )
 
     def test_under_another_default_device(self):
@@ -104,7 +215,7 @@ class TestRetrieval(RankTestCase):
     def test_with_and_without_references(self):
         queries, references = data(61, 25), data(47, 20, seed=1)  # some queries have no match
         both = queries | {"ref_emb": references["embeddings"], "ref_labels": references["labels"]}
-        with mock.patch.object(ranking, "NEIGHBOUR_BUDGET", 70):
+        with mock.patch.object(rounds, "NEIGHBOUR_BUDGET", 70):
             for counts in layouts(61, self.size):
                 metrics = evaluate_retrieval(**sharded(self, queries, counts))
                 assert_close(metrics, expected(queries))
@@ -131,6 +242,6 @@ class TestRetrieval(RankTestCase):
 
     def test_memory_is_bounded_with_few_classes(self):
         queries = data(3000, 2)
-        with mock.patch.object(ranking, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
+        with mock.patch.object(rounds, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
             evaluate_retrieval(**queries)
         self.assertLess(used.peak, 3000 * 1500)
