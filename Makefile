@@ -26,6 +26,7 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.row_loss
+	$(BIN)/python -m benchmarks.search
 
 # In the current environment, which must have a CUDA build of torch and `pip install ".[dev]"`.
 gpu:

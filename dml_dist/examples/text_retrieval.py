@@ -3,7 +3,8 @@
 torchrun --nproc-per-node 2 -m dml_dist.examples.text_retrieval /usr/share/wordnet
 
 The folder is that of Debian's wordnet-base: WordNet 3.0, by Princeton University. A query is a definition,
-its document is the words that it defines, and its hard negative is a sibling: another kind of the same thing.
+and its document is the words that it defines. Its hard negative is mined with `search`, or is a sibling:
+another kind of the same thing.
 """
 
 import argparse
@@ -25,9 +26,11 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 import dml_dist
 from dml_dist.integrations.sentence_transformers import Loss
 
-from .common import launched, say
+from .common import launched, own_share, say
 
 BATCH_SIZE = 64  # over all the ranks
+MINING_DEPTH = 100
+MINING_MARGIN = 0.05
 
 
 class Sense(NamedTuple):
@@ -61,19 +64,42 @@ def with_siblings(senses: list[Sense]) -> list[dict[str, str]]:
     return rows
 
 
+def with_mined_negatives(model: Any, rows: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Among the rows' documents and siblings: the nearest that scores clearly below the right answer."""
+    texts = sorted({row[column] for row in rows for column in ("document", "negative")})
+    own_rows = [rows[place] for place in own_share(torch.arange(len(rows)))]
+    queries = embedded(model, [row["query"] for row in own_rows])
+    answers = [row["document"] for row in own_rows]
+    own_texts = [texts[place] for place in own_share(torch.arange(len(texts)))]
+    depth = min(MINING_DEPTH, len(texts) - 1)
+    scores, indices = dml_dist.search(
+        queries, embedded(model, own_texts), depth, ids=answers, ref_ids=own_texts
+    )
+    limits = torch.cosine_similarity(queries, embedded(model, answers)) - MINING_MARGIN
+    too_close = (scores > limits[:, None]).sum(1, keepdim=True)
+    mined = dml_dist.all_gather(indices.gather(1, too_close.clamp(max=depth - 1)).flatten())
+    return [row | {"negative": texts[place]} for row, place in zip(rows, mined.tolist(), strict=True)]
+
+
+def embedded(model: Any, texts: list[str]) -> torch.Tensor:
+    return model.encode(texts, batch_size=128, convert_to_tensor=True)
+
+
 def ndcg_at_10(model: Any, rows: list[dict[str, str]]) -> float:
-    """Each query searches the documents and negatives of all of them. A text is its own id."""
+    """Each query searches the documents and negatives of all of them. Ids are made of the texts."""
     own = slice(dist.get_rank(), None, dist.get_world_size())
     queries = [row["query"] for row in rows[own]]
     documents = sorted({row[column] for row in rows for column in ("document", "negative")})[own]
     relevance: dict[str, dict[str, int]] = {}
     for row in rows:
-        relevance.setdefault(row["query"], {})[row["document"]] = 1
-    found, among = (
-        model.encode(texts, batch_size=128, convert_to_tensor=True) for texts in (queries, documents)
-    )
+        relevance.setdefault(f"defining {row['query']}", {})[row["document"]] = 1
+    found, among = embedded(model, queries), embedded(model, documents)
     metrics = dml_dist.evaluate_retrieval(
-        found, ref_emb=among, ids=queries, ref_ids=documents, relevance=relevance
+        found,
+        ref_emb=among,
+        ids=[f"defining {query}" for query in queries],
+        ref_ids=documents,
+        relevance=relevance,
     )
     return metrics["ndcg_at_10"]
 
@@ -84,6 +110,7 @@ def main() -> None:
     )
     parser.add_argument("wordnet", type=Path, help="the folder with data.noun and data.verb")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--negatives", choices=("mined", "siblings", "none"), default="mined")
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--held-out", type=int, default=3000, help="the number of queries to evaluate on")
     parser.add_argument(
@@ -110,10 +137,15 @@ def main() -> None:
         )
         model = SentenceTransformer(args.model, device=str(device))
         say(f"nDCG@10 before, over {len(held_out):,} held-out queries: {ndcg_at_10(model, held_out):.4f}")
+        dataset = Dataset.from_list(
+            with_mined_negatives(model, train) if args.negatives == "mined" else train
+        )
+        if args.negatives == "none":
+            dataset = dataset.remove_columns("negative")
         loss: torch.nn.Module = Loss(model, dml_dist.InfoNCELoss(temperature=0.05))
         if args.peer:
             loss = MultipleNegativesRankingLoss(model, scale=20, gather_across_devices=True)
-        SentenceTransformerTrainer(model, settings, train_dataset=Dataset.from_list(train), loss=loss).train()
+        SentenceTransformerTrainer(model, settings, train_dataset=dataset, loss=loss).train()
         say(f"nDCG@10 after: {ndcg_at_10(model, held_out):.4f}")
 
 
