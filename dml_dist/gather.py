@@ -24,7 +24,7 @@ def all_gather(
     A row's gradient is the sum of what every rank's backward gives it, so DDP's average is the
     single-process gradient whether each rank computes the whole loss or a mean over its equal share.
 
-    Collectives: one header and one gather forward; one header and one all-to-all backward.
+    Collectives: one header and one gather forward; one header and one reduce-scatter backward.
     """
     with Channel("all_gather", group, timeout, tensor) as channel:
         with agreement(channel) as header:

@@ -98,10 +98,10 @@ class InfoNCELoss(HasQueue):
         id is neither right nor wrong for query i. `temperature` replaces the module's for this call.
         In training mode, the documents and then the negatives are enqueued after scoring.
 
-        Collectives: two headers and one gather forward, and with `symmetric` one more header and one gather
-        of a number for each document; one header, one all-to-all each for documents and negatives, and one
-        all-reduce if the temperature is learned, backward. With `symmetric` and `dims`, an all-to-all for the
-        queries in backward takes the place of that further header and gather.
+        Collectives: two headers and one gather forward; one header, one reduce-scatter each for documents
+        and negatives, and one all-reduce if the temperature is learned, backward. `symmetric` adds two
+        headers and two all-reduces of a few numbers for each document forward; or with `dims`, a
+        reduce-scatter for the queries backward.
         """
         with self._reading(queries) as channel:
             inputs = self._read(queries, documents, negatives, ids, negative_ids)

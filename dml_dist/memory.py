@@ -71,8 +71,8 @@ class CrossBatchMemory(PmlModule, HasQueue):
         In eval mode the value is the same, and the queue is left as it was.
 
         Collectives: two headers and one gather forward. None backward, unless the loss has parameters
-        and `efficient` is on: then one header and one all-reduce. A sharded queue adds one header and one
-        gather of a few numbers for each anchor to each pass, and one header and one all-to-all backward.
+        and `efficient` is on: then one header and one all-reduce. A sharded queue adds two headers and two
+        all-reduces of a few numbers for each anchor to each pass, and a header and a reduce-scatter backward.
         """
         with self._reading(embeddings, labels) as channel:
             inputs, form = read_arguments(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)

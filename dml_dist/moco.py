@@ -59,8 +59,8 @@ class MoCoLoss(HasQueue):
         call; in training mode, every rank's keys are then enqueued. With an empty queue the loss is 0.
 
         Collectives: two headers and one gather forward. None backward, unless the temperature is
-        learned: then one header and one all-reduce. A sharded queue adds one header and one gather of a few
-        numbers for each query forward, and one header and one all-to-all backward.
+        learned: then one header and one all-reduce. A sharded queue adds two headers and two all-reduces of a
+        few numbers for each query forward, and one header and one reduce-scatter backward.
         """
         with self._reading(queries) as channel:
             require_aligned("queries and keys", read_matrix("queries", queries), read_matrix("keys", keys))

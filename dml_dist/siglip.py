@@ -48,7 +48,7 @@ class SigLIPLoss(DistributedModule):
 
         `scale` and `bias` must be equal on all ranks, and a tensor gets the single-process gradient.
 
-        Collectives: two headers and one gather of `b` forward; one header, one all-to-all, and one
+        Collectives: two headers and one gather of `b` forward; one header, one reduce-scatter, and one
         all-reduce if `scale` or `bias` is learned, backward.
         """
         with self._reading(a, labels) as channel:

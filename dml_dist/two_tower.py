@@ -62,9 +62,9 @@ class TwoTowerLoss(PmlModule):
         Without `labels` (rows,), a row's only positive is its partner. `temperature` replaces the loss's
         own for this call; it must be equal on all ranks, and a tensor gets the single-process gradient.
 
-        Collectives: two headers and one gather forward, and a header and a small gather for each pass of a
-        fused loss; one header, one all-to-all for each gathered tower and one all-reduce for the loss's
-        parameters backward. With efficient=False: one header and one gather forward, none backward.
+        Collectives: two headers and one gather forward, and two headers and two small all-reduces for each
+        pass of a fused loss; one header, one reduce-scatter for each gathered tower and one all-reduce for
+        the loss's parameters backward. With efficient=False: a header and a gather forward, none backward.
         """
         with self._reading(a, labels) as channel:
             inputs = read_two_towers(a, b, labels)

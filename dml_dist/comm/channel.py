@@ -96,23 +96,13 @@ class Channel:
                 raise self.failure
 
     def share_header(self, header: Sequence[float]) -> list[list[float]]:
-        """Every rank's header. An all-to-all: one hop, and no collective of DDP's can pair with it."""
-        copies = torch.from_numpy(np.array(header, dtype=np.float64)[None].repeat(self.size, 0))
-        return self._run(
-            copies,
-            copies.shape,
-            lambda group, sent, received, limit: group.alltoall_base(received, sent, [], [], limit),
-        ).tolist()
+        """Every rank's header. No collective of a DDP step can pair with it."""
+        own = torch.from_numpy(np.array(header, dtype=np.float64))
+        return self._run(own, (self.size, len(own)), _start_gather).tolist()
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """(n,) -> (W, n), for the same n on every rank."""
-
-        def start(group: Any, sent: Tensor, received: Tensor, limit: timedelta) -> Any:
-            if sent.is_cpu:  # gloo's own gather goes round a ring, and copies the result twice
-                return group.alltoall_base(received, sent.expand_as(received).contiguous(), [], [], limit)
-            return group.allgather(list(received), sent, limit)
-
-        return self._run(tensor, (self.size, tensor.shape[0]), start)
+        return self._run(tensor, (self.size, tensor.shape[0]), _start_gather)
 
     def all_to_all(self, tensor: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         """(sum(send), n) -> (sum(receive), n): `send[r]` rows go to rank r."""
@@ -122,13 +112,20 @@ class Channel:
             lambda group, sent, received, limit: group.alltoall_base(received, sent, receive, send, limit),
         )
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks."""
+    def all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
         return self._run(
             tensor,
             tensor.shape,
-            lambda group, sent, received, limit: group.allreduce(
-                received.copy_(sent), dist.ReduceOp.SUM, limit
+            lambda group, sent, received, limit: group.allreduce(received.copy_(sent), operation, limit),
+        )
+
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
+        """(W, n) -> (1, n): this rank's row of the sum. On gloo it would ignore the timeout."""
+        return self._run(
+            tensor,
+            (1, tensor.shape[1]),
+            lambda group, sent, received, limit: group.reduce_scatter(
+                received[0], list(sent), dist.ReduceOp.SUM, limit
             ),
         )
 
@@ -206,6 +203,12 @@ class Channel:
                     f"{self.stage}: every rank is alive, but on rank {own} a collective said: {error}"
                 )
         return wait.timed_out() if timed_out else Wait(self.stage, self.timeout, attendance.silent).lost()
+
+
+def _start_gather(group: Any, sent: Tensor, received: Tensor, limit: timedelta) -> Any:
+    if sent.is_cpu:  # gloo's own gather goes round a ring, and copies the result twice
+        return group.alltoall_base(received, sent.expand_as(received).contiguous(), [], [], limit)
+    return group.allgather(list(received), sent, limit)
 
 
 def _completes_at_once(work: Any) -> bool:

@@ -61,7 +61,7 @@ def for_split_use(
     """`gathered` and `parameters`, for a result of which each rank computes a different part.
 
     The rows' gradients are summed at their owners, and the parameters' on every rank. Collectives in
-    backward: one header, one all-to-all for each shard, and one all-reduce if there are parameters.
+    backward: one header, one reduce-scatter for each shard, and one all-reduce if there are parameters.
     """
     if not shards and not parameters:
         return [], []

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
+from ..base.autograd import widened
 from .channel import Channel
 
 
@@ -42,13 +44,20 @@ def send_rows(channel: Channel, rows: Tensor, send: Sequence[int], receive: Sequ
 
 
 def sum_to_owners(channel: Channel, rows: Tensor, counts: Sequence[int]) -> Tensor:
-    """(all rows, ...) -> (own rows, ...), summed over the ranks. Collectives: one all-to-all.
+    """(all rows, ...) -> (own rows, ...), summed over the ranks. Collectives: one reduce-scatter.
 
-    This moves the bytes of a reduce-scatter. On gloo it is faster than one, and honours a timeout.
+    On gloo that is an all-to-all of the same bytes, which is faster there, and honours a timeout. NCCL would
+    keep buffers for every two ranks that an all-to-all has connected.
     """
-    own = counts[channel.rank]
-    received = send_rows(channel, rows, counts, [own] * channel.size)
-    return received.view(channel.size, own, *rows.shape[1:]).sum(0)
+    own, trailing = counts[channel.rank], rows.shape[1:]
+    if not channel.link.is_accelerated(rows.device):
+        received = send_rows(channel, rows, counts, [own] * channel.size)
+        return received.view(channel.size, own, *trailing).sum(0)
+    sent = rows.detach().to(widened(rows.dtype))
+    if min(counts) < max(counts):
+        sent = pad_sequence(list(sent.split(list(counts))), batch_first=True)
+    total = channel.reduce_scatter(sent.reshape(channel.size, sent.numel() // channel.size).contiguous())
+    return total.view(max(counts), *trailing)[:own].to(rows.dtype)
 
 
 def copy_from_first_rank(channel: Channel, tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from .agreement import agree
 from .channel import Channel
@@ -25,8 +26,8 @@ def add_up(channel: Channel, numbers: Sequence[Any], by_rank: Sequence[Sequence[
         zero = torch.zeros((), dtype=torch.float64, device=channel.device)
         own = set(by_rank[channel.rank][len(numbers) :])
         sent = torch.stack([*(numbers[place].detach() if place in own else zero for place in away), zero])
-        for place, total in zip(away, channel.all_reduce(sent).unbind(), strict=False):
-            totals[place] = total + totals[place] if totals[place] else total
+        for place, of_devices in zip(away, channel.all_reduce(sent).unbind(), strict=False):
+            totals[place] = of_devices + totals[place] if totals[place] else of_devices
     return totals
 
 
@@ -37,3 +38,15 @@ def stacked(channel: Channel, stage: str, tensor: Tensor) -> Tensor:
     """
     agree(channel, stage)
     return channel.all_gather(tensor.flatten()).view(channel.size, *tensor.shape)
+
+
+def largest(channel: Channel, stage: str, tensor: Tensor) -> Tensor:
+    """Entry by entry, from where `stacked` may be called. Collectives: one header and one all-reduce."""
+    agree(channel, stage)
+    return channel.all_reduce(tensor, ReduceOp.MAX)
+
+
+def total(channel: Channel, stage: str, tensor: Tensor) -> Tensor:
+    """As `largest`, but the sum."""
+    agree(channel, stage)
+    return channel.all_reduce(tensor)

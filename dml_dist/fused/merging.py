@@ -17,6 +17,8 @@ class Peers(NamedTuple):
     rank: int
     size: int
     gather: Callable[[Tensor], Tensor]  # (...) -> (size, ...)
+    largest: Callable[[Tensor], Tensor]  # entry by entry, over the ranks, as is the next
+    total: Callable[[Tensor], Tensor]
 
 
 def needs_slope(reduction: Reduction) -> bool:
@@ -29,40 +31,54 @@ def merge_across(
 ) -> list[Reduced]:
     """`results`, with those of the `shared` anchors, which come last, over every rank's references.
 
-    Every rank then adds 1/W of each shared anchor's term to the loss. Collectives: one gather.
+    Every rank then adds 1/W of each shared anchor's term to the loss. Collectives: two all-reduces.
     """
-    fields = [field for pair in zip(reductions, results, strict=True) for field in _sent(*pair)]
-    sent = torch.stack([field.detach()[shared].double() for field in fields])
-    received = iter(peers.gather(sent).unbind(1))
-    return [_merged(peers, *pair, shared, received) for pair in zip(reductions, results, strict=True)]
+    values = torch.stack([result.value.detach()[shared] for result in results]).double()
+    peaks = peers.largest(values)
+    parts = [Partial(*each) for each in zip(reductions, results, values, peaks, strict=True)]
+    totals = iter(peers.total(torch.stack([field for part in parts for field in _summands(part, shared)])))
+    return [_merged(peers.size, part, shared, totals) for part in parts]
 
 
-def _sent(reduction: Reduction, result: Reduced) -> list[Tensor]:
-    slope = result.slope if needs_slope(reduction) else None
-    return [field for field in (result.value, result.members, result.counts, slope) if field is not None]
+class Partial(NamedTuple):
+    """A reduction over this rank's references. The last two fields are for the shared anchors alone."""
+
+    reduction: Reduction
+    own: Reduced
+    value: Tensor  # without a gradient
+    peak: Tensor  # the largest value on any rank
 
 
-def _merged(
-    peers: Peers, reduction: Reduction, own: Reduced, shared: slice, received: Iterator[Tensor]
-) -> Reduced:
-    """`received` gives this result's fields in the order of `_sent`, each (ranks, shared anchors)."""
+def _summands(part: Partial, shared: slice) -> list[Tensor]:
+    reduction, own, value, peak = part
+    fields = [reduction.summand(value, peak), own.members[shared]]
+    if own.counts is not None:
+        fields.append(own.counts[shared])
+    if needs_slope(reduction):
+        assert own.slope is not None
+        fields.append(reduction.share(value, peak) * own.slope[shared])
+    return [field.detach() for field in fields]
+
+
+def _merged(ranks: int, part: Partial, shared: slice, totals: Iterator[Tensor]) -> Reduced:
+    """`totals` gives this part's fields next, in the order of `_summands`, each summed over the ranks."""
+    reduction, own = part.reduction, part.own
 
     def with_shared(field: Tensor, merged: Tensor) -> Tensor:
         return torch.cat([field[: shared.start], merged.to(field.dtype)])
 
-    values = next(received)
-    members = with_shared(own.members.long(), next(received).sum(0))
-    counts = None if own.counts is None else with_shared(own.counts.long(), next(received).sum(0))
+    whole = reduction.from_total(next(totals), part.peak)
+    members = with_shared(own.members.long(), next(totals))
+    counts = None if own.counts is None else with_shared(own.counts.long(), next(totals))
 
     # Only this rank reaches its own references, so they need W times the gradient of its 1/W of the term.
-    shares = reduction.shares(values)
-    own_factor = peers.size * shares[peers.rank]
-    value = reduction.merged(values) + own_factor * _only_gradient(own.value[shared])
+    own_factor = ranks * reduction.share(part.value, whole)
+    value = whole + own_factor * _only_gradient(own.value[shared])
     if needs_slope(reduction):
-        assert isinstance(reduction.offset, Tensor)
-        slopes = next(received)
+        assert isinstance(reduction.offset, Tensor) and own.slope is not None
         # The offset needs the slope over all the references, in place of the one that it gets above.
-        correction = (shares * slopes).sum(0) - own_factor * slopes[peers.rank]
+        slope = reduction.share(part.peak, whole) * next(totals)
+        correction = slope - own_factor * own.slope[shared].detach()
         value = value + correction * _only_gradient(reduction.offset[shared])
     return Reduced(with_shared(own.value, first_order(value)), members, counts)
 

@@ -84,7 +84,7 @@ class Pairs:
         return [Direction(rows, self.peers)]
 
     def reduce(self, *reductions: Reduction) -> list[Reduced]:
-        """One result for each reduction, from one pass. Collectives: with `peers`, one gather."""
+        """One result for each reduction, from one pass. Collectives: with `peers`, a merge."""
         if self.gain is not None:
             reductions = tuple(reduction.times(self.gain) for reduction in reductions)
         if self.peers is None:

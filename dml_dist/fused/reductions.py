@@ -59,13 +59,17 @@ class Reduction:
             (slopes,) = torch.autograd.grad(total.sum(), logits)
         return TileResult(total.detach(), slopes, counts=counts)
 
-    def merged(self, parts: Tensor) -> Tensor:
-        """(parts, anchors) -> (anchors,): the value over all cells, from the values over disjoint parts."""
-        return parts.sum(0)
+    def summand(self, part: Tensor, peak: Tensor) -> Tensor:
+        """What the value over a part of the cells adds to a total. `peak` is the largest such value."""
+        return part
 
-    def shares(self, parts: Tensor) -> Tensor:
-        """The derivative of `merged` in each part."""
-        return torch.ones_like(parts)
+    def from_total(self, total: Tensor, peak: Tensor) -> Tensor:
+        """The value over all the cells."""
+        return total
+
+    def share(self, part: Tensor, whole: Tensor) -> Number:
+        """The derivative of the value over all the cells in that over a part."""
+        return 1.0
 
     def for_anchors(self: Same, anchors: slice) -> Same:
         """This reduction, for a tile that has only those anchors."""
@@ -140,11 +144,14 @@ class LogSumExp(Reduction):
     def of_tile(self, cells: Cells) -> TileResult:
         return _powers_of_two(cells.logits(self.gain * LOG2_E, self.offset * LOG2_E))
 
-    def merged(self, parts: Tensor) -> Tensor:
-        return parts.logsumexp(0)
+    def summand(self, part: Tensor, peak: Tensor) -> Tensor:
+        return (part - peak).exp()
 
-    def shares(self, parts: Tensor) -> Tensor:
-        return parts.softmax(0)
+    def from_total(self, total: Tensor, peak: Tensor) -> Tensor:
+        return total.log() + peak
+
+    def share(self, part: Tensor, whole: Tensor) -> Tensor:
+        return (part - whole).exp()
 
 
 @dataclass
@@ -180,8 +187,8 @@ class Largest(Reduction):
     def of_tile(self, cells: Cells) -> TileResult:
         return TileResult(None, None, peak=self.of(cells.logits(self.gain, self.offset)))
 
-    def merged(self, parts: Tensor) -> Tensor:
-        return parts.amax(0)
+    def from_total(self, total: Tensor, peak: Tensor) -> Tensor:
+        return peak
 
 
 def softplus(values: Tensor) -> Tensor:

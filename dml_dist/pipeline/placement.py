@@ -16,7 +16,7 @@ from ..base.tuples import Indices, groups, shifted
 from ..comm.channel import Channel
 from ..comm.gradients import for_replicated_use, for_split_use, times_ranks
 from ..comm.payload import Shard, gather_rows
-from ..comm.sums import stacked
+from ..comm.sums import largest, stacked, total
 from ..fused.merging import Peers
 from ..objectives.batch import Batch
 from ..objectives.objective import TUPLES, Learned
@@ -105,7 +105,8 @@ def _batch(
     route = term.objective.route
     peers = None
     if channel.size > 1 and route.placement is not Placement.ALL:
-        peers = Peers(channel.rank, channel.size, partial(stacked, channel, ADDING_UP))
+        collectives = (partial(each, channel, ADDING_UP) for each in (stacked, largest, total))
+        peers = Peers(channel.rank, channel.size, *collectives)
     return Batch(
         own=seen.own,
         all=seen.all,
