@@ -4,6 +4,7 @@ import sys
 
 from . import errors, integrations
 from .anchor_loss import AnchorLoss
+from .clipping import clip_grad_norm_
 from .gather import all_gather
 from .grad_cache import cached_backward, cached_loss
 from .infonce import InfoNCELoss
@@ -40,6 +41,7 @@ __all__ = [
     "all_gather",
     "cached_backward",
     "cached_loss",
+    "clip_grad_norm_",
     "errors",
     "evaluate_retrieval",
     "gather_state",

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from .comm.agreement import agree
 from .comm.channel import Channel
 from .comm.collecting import collected
-from .comm.pieces import Piece
+from .comm.pieces import Piece, unpacked
+from .pipeline.optimizer_state import fit_live_optimizers
 
 
 def gather_state(state: Any, *, group: ProcessGroup | None = None, timeout: float | None = None) -> Any:
@@ -19,7 +20,9 @@ def gather_state(state: Any, *, group: ProcessGroup | None = None, timeout: floa
 
     Collectives: one header; then for each sharded tensor, one header and one all-to-all for each other rank.
     """
-    leaves, structure = tree_flatten(state)
+    fit_live_optimizers()
+    leaves, structure = tree_flatten(state, is_leaf=lambda entry: unpacked(entry)[0] is not None)
+    leaves = [leaf if cut is None else Piece(leaf, cut) for cut, leaf in map(unpacked, leaves)]
     with Channel("gather_state", group, timeout) as channel:
         agree(channel, "", {"sharded tensors": sum(isinstance(leaf, Piece) for leaf in leaves)})
         found = [collected(channel, leaf) if isinstance(leaf, Piece) else leaf for leaf in leaves]

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .base.checks import LabelsLike
+from .base.checks import LabelsLike, require_positive_int
 from .comm.channel import Channel
 from .comm.groups import rank_and_size
-from .comm.pieces import Piece, own_part
+from .comm.pieces import own_part
 from .errors import InputError, InputTypeError, UnsupportedError
 from .memory import CrossBatchMemory
 from .pipeline import class_shard
@@ -41,14 +41,21 @@ class DistributedLossWrapper(PmlModule):
         loss: any pml loss, including MultipleLosses, SelfSupervisedLoss and CrossBatchMemory.
         efficient: evaluate only this rank's anchors. The results are the same either way.
         miner: a pml miner, run on the same global batch. Where both are fused, no tuples are listed.
-        sharded: for ArcFace, CosFace and NormalizedSoftmax, keep in `loss.W` only this rank's run of rank 0's
-            columns. Build it on every rank, and keep it outside DDP. The results are the same either way.
+        sharded: for ArcFace, SubCenterArcFace, CosFace and NormalizedSoftmax, keep in `loss.W` only this
+            rank's run of rank 0's classes. Build it on every rank, and keep it outside DDP. The results are
+            the same either way.
+        sample_rate: below 1, a sharded head in training mode takes only the classes of the global labels,
+            and random others up to this share of each rank's. This changes the result.
+        num_classes: give a sharded head this many classes in place of its own, so that no rank builds them
+            all. Each rank initialises its columns with the loss's `weight_init_func`.
         backend: "auto", "pml", "blockwise" or "triton".
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
     """
 
+    # For pickles from before there were these.
     sharded = False
+    sample_rate = 1.0
 
     def __init__(
         self,
@@ -57,6 +64,8 @@ class DistributedLossWrapper(PmlModule):
         *,
         miner: nn.Module | None = None,
         sharded: bool = False,
+        sample_rate: float = 1.0,
+        num_classes: int | None = None,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -71,12 +80,19 @@ class DistributedLossWrapper(PmlModule):
         self.miner = miner
         self.register_load_state_dict_pre_hook(_before_load)
         self.sharded = sharded
+        self.sample_rate = sample_rate
         self._adopt()
         self._terms()
+        if num_classes is not None:
+            require_positive_int("num_classes", num_classes)
+            self._require_sharded_head("num_classes")
         if self._shards_classes:
             watch_loads(loss)
             with self._channel(None, "") as channel:
-                class_shard.deal(channel, loss)
+                if num_classes is None:
+                    class_shard.deal(channel, loss, group)
+                else:
+                    class_shard.allocate(channel, loss, num_classes, group)
 
     @torch.compiler.disable
     def forward(
@@ -96,7 +112,7 @@ class DistributedLossWrapper(PmlModule):
         is for a CrossBatchMemory.
 
         Collectives with efficient=False: one header and one gather forward, none backward.
-        With efficient=True: two headers and one gather forward; one header, one all-to-all for the
+        With efficient=True: two headers and one gather forward; one header, one reduce-scatter for the
         references and one all-reduce for the loss's parameters, if it has any, backward.
         """
         is_second_view = ref_emb is None and isinstance(labels, Tensor) and labels.ndim > 1
@@ -113,22 +129,33 @@ class DistributedLossWrapper(PmlModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state if "miner" in state["_modules"] else {"miner": None} | state)
+        class_shard.mark(self.loss, self.group)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._adopt()
-        state = super().state_dict(*args, **kwargs)
-        if (cut := class_shard.cut_of(self.loss)) is not None:
-            key = kwargs.get("prefix", "".join(args[1:2])) + "loss.W"
-            state[key] = Piece(state[key].detach(), cut)
-        return state
+        return super().state_dict(*args, **kwargs)
 
     @property
     def _shards_classes(self) -> bool:
         return self.sharded and not isinstance(self.loss, CrossBatchMemory)
 
+    def _require_sharded_head(self, argument: str) -> None:
+        if not self._shards_classes:
+            raise UnsupportedError(f"{argument} is for a classification loss with sharded=True")
+
+    def _sample_rate_now(self) -> float:
+        if not isinstance(self.sample_rate, int | float) or not 0 < self.sample_rate <= 1:
+            raise InputError(f"sample_rate must be above 0 and at most 1, not {self.sample_rate!r}")
+        if self.sample_rate < 1:
+            self._require_sharded_head("sample_rate")
+        return self.sample_rate if self.training else 1.0
+
+    def _options(self) -> dict[str, object]:
+        return super()._options() | ({"sample_rate": float(self.sample_rate)} if self._shards_classes else {})
+
     def _settle(self, channel: Channel) -> None:
         if self._shards_classes:
-            class_shard.deal(channel, self.loss)
+            class_shard.deal(channel, self.loss, self.group)
         super()._settle(channel)
 
     def _check_loss(self, labels: object) -> None:
@@ -171,7 +198,8 @@ class DistributedLossWrapper(PmlModule):
                 )
             if isinstance(self.loss, catalog.SELF_SUPERVISED) or getattr(self.loss, "miners", None):
                 raise UnsupportedError(f"this {type(self.loss).__name__} takes no tuples, and so no miner")
-        return list(parts_of(Part(self.loss, miner=self.miner), self._ring_of))
+        whole = Part(self.loss, miner=self.miner, sample_rate=self._sample_rate_now())
+        return list(parts_of(whole, self._ring_of))
 
     def _ring_of(self, module: nn.Module) -> Ring | None:
         if isinstance(module, CrossBatchMemory):
@@ -218,10 +246,11 @@ def _before_load(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix:
     paths = {module: prefix + name for name, module in wrapper.named_modules()}
     for queue in queues:
         checked_state(queue, state, f"{paths[queue]}.")
+    own = {}
     if (cut := class_shard.cut_of(wrapper.loss)) is not None and (key := f"{prefix}loss.W") in state:
-        state[key] = own_part(cut, state[key], key)
+        own[key] = own_part(cut, state[key], key)
     for ring in wrapper._borrowed_rings():
         memory = paths[ring.store]
         keys = Keys(f"{memory}.embedding_memory", f"{memory}.label_memory", f"{paths[ring]}._extra_state")
         prepare_queue(ring, state, keys, may_be_pml=True)
-    check_shapes(wrapper, state, prefix)
+    check_shapes(wrapper, state | own, prefix)

@@ -229,7 +229,7 @@ class TestRecipes(RankTestCase):
         )
         rows, labels = sharded(self, batch).values()
         head(ours(rows), labels).backward(), whole(theirs(batch["embeddings"]), batch["labels"]).backward()
-        run("sharding", "clip_grads", head=head, encoder=ours, max_norm=0.1)
+        run("sharding", "norm = ", head=head, encoder=ours, max_norm=0.1)
         torch.nn.utils.clip_grad_norm_([*theirs.parameters(), whole.W], 0.1)
         assert_same_gradients(ours, theirs)
         assert_close(head.loss.W.grad, whole.W.grad.tensor_split(self.size, 1)[self.rank])

@@ -46,6 +46,11 @@ class Cut(NamedTuple):
         least, more = divmod(stop - start, ranks)
         return cls(dim, stop, ((start + rank * least + min(rank, more), least + (rank < more)),))
 
+    def times(self, factor: int) -> "Cut":
+        """The same cut, where each entry has become `factor` consecutive ones."""
+        runs = tuple((start * factor, length * factor) for start, length in self.runs)
+        return Cut(self.dim, self.length * factor, runs)
+
     @property
     def held(self) -> int:
         return sum(length for _, length in self.runs)

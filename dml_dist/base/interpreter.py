@@ -18,7 +18,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook, register_module_module_registration_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 Found = TypeVar("Found", bound=nn.Module)
@@ -68,14 +68,18 @@ def in_activation_checkpoint() -> bool:
 class LiveModules(Generic[Found]):
     """Every live module of one class that has a submodule. A module does not know its parent."""
 
-    def __init__(self, kind: type[Found], may_exist: bool) -> None:
-        """If some `may_exist` already, the heap is searched for them, once."""
+    def __init__(
+        self, kind: type[Found], on_adopting: Callable[[Found, nn.Module], None], may_exist: bool
+    ) -> None:
+        """`on_adopting` is called as one gets a submodule. If some `may_exist`, the heap is searched once."""
         earlier = gc.get_objects() if may_exist else []
         self.known = WeakSet(each for each in earlier if issubclass(type(each), kind))
 
-        def note(parent: nn.Module, *_: object) -> None:
+        def note(parent: nn.Module, _: str, child: nn.Module | None) -> None:
             if isinstance(parent, kind):
                 self.known.add(parent)
+                if child is not None:
+                    on_adopting(parent, child)
 
         register_module_module_registration_hook(note)
 
@@ -92,9 +96,24 @@ def never_free(*objects: object) -> None:
 
 
 @cache
-def before_every_optimizer_step(hook: Callable[..., None]) -> None:
-    """From now on, call `hook(optimizer, args, kwargs)`. A parameter does not know its optimizer."""
+def around_every_optimizer_step(hook: Callable[..., None]) -> None:
+    """From now on, call `hook(optimizer, args, kwargs)` before and after each step."""
     register_optimizer_step_pre_hook(hook)
+    register_optimizer_step_post_hook(hook)
+
+
+def live_optimizers() -> list[torch.optim.Optimizer]:
+    """A parameter does not know its optimizer. This searches the whole heap."""
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+
+
+def full_state_options() -> Any:
+    """The options of the caller `get_state_dict`, if it wants whole tensors. It gathers only torch's own."""
+    for frame in _callers():
+        is_of_torch = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+        if is_of_torch and frame.f_code.co_name in ("_get_model_state_dict", "_get_optim_state_dict"):
+            return frame.f_locals["info"] if frame.f_locals["info"].full_state_dict else None
+    return None
 
 
 def before_every_module_call(hook: Callable[[nn.Module, object], None]) -> RemovableHandle:

@@ -1,12 +1,16 @@
 """Moving whole tensors to and from the first rank."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from ..base.cuts import Cut
+from ..base.interpreter import full_state_options
 from .agreement import agreement
 from .channel import Channel
-from .payload import send_rows
+from .groups import Group
+from .payload import copy_from_first_rank, send_rows
 from .pieces import Piece
 
 
@@ -30,11 +34,24 @@ def collected(channel: Channel, piece: Piece) -> Tensor | None:
     return whole
 
 
-def dealt_columns(channel: Channel, matrix: Tensor) -> tuple[Tensor, Cut]:
+def for_state_dict(local: Tensor, cut: Cut, group: Group) -> Tensor:
+    """A Piece; or the whole, for `get_state_dict` with `full_state_dict=True`, which every rank calls."""
+    piece, options = Piece(local, cut), full_state_options()
+    if options is None:
+        return piece
+    with Channel("get_state_dict", group, None, local) as channel:
+        whole = collected(channel, piece)
+        if options.cpu_offload:  # then torch keeps only the first rank's
+            return piece if whole is None else whole
+        with agreement(channel, "(sharing a tensor)"):
+            whole = local.new_empty(piece.shape) if whole is None else whole.to(local.device)
+        return copy_from_first_rank(channel, whole)
+
+
+def dealt_columns(channel: Channel, matrix: Tensor, cuts: Sequence[Cut]) -> Tensor:
     """This rank's run of the first rank's columns. Collectives: one header and one all-to-all."""
     with agreement(channel, "(dealing out the classes)") as header:
         header.facts["class weights"] = tuple(matrix.shape), matrix.dtype, matrix.device.type
-    cuts = [Cut.evenly(1, 0, matrix.shape[1], rank, channel.size) for rank in range(channel.size)]
     send = [cut.held * (channel.rank == 0) for cut in cuts]
     receive = [cuts[channel.rank].held, *[0] * (channel.size - 1)]
-    return send_rows(channel, matrix.T[: sum(send)], send, receive).T.contiguous(), cuts[channel.rank]
+    return send_rows(channel, matrix.T[: sum(send)], send, receive).T.contiguous()

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -12,6 +13,14 @@ from ..base.cuts import COLLECT, Cut
 from ..errors import CheckpointError
 
 SAVED = "dml_dist piece"
+# Attributes of a sharded parameter.
+CUT = "_dml_dist_cut"
+GROUP = "_dml_dist_group"
+LABEL = "_dml_dist_part"  # of a plain tensor: a Cut as a plain tuple, which loads with weights_only=True
+
+
+def label(local: Tensor, cut: Cut) -> None:
+    setattr(local, LABEL, tuple(cut))
 
 
 def own_part(cut: Cut, saved: Any, key: str) -> Tensor:
@@ -29,8 +38,11 @@ def own_part(cut: Cut, saved: Any, key: str) -> Tensor:
 
 
 def unpacked(saved: Any) -> tuple[Cut | None, Any]:
+    """Which part of a sharded tensor a state dict's entry is, if any, and its values."""
     if isinstance(saved, Piece):
         return saved.cut, saved.local
+    if isinstance(saved, Tensor) and hasattr(saved, LABEL):
+        return Cut(*getattr(saved, LABEL)), saved
     if isinstance(saved, Mapping) and SAVED in saved:
         return Cut(saved["dim"], saved["length"], tuple(map(tuple, saved["runs"]))), saved[SAVED]
     return None, saved
@@ -59,6 +71,13 @@ class Piece(Tensor):
         aten, piece = torch.ops.aten, args[0]
         if func.overloadpacket in (aten.detach, aten.alias, aten.clone, aten._to_copy):
             return Piece(func(piece.local, *args[1:], **(kwargs or {})), piece.cut)
+        # The rest is for staging an asynchronous save, which first makes an empty copy on the CPU.
+        if func.overloadpacket in (aten.new_empty, aten.empty_like, aten.zeros_like):
+            device = (kwargs or {}).get("device")
+            return Piece(torch.zeros_like(piece.local, device=device), piece.cut)
+        if func is aten.copy_.default and unpacked(args[0])[0] == unpacked(args[1])[0]:
+            piece.local.copy_(args[1].local)
+            return piece
         raise CheckpointError(f"{func} was given one rank's part of a sharded tensor. {COLLECT}")
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -93,3 +112,7 @@ class Piece(Tensor):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return self.blocks()[index.offset]
+
+
+# An asynchronous save may hand its state dict to another process, where a piece must still be one.
+ForkingPickler.register(Piece, lambda piece: (Piece, (piece.local, piece.cut)))

@@ -5,6 +5,7 @@ DDP has no public way to run its module many times within one step, so its two h
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,22 @@ from torch.utils._pytree import tree_map_only
 
 from ..base.interpreter import LiveModules
 from .groups import find_group, rank_and_size
+from .pieces import CUT
 
 SHARDING = (FSDPModule, FullyShardedDataParallel)
-_ddps = LiveModules(DistributedDataParallel, may_exist=find_group(None) is not None)
+_overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
+
+
+def _spare_frozen_shards(ddp: DistributedDataParallel, module: nn.Module) -> None:
+    """DDP is about to copy rank 0's weights to all ranks, even frozen ones, which it leaves alone later."""
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        if hasattr(weight, CUT) and weight.requires_grad:
+            _overwrote_a_shard.add(ddp)
+        elif hasattr(weight, CUT):
+            ddp.parameters_to_ignore.add(name)
+
+
+_ddps = LiveModules(DistributedDataParallel, _spare_frozen_shards, may_exist=find_group(None) is not None)
 
 
 def groups_called_in_forward(modules: Iterable[nn.Module]) -> list[ProcessGroup | None]:
@@ -85,8 +99,15 @@ def trains_unreduced(model: nn.Module) -> bool:
 
 
 def is_reduced(module: nn.Module) -> bool:
+    """Whether some DDP module averages its gradients, or has overwritten a shard among its weights."""
+    own = set(map(id, module.parameters()))
+
+    def spoils_it(ddp: DistributedDataParallel) -> bool:
+        shared = [weight for weight in ddp._module_parameters if id(weight) in own]
+        return any(weight.requires_grad or ddp in _overwrote_a_shard for weight in shared)
+
     running = running_ddp()
-    return (running is not None and shares_weights([running], module)) or is_inside_a_ddp(module)
+    return (running is not None and spoils_it(running)) or _ddps.any(spoils_it)
 
 
 def shares_weights(owners: Iterable[DistributedDataParallel], module: nn.Module) -> bool:

@@ -1,14 +1,21 @@
 """Hugging Face's Trainer."""
 
+from collections.abc import Iterable
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any, TypeGuard
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..base.interpreter import running_trainer
+from ..clipping import clip_grad_norm_
+from ..comm.groups import restore_group
+from ..comm.pieces import CUT, GROUP
 from ..pipeline.module import DistributedModule
 from ..pipeline.under_trainer import PREPARED
 from ..row_loss import RowLoss
+from ..sharding import gather_state
 from .checkpoints import load_losses, save_losses
 from .stats_log import log_stats
 
@@ -30,6 +37,7 @@ def prepare(trainer: Any, *losses: nn.Module) -> None:
     for loss in outside:
         loss.register_forward_pre_hook(partial(_follow, trainer.model))
     _keep_in_checkpoints(trainer, outside)
+    _serve_sharded_heads(trainer, outside)
     parts = dict.fromkeys([*trainer.model.modules(), *outside.modules()])
     log_stats(trainer, [part for part in parts if _keeps_stats(part)])
 
@@ -77,16 +85,49 @@ def _keep_in_checkpoints(trainer: Any, losses: nn.ModuleList) -> None:
         if is_checkpoint:
             save_losses(losses, str(output_dir), trainer.args.should_save)
 
-    class LoadLosses(TrainerCallback):
+    class FollowTheModel(TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
             restore(losses)
+
+        def on_step_end(self, *_: object, **__: object) -> None:
+            losses.zero_grad()  # the Trainer clears only the model's
 
         def on_train_end(self, args: Any, state: Any, *_: object, **__: object) -> None:
             if args.load_best_model_at_end and state.best_model_checkpoint is not None:
                 load_losses(losses, state.best_model_checkpoint)
 
     trainer.save_model = save_with_losses
-    trainer.add_callback(LoadLosses())
+    trainer.add_callback(FollowTheModel())
+
+
+def _serve_sharded_heads(trainer: Any, losses: nn.ModuleList) -> None:
+    """The Trainer saves one rank's optimizer, and clips by one rank's norm."""
+    save_optimizer, clip = trainer._save_optimizer_and_scheduler, trainer.accelerator.clip_grad_norm_
+
+    def save_whole_optimizer(output_dir: str) -> None:
+        save_optimizer(output_dir)
+        if shards := _shards(losses.parameters()):
+            whole = gather_state(trainer.optimizer.state_dict(), group=_group_of(shards[0]))
+            if trainer.args.should_save:
+                torch.save(whole, Path(output_dir, "optimizer.pt"))
+
+    def clip_with_shards(parameters: Iterable[Tensor], max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        weights = list(parameters)
+        if not (shards := _shards(weights)):
+            return clip(weights, max_norm, *args, **kwargs)
+        trainer.accelerator.unscale_gradients()
+        return clip_grad_norm_(weights, max_norm, group=_group_of(shards[0]))
+
+    trainer._save_optimizer_and_scheduler = save_whole_optimizer
+    trainer.accelerator.clip_grad_norm_ = clip_with_shards
+
+
+def _shards(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [weight for weight in weights if hasattr(weight, CUT)]
+
+
+def _group_of(shard: Tensor) -> Any:
+    return restore_group(getattr(shard, GROUP))
 
 
 def _follow(model: nn.Module, loss: nn.Module, _: object) -> None:

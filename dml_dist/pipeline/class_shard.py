@@ -1,41 +1,87 @@
-"""A loss's class weights, of which each rank keeps a run of columns: with their optimizer state."""
+"""A loss's class weights, of which each rank keeps a run of columns."""
 
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from typing import Any, NoReturn
 
 from ..base.cuts import Cut
-from ..base.interpreter import before_every_optimizer_step
+from ..base.random_state import own_draws
 from ..comm import wrappers
+from ..comm.agreement import agreement
 from ..comm.channel import Channel
-from ..comm.collecting import dealt_columns
-from ..comm.pieces import Piece, own_part
-from ..errors import UnsupportedError
+from ..comm.collecting import dealt_columns, for_state_dict
+from ..comm.groups import Group, restore_group, save_group
+from ..comm.pieces import CUT, GROUP, own_part
+from ..errors import InputError, UnsupportedError
+from .optimizer_state import fit_live_optimizers, watch_optimizer_steps
 
-CUT = "_dml_dist_cut"  # an attribute of the loss, which is copied with it, and of its W
+HOOKED = "_dml_dist_hooked"  # an attribute of the loss, as are CUT and GROUP. They are copied with it
+SCORE_ALL_CLASSES = ("get_logits", "get_cosine", "get_outliers")
 
 
 def cut_of(loss: Any) -> Cut | None:
     return vars(loss).get(CUT)
 
 
-def deal(channel: Channel, loss: Any) -> None:
+def centres_of(loss: Any) -> int:
+    """The number of columns for each class."""
+    return getattr(loss, "sub_centers", 1)
+
+
+def deal(channel: Channel, loss: Any, group: Group) -> None:
     """Keep this rank's columns of the first rank's `W`, unless that is done. The Parameter stays the same."""
-    cut = cut_of(loss)
-    if cut is None and channel.size > 1:
-        loss.W.data, vars(loss)[CUT] = dealt_columns(channel, loss.W.detach())
-        loss.W.grad = None
+    if cut_of(loss) is not None or channel.size == 1:
+        mark(loss, group)
+        return
+    classes = loss.W.shape[1] // centres_of(loss)
+    cuts = [_cut(loss, classes, rank, channel.size) for rank in range(channel.size)]
+    loss.W.data = dealt_columns(channel, loss.W.detach(), cuts)
+    loss.W.grad = None
+    vars(loss)[CUT] = cuts[channel.rank]
+    mark(loss, group)
+    fit_live_optimizers()  # one may hold state for the whole already
+
+
+def allocate(channel: Channel, loss: Any, classes: int, group: Group) -> None:
+    """Make `W` this rank's columns for that many classes, newly initialised. Collectives: one header."""
+    cut = _cut(loss, classes, channel.rank, channel.size)
+    with agreement(channel, "(allocating the classes)") as header:
+        header.facts["class weights"] = (len(loss.W), cut.length), loss.W.dtype
+        columns = loss.W.detach().new_empty(len(loss.W), cut.held)
+        with own_draws(channel.rank, columns.device):
+            loss.weight_init_func(columns)
+    loss.W.data = columns
+    loss.W.grad = None
+    loss.num_classes = classes
+    if channel.size > 1:
+        vars(loss)[CUT] = cut
+    mark(loss, group)
+
+
+def mark(loss: Any, group: Group) -> None:
+    """Let whoever holds only the loss, or only its `W`, know that it is a shard."""
+    if cut_of(loss) is None:
+        return
+    vars(loss)[GROUP] = save_group(group)
+    mark_weights(loss)
+    watch_optimizer_steps()
+    if not vars(loss).get(HOOKED):
+        vars(loss)[HOOKED] = True
+        loss.register_state_dict_post_hook(_after_save)
+        loss.register_load_state_dict_pre_hook(_before_load)
+        vars(loss).update({name: refuse_partial_result for name in SCORE_ALL_CLASSES if hasattr(loss, name)})
+
+
+def mark_weights(loss: Any) -> None:
+    """`W` forgets that it is a shard when it is copied or replaced, and may when it is moved."""
     if cut_of(loss) is not None:
-        setattr(loss.W, CUT, cut_of(loss))
-        # A checkpoint would take the ranks' optimizer states for copies of one, and keep only that.
-        before_every_optimizer_step(_before_step)
+        vars(loss.W).update({CUT: vars(loss)[CUT], GROUP: vars(loss)[GROUP]})
 
 
 def check(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
     cut = cut_of(loss)
-    if cut is not None and (not sharded or cut != Cut.evenly(1, 0, cut.length, rank, ranks)):
-        cut.require_whole("this loss")
+    if cut is not None:
+        if not sharded or cut != _cut(loss, cut.length // centres_of(loss), rank, ranks):
+            cut.require_whole("this loss")
+        _require_own_columns(loss, cut)
     if ranks > 1 and wrappers.is_reduced(loss):
         raise UnsupportedError(
             "a sharded loss is inside a DDP module, which would broadcast and average different classes. "
@@ -43,31 +89,34 @@ def check(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
         )
 
 
-def _sharded(optimizer: torch.optim.Optimizer) -> list[tuple[int, nn.Parameter, Cut]]:
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    return [
-        (number, weight, getattr(weight, CUT))
-        for number, weight in enumerate(weights)
-        if hasattr(weight, CUT)
-    ]
+def refuse_partial_result(*_: object, **__: object) -> NoReturn:
+    raise UnsupportedError(
+        "this loss is sharded, and would score this rank's classes alone. Call its wrapper for the loss. To "
+        "predict classes, call dml_dist.search(embeddings, wrapper.loss.W.T, k) on every rank."
+    )
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """What was loaded is whole or a piece, and becomes this rank's plain columns."""
-    for _number, weight, cut in _sharded(optimizer):
-        if not vars(optimizer).get(CUT):
-            vars(optimizer)[CUT] = optimizer.register_state_dict_post_hook(_mark_pieces)
-        state = optimizer.state.get(weight, {})
-        for name, value in state.items():
-            is_whole = isinstance(value, Tensor) and value.shape[1:] == (cut.length,)
-            if is_whole or isinstance(value, dict):
-                state[name] = own_part(cut, value, f"the optimizer's {name}")
+def _cut(loss: Any, classes: int, rank: int, ranks: int) -> Cut:
+    return Cut.evenly(1, 0, classes, rank, ranks).times(centres_of(loss))
 
 
-def _mark_pieces(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    for number, weight, cut in _sharded(optimizer):
-        if number in saved["state"]:
-            state = saved["state"][number] = dict(saved["state"][number])  # a copy of the optimizer's own
-            for name, value in state.items():
-                if type(value) is Tensor and value.shape[1:] == weight.shape[1:]:
-                    state[name] = Piece(value, cut)
+def _require_own_columns(loss: Any, cut: Cut) -> None:
+    if loss.W.shape[1] != cut.held:
+        raise InputError(
+            f"loss.W has {loss.W.shape[1]} columns, but this rank's shard has {cut.held} of {cut.length}. To "
+            'load whole class weights, call wrapper.load_state_dict({"loss.W": whole}) on every rank, on a '
+            "new wrapper; or assign them before you wrap the loss."
+        )
+
+
+def _after_save(loss: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+    cut, group = vars(loss)[CUT], restore_group(vars(loss)[GROUP])
+    _require_own_columns(loss, cut)
+    mark_weights(loss)
+    fit_live_optimizers()  # whose state dicts are likely to be taken next
+    state[f"{prefix}W"] = for_state_dict(state[f"{prefix}W"].detach(), cut, group)
+
+
+def _before_load(loss: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+    if (key := f"{prefix}W") in state:
+        state[key] = own_part(vars(loss)[CUT], state[key], key)

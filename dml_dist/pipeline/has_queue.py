@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..base.checks import require_positive_int
 from ..base.cuts import Cut
+from ..comm.collecting import for_state_dict
 from ..comm.groups import rank_and_size
 from ..comm.pieces import Piece, own_part, unpacked
 from ..objectives.enqueue import Enqueue
@@ -63,7 +64,7 @@ class HasQueue(DistributedModule):
         state = super().state_dict(*args, **kwargs)
         if isinstance(queue, ShardedRing) and not queue.cut.is_whole:
             for key in own_keys(kwargs.get("prefix", "".join(args[1:2])))[:2]:
-                state[key] = Piece(state[key], queue.cut)
+                state[key] = for_state_dict(state[key], queue.cut, self.group)
         return state
 
     def _assigned_queue(self) -> OwnRing:

@@ -12,6 +12,7 @@ from ..base.autograd import Number
 from ..base.overrides import runs
 from ..errors import InputTypeError
 from ..objectives.objective import Draws
+from ..pipeline.class_shard import refuse_partial_result
 from .anchor_function import AnchorFunction
 
 # pml ships no type information.
@@ -169,7 +170,8 @@ def why_replaced(owner: nn.Module, honoured: Iterable[str] = ()) -> str | None:
     for part in owner.modules():
         if isinstance(part, reducers.PerAnchorReducer):
             honoured = (*honoured, "aggregation_func")  # an argument, which reducers.py looks at
-        if names := sorted(set(replaced_methods(part)) - set(honoured)):
+        replaced = {name for name in replaced_methods(part) if vars(part)[name] is not refuse_partial_result}
+        if names := sorted(replaced - set(honoured)):
             return f"{name_of(part)}.{names[0]} has been replaced"
     return None
 

@@ -48,7 +48,12 @@ FUSED_MINERS = (
     miners.BatchHardMiner,
     miners.TripletMarginMiner,
 )
-SHARDED_HEADS = (losses.ArcFaceLoss, losses.CosFaceLoss, losses.NormalizedSoftmaxLoss)
+SHARDED_HEADS = (
+    losses.ArcFaceLoss,
+    losses.SubCenterArcFaceLoss,
+    losses.CosFaceLoss,
+    losses.NormalizedSoftmaxLoss,
+)
 MUST_BE_POSITIVE = ("temperature", "beta", "gamma")  # of the formulas' arguments
 
 

@@ -21,6 +21,7 @@ class Part(NamedTuple):
     miner: Miner | None = None
     weight: Number = 1
     queue: Ring | None = None
+    sample_rate: float = 1.0  # of a sharded head's classes
 
 
 def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _: None) -> Iterator[Part]:

@@ -12,7 +12,7 @@ from ..pipeline.enqueueing import refuse_activation_checkpoint
 from . import catalog, fusable
 from .arguments import Form
 from .by_rows import LossByRows
-from .classifiers import ClassifierByRows, ShardedClassifier
+from .classifiers import ClassifierByRows
 from .comparison import View
 from .description import Description
 from .fused import FusedLoss
@@ -20,6 +20,7 @@ from .listed import ListedLoss
 from .objective import PmlLoss
 from .parts import Part
 from .routes import Case, Options, choose_route
+from .sharded_head import ShardedClassifier
 from .whole import Regularization, WholeLoss
 
 # For each method: the objective of a pair or triplet loss, and that of a classifier.
@@ -62,6 +63,8 @@ def terms_of(
     terms = []
     for view in [part.view] if is_one_pass else directions:
         objective = kind(loss, part.miner, view, names, form, description, route, learned)
+        if isinstance(objective, ShardedClassifier):
+            objective.sample_rate = part.sample_rate
         terms.append(
             Term(objective, weight, write, checks_references=not isinstance(loss, losses.CrossBatchMemory))
         )

@@ -1,5 +1,6 @@
 """Running a program on two CPU ranks: under torchrun, or in processes that have their imports already."""
 
+import gc
 import os
 import runpy
 import subprocess
@@ -55,6 +56,7 @@ def _main(program, arguments, rank, ranks, port, folder):
     for stream in (1, 2):
         os.dup2(os.open(Path(folder, str(stream)), os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     torch.set_num_threads(1)
+    gc.freeze()  # the preloaded frameworks
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     if ranks:
         place = dict.fromkeys(("RANK", "LOCAL_RANK"), rank) | dict.fromkeys(

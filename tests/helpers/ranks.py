@@ -256,6 +256,7 @@ def _pool(size):
 
 def _serve(pipe, folder, rank, size):
     torch.set_num_threads(1)
+    gc.freeze()  # or each full collection would walk through the preloaded frameworks, and copy their pages
     while True:
         module, class_name, name = pipe.recv()
         case_class = getattr(importlib.import_module(module), class_name)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from pytorch_metric_learning import distances, losses, miners, reducers, regularizers
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss, errors, gather_state
@@ -30,7 +30,6 @@ from tests.helpers.oracle import (
     leaves,
     randint,
     randn,
-    shard,
     sharded,
     tiny_blocks,
 )
@@ -43,30 +42,16 @@ from tests.helpers.queues import (
     views,
 )
 from tests.helpers.ranks import DEVICE, RankTestCase, join_group, on_ranks
+from tests.helpers.shards import Both, assert_same_head_step
 from tests.helpers.zoo import FUSED, heads, make_loss, make_miner
 
-HEADS = ("ArcFaceLoss", "CosFaceLoss", "NormalizedSoftmaxLoss")
+HEADS = ("ArcFaceLoss", "SubCenterArcFaceLoss", "CosFaceLoss", "NormalizedSoftmaxLoss")
 
 
 def whole_queue(queue):
     whole = everyones(gather_state(queue.state_dict()))[0]
     rows, labels, position = (whole[f"queue.{part}_extra_state"] for part in ("rows.", "labels.", ""))
     return rows.tolist(), labels.tolist(), int(position[1]), int(position[2]) == len(rows)
-
-
-def assert_same_head_step(case, ours, theirs, batch, counts=None, call_theirs=None):
-    whole, own = leaves(batch), leaves(sharded(case, batch, counts))
-    ours.zero_grad(), theirs.zero_grad()
-    actual, expected = ours(**own), (call_theirs or theirs)(**whole)
-    (3 * actual).backward(), (3 * expected).backward()
-    assert_close(
-        [actual, own["embeddings"].grad],
-        [expected, case.size * shard(case, whole["embeddings"].grad, counts)],
-    )
-    for (name, mine), weight in zip(ours.loss.named_parameters(), theirs.parameters(), strict=True):
-        assert_close(
-            mine.grad, weight.grad.tensor_split(case.size, 1)[case.rank] if name == "W" else weight.grad, name
-        )
 
 
 class TestQueues(RankTestCase):
@@ -239,27 +224,6 @@ class TestClasses(RankTestCase):
         model = DistributedDataParallel(ours)
         for call in (model, ours) if self.size > 1 else ():
             self.assertRaisesRegex(errors.UnsupportedError, "inside a DDP", call, **sharded(self, labelled()))
-
-
-class Both(nn.Module):
-    def __init__(self, sharded, group=None):
-        super().__init__()
-        options = {"sharded": sharded, "group": group}
-        self.queue = CrossBatchMemory(losses.SupConLoss(), WIDTH, 59, **options)
-        self.head = DistributedLossWrapper(make_loss("ArcFaceLoss", num_classes=7), **options)
-        self.optimizer = torch.optim.Adam(self.to(DEVICE, torch.float64).parameters(), 0.1)
-
-    def steps(self, place, seeds):
-        values = []
-        for seed in seeds:
-            own = leaves(sharded(place, labelled(seed=seed)))
-            values.append(self.queue(**own) + self.head(**own))
-            values[-1].backward()
-            self.optimizer.step(), self.zero_grad()
-        return values
-
-    def saved(self):
-        return dict(zip(("model", "optimizer"), get_state_dict(self, self.optimizer), strict=True))
 
 
 class TestCheckpoints(RankTestCase):
