@@ -27,6 +27,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.row_loss
 	$(BIN)/python -m benchmarks.search
+	$(BIN)/python -m benchmarks.sharding
 
 # In the current environment, which must have a CUDA build of torch and `pip install ".[dev]"`.
 gpu:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import across_ranks, batches, one_process, report, sharding
+from . import across_ranks, batches, one_process, report
 
 METHOD = """\
 Forward and backward in float32, one thread a process. Before a case is timed, its value and gradient must
@@ -26,8 +26,6 @@ def main():
         "scaling": lambda: one_process.scaling(args.out / "scaling.png"),
         "ranks": across_ranks.speed,
         "caching": one_process.gradient_caching,
-        "sharding": sharding.compare,
-        "traffic": across_ranks.traffic,
     }
     parser.add_argument("--only", choices=sections, help="print one section instead of writing the report")
     parser.add_argument(

@@ -53,7 +53,7 @@ def speed():
 
 
 def _count_traffic():
-    """For each recipe: its collectives by kind, and the bytes that a rank receives from each other rank."""
+    """For each recipe: its collectives by kind, and the bytes received for each rank of the batch."""
     moco, towers = dml_dist.MoCoLoss(128), dml_dist.TwoTowerLoss(losses.NTXentLoss())
     shard, infonce = dml_dist.MoCoLoss(128, sharded=True), dml_dist.InfoNCELoss()
     recipes = {
@@ -86,24 +86,16 @@ def _count_traffic():
 
 def traffic():
     counts, on_three, on_four = (on_ranks(ranks, _count_traffic)[0] for ranks in (2, 3, 4))
-    # A merge sends every rank a few numbers for each row of the global batch, which grows with the ranks.
-    growth = {name: on_three[name][2] - size for name, (_, _, size) in counts.items()}
-    if on_four != {name: (*count[:2], count[2] + 2 * growth[name]) for name, count in counts.items()}:
-        raise AssertionError(
-            "the traffic for each peer is not linear in the ranks, so it cannot be projected"
-        )
+    if not counts == on_three == on_four:
+        raise AssertionError("the traffic is not proportional to the global batch, so it cannot be projected")
     measured = table(
         f"Collectives of one step, forward and backward ({ROWS} float32 rows of width 128 a rank)",
-        ("Module", "Headers", "Payloads", "Bytes from each other rank, on 2", "More for each further rank"),
-        (
-            (name, headers, payloads, f"{size:,}", f"{growth[name]:,}")
-            for name, (headers, payloads, size) in counts.items()
-        ),
+        ("Module", "Headers", "Payloads", "Bytes received for each rank in the batch"),
+        ((name, headers, payloads, f"{size:,}") for name, (headers, payloads, size) in counts.items()),
     )
 
     def projected(name, ranks):
         headers, payloads, size = counts[name]
-        size += (ranks - 2) * growth[name]
         latency = (headers + payloads) * (HOP_SECONDS + (ranks - 1) * MESSAGE_SECONDS)
         return f"{(ranks - 1) * size / 2**20:,.1f} MiB, {ms(latency + (ranks - 1) * size / BYTES_PER_SECOND)}"
 
@@ -121,7 +113,8 @@ def traffic():
         ),
     )
     return (
-        f"{measured}\n\nThe counts are those of 2, 3 and 4 ranks, and do not depend on a queue's size."
+        f"{measured}\n\nThe counts are those of 2, 3 and 4 ranks, and do not depend on a queue's size. "
+        "An all-reduce counts as the size of its result, though a ring moves about twice that."
         f"\n\n{projection}\n\nIt assumes "
         f"{HOP_SECONDS * 1e6:g} us for each collective, {MESSAGE_SECONDS * 1e6:g} us more for each other "
         f"rank, and {BYTES_PER_SECOND / 1e9:g} GB/s into each rank.\n\n{queue}"
