@@ -14,10 +14,10 @@ TOKENS = ("token_embeddings", "attention_mask")
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DDP and torch.compile."""
+    """The model inside DDP, FSDP and torch.compile."""
     children = dict(model.named_children())
-    inner = children.get("_orig_mod", children.get("module"))
-    return model if inner is None else unwrapped(inner)
+    inner = [children[name] for name in ("module", "_fsdp_wrapped_module", "_orig_mod") if name in children]
+    return unwrapped(inner[0]) if inner else model
 
 
 def is_multi_vector(model: nn.Module) -> bool:

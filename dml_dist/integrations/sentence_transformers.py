@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..base.checks import require_positive_int
 from ..base.interpreter import running_trainer
 from ..errors import InputError, InputTypeError, UnsupportedError
-from ..pipeline.under_trainer import PREPARED
+from ..pipeline.under_trainer import PREPARED, check_wrapping
 from ..queues.ring import Ring
 from ..row_loss import RowLoss
 from ..siglip import SigLIPLoss
@@ -127,6 +127,8 @@ class Loss(nn.Module):
         running = running_trainer()
         if running is None:
             return
+        if self._theirs is not None and "training_step" in running.methods:
+            check_wrapping(running)  # as our own losses do
         if not hasattr(running.trainer, DATASETS):
             _join(running.trainer, self)
         group, timeout = getattr(self.loss_fn, "group", None), getattr(self.loss_fn, "timeout", None)

@@ -20,7 +20,7 @@ def check_trainer(call: Call, is_first: bool) -> None:
     _check_queue_state(running, call, is_first)
     if "training_step" in running.methods and any(map(needs_grad, call.inputs.rows.values())):
         _check_accumulation(running)
-        _check_wrapping(running)
+        check_wrapping(running)
 
 
 def _check_queue_state(running: RunningTrainer, call: Call, is_first: bool) -> None:
@@ -77,7 +77,7 @@ def _check_accumulation(running: RunningTrainer) -> None:
         )
 
 
-def _check_wrapping(running: RunningTrainer) -> None:
+def check_wrapping(running: RunningTrainer) -> None:
     trainer, methods = running
     model = methods["training_step"]["model"]
     expects_ddp = trainer.args.world_size > 1 and trainer.accelerator.distributed_type.startswith("MULTI_")

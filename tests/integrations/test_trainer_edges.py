@@ -38,9 +38,12 @@ def learned_with_queue():
 
 
 def evaluation(folder):
-    trainer = st_trainer(folder, PAIRS, InfoNCELoss)
-    check.assertEqual(count_warnings("pads its last", trainer.evaluate), 0)
-    check.assertRaisesRegex(errors.UnsupportedError, "DDP.*eval_on_start", trainer.train)
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    for build in (lambda _: InfoNCELoss(), MultipleNegativesRankingLoss):
+        trainer = st_trainer_of(folder, PAIRS, lambda model, build=build: Loss(model, build(model)))
+        check.assertEqual(count_warnings("pads its last", trainer.evaluate), 0)
+        check.assertRaisesRegex(errors.UnsupportedError, "DDP.*eval_on_start", trainer.train)
     trainer = st_trainer(folder, PAIRS, InfoNCELoss, eval_on_start=True)
     trainer.train()
     assert_close(*everyones(list(trainer.model.parameters())))
