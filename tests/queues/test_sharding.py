@@ -129,7 +129,7 @@ class TestQueues(RankTestCase):
             ours = MoCoLoss(8, 30001, sharded=True).to(DEVICE)
             repr(copy.deepcopy(ours))
             join_group(self, "later")
-            for rows in (5, 100, 3000):
+            for rows in (5, 100, 6000 // self.size):  # the global batch stays smaller than a shard
                 ours.enqueue(randn(rows, 8).float())
                 held = everyones(len(ours.queue.contents().rows))
                 self.assertEqual(sum(held), ours.queue_idx)
