@@ -11,7 +11,7 @@ from .base.checks import check_number, require_tensor
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.norms import by_kind, squared_norm
-from .comm.pieces import CUT
+from .comm.pieces import is_shard
 from .comm.sums import add_up, described
 from .errors import UnsupportedError
 
@@ -38,12 +38,12 @@ def clip_grad_norm_(
                 require_tensor("each of parameters", weight)
                 if hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param"):
                     raise UnsupportedError("FSDP1's weights need its own clip_grad_norm_: use fully_shard")
-            shards = [weight for weight in weights if hasattr(weight, CUT)]
+            shards = [weight for weight in weights if is_shard(weight)]
             header.facts |= {"max_norm": float(max_norm), "sharded parameters": len(shards)}
             own = [squared_norm(shards, channel.device)]
             header.numbers = described(own)
         (of_shards,) = add_up(channel, own, header.by_rank) if channel.size > 1 else own
-    others = [weight for weight in weights if not hasattr(weight, CUT)]
+    others = [weight for weight in weights if not is_shard(weight)]
     dtype = reduce(torch.promote_types, (weight.dtype for weight in weights), torch.float32)
     norm = (squared_norm(others, channel.device) + of_shards).sqrt().to(dtype)
     for kind in by_kind(weights):

@@ -37,7 +37,7 @@ def all_gather(
             header.numbers = len(rows), needs_grad(tensor), rows.shape[1] if pad else 0
         if channel.size == 1:
             return rows
-        counts, trained, lengths = ([*map(int, column)] for column in zip(*header.by_rank, strict=True))
+        counts, trained, lengths = header.integer_columns()
         if pad:
             rows = padded_to(rows, max(lengths))
         gathered = gather_rows(channel, [Shard(rows, counts)])

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import normalize
 
-from .base.autograd import Number
+from .base.autograd import Number, widened
 from .base.checks import read_matrix, read_temperature, require_aligned
 from .fused.backends import RowType
 from .objectives.moco import MoCo
@@ -78,7 +78,7 @@ class MoCoLoss(HasQueue):
         Collectives: one header and one gather.
         """
         with self._reading(keys, method=".enqueue") as channel:
-            wide = torch.promote_types(read_matrix("keys", keys).dtype, torch.float32)
+            wide = widened(read_matrix("keys", keys).dtype)
             call = self._enqueueing(Inputs({"keys": normalize(keys.detach().to(wide))}))
         self._run(channel, call)
 

@@ -60,7 +60,7 @@ def search(
             keys, ref_keys = _keys(ids, ref_ids, own, held)
             result = Neighbours.none(len(own), int(k), score_dtype(own, held), queries.device)
             header.numbers = len(own), len(held)
-        counts, sizes = ([*map(int, column)] for column in zip(*header.by_rank, strict=True))
+        counts, sizes = header.integer_columns()
         corpus = Corpus(held, ref_keys, sum(sizes[: channel.rank]), normalize, result.scores.dtype)
         depth = min(int(k), sum(sizes))
         with tqdm(
@@ -81,5 +81,4 @@ def _keys(ids: Ids | None, ref_ids: Ids | None, queries: Tensor, references: Ten
     if ids is not None:
         read = read_ids("ids", ids, (len(queries),), device)
         rules.append(same_id_rule(read, read_ids("ref_ids", ref_ids, (len(references),), device)))
-    keys = stacked_rules([rule[0] for rule in rules], len(queries), device)
-    return keys, stacked_rules([rule[1] for rule in rules], len(references), device)
+    return stacked_rules(rules, len(queries), len(references), device)

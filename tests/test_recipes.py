@@ -1,6 +1,5 @@
 """The snippets of the docs, as they are written."""
 
-import tempfile
 import types
 
 import torch
@@ -19,7 +18,7 @@ from dml_dist.fused.pairs import Pairs
 from dml_dist.fused.relations import AllNegative, Side
 from dml_dist.fused.score import DOT
 from tests.helpers.formulas import by_hand, number, plain_infonce, plain_siglip
-from tests.helpers.launching import launch
+from tests.helpers.launching import launch, launch_with_folder
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import (
     WIDTH,
@@ -263,10 +262,8 @@ class TestRecipes(RankTestCase):
 
     @starts_ranks
     def test_a_sharded_head_under_lightning(self):
-        with tempfile.TemporaryDirectory() as folder:
-            self.assertEqual(launch(sharded_head_under_lightning, folder).count("matches one process"), 2)
+        self.assertEqual(launch_with_folder(sharded_head_under_lightning).count("matches one process"), 2)
 
     @starts_ranks
     def test_the_trainers(self):
-        with tempfile.TemporaryDirectory() as folder:
-            self.assertEqual(launch(under_the_trainers, folder).count("enqueued 8"), 2)
+        self.assertEqual(launch_with_folder(under_the_trainers).count("enqueued 8"), 2)

@@ -27,6 +27,10 @@ class Header:
     numbers: Sequence[float] = ()
     by_rank: list[list[float]] = field(default_factory=list)
 
+    def integer_columns(self) -> list[list[int]]:
+        """For each of `numbers`, its value on every rank."""
+        return [list(map(int, column)) for column in zip(*self.by_rank, strict=True)]
+
 
 @contextmanager
 def agreement(channel: Channel, stage: str = "") -> Iterator[Header]:
@@ -81,7 +85,7 @@ def _explain(channel: Channel, header: Header, failure: Exception | None) -> Exc
     }
     reports = dict(zip(channel.ranks, _gather_json(channel, own), strict=True))
     facts = {rank: report["facts"] for rank, report in reports.items()}
-    calls = _ranks_by_value({rank: fact["call"] for rank, fact in facts.items()})
+    calls = ranks_by_value({rank: fact["call"] for rank, fact in facts.items()})
     if len(calls) > 1:
         where = "; ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in calls.items())
         return errors.RankMismatchError(
@@ -89,7 +93,7 @@ def _explain(channel: Channel, header: Header, failure: Exception | None) -> Exc
             "order, and run backward through the same ones."
         )
 
-    failures = _ranks_by_value({rank: tuple(r["failure"]) for rank, r in reports.items() if r["failure"]})
+    failures = ranks_by_value({rank: tuple(r["failure"]) for rank, r in reports.items() if r["failure"]})
     if not failures:
         return errors.RankMismatchError(f"{channel.call}: the ranks disagree. {_differences(facts)}")
     (kind, _), first_ranks = next(iter(failures.items()))
@@ -113,14 +117,14 @@ def _kind(failure: Exception) -> str:
 def _differences(facts: dict[int, dict[str, str]]) -> str:
     sentences = []
     for name in next(iter(facts.values())):
-        values = _ranks_by_value({rank: fact.get(name) for rank, fact in facts.items()})
+        values = ranks_by_value({rank: fact.get(name) for rank, fact in facts.items()})
         if len(values) > 1 and None not in values:
             sides = ", but ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in values.items())
             sentences.append(f"{name}: {sides}.")
     return " ".join(sentences)
 
 
-def _ranks_by_value(values: dict[int, Any]) -> dict[Any, list[int]]:
+def ranks_by_value(values: dict[int, Any]) -> dict[Any, list[int]]:
     groups: dict[Any, list[int]] = {}
     for rank, value in values.items():
         groups.setdefault(value, []).append(rank)

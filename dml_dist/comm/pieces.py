@@ -11,12 +11,21 @@ from torch.distributed.checkpoint import metadata, planner
 
 from ..base.cuts import COLLECT, Cut
 from ..errors import CheckpointError
+from .groups import restore_group
 
 SAVED = "dml_dist piece"
 # Attributes of a sharded parameter.
 CUT = "_dml_dist_cut"
 GROUP = "_dml_dist_group"
 LABEL = "_dml_dist_part"  # of a plain tensor: a Cut as a plain tuple, which loads with weights_only=True
+
+
+def is_shard(weight: Tensor) -> bool:
+    return hasattr(weight, CUT)
+
+
+def group_of(shard: Tensor) -> Any:
+    return restore_group(getattr(shard, GROUP))
 
 
 def label(local: Tensor, cut: Cut) -> None:

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..base.interpreter import LiveModules
 from .groups import find_group, rank_and_size
-from .pieces import CUT
+from .pieces import is_shard
 
 SHARDING = (FSDPModule, FullyShardedDataParallel)
 _overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
@@ -26,9 +26,9 @@ _overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
 def _spare_frozen_shards(ddp: DistributedDataParallel, module: nn.Module) -> None:
     """DDP is about to copy rank 0's weights to all ranks, even frozen ones, which it leaves alone later."""
     for name, weight in module.named_parameters(remove_duplicate=False):
-        if hasattr(weight, CUT) and weight.requires_grad:
+        if is_shard(weight) and weight.requires_grad:
             _overwrote_a_shard.add(ddp)
-        elif hasattr(weight, CUT):
+        elif is_shard(weight):
             ddp.parameters_to_ignore.add(name)
 
 

@@ -41,7 +41,7 @@ def split_column(features: Features, chunk_size: int) -> list[Features]:
     scalars = {
         name: value for name, value in features.items() if isinstance(value, Tensor) and not value.ndim
     }
-    others = {name: value for name, value in features.items() if name not in lists | scalars}
+    others = {name: value for name, value in features.items() if name not in lists and name not in scalars}
     if "offsets" in features:
         chunks = _split_bags(others, runs)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 
 from ..comm.absence import name_ranks
-from ..comm.agreement import agreement
+from ..comm.agreement import agreement, ranks_by_value
 from ..comm.channel import Channel
 from ..comm.groups import Group
 from ..errors import RankMismatchError
@@ -36,9 +36,8 @@ class DatasetLosses:
             for identity in self.identities
         ):
             return
-        ranks_of: dict[str, list[int]] = {}
-        for rank, numbers in zip(channel.ranks, drawn, strict=True):
-            ranks_of.setdefault(" or ".join(repr(names[number]) for number in numbers), []).append(rank)
+        datasets = [" or ".join(repr(names[number]) for number in numbers) for numbers in drawn]
+        ranks_of = ranks_by_value(dict(zip(channel.ranks, datasets, strict=True)))
         where = ", but ".join(f"{name} on {name_ranks(ranks)}" for name, ranks in ranks_of.items())
         raise RankMismatchError(
             f"In this step the ranks have batches of datasets with different losses: {where}. Give those "

@@ -143,8 +143,10 @@ class Loss(nn.Module):
                 "AdaptiveLayerLoss cannot stand around Loss. Put it inside, around one of their losses: "
                 "Loss(model, AdaptiveLayerLoss(model, MultipleNegativesRankingLoss(model)))."
             )
+        if "matryoshka" not in homes:
+            return
         has_queue = any(isinstance(part, Ring) for part in self._holders()[0].modules())
-        if "matryoshka" in homes and (has_queue or self.chunk_size is not None or self._theirs is not None):
+        if has_queue or self.chunk_size is not None or self._theirs is not None:
             raise UnsupportedError(
                 "MatryoshkaLoss cannot stand around a Loss with chunk_size, a queue or one of their losses. "
                 "Use Loss(model, InfoNCELoss(dims=...)), or put the MatryoshkaLoss inside the Loss."

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from ..base.interpreter import running_trainer
 from ..clipping import clip_grad_norm_
-from ..comm.groups import restore_group
-from ..comm.pieces import CUT, GROUP
+from ..comm.pieces import group_of, is_shard
 from ..pipeline.module import DistributedModule
 from ..pipeline.under_trainer import PREPARED
 from ..row_loss import RowLoss
@@ -107,7 +106,7 @@ def _serve_sharded_heads(trainer: Any, losses: nn.ModuleList) -> None:
     def save_whole_optimizer(output_dir: str) -> None:
         save_optimizer(output_dir)
         if shards := _shards(losses.parameters()):
-            whole = gather_state(trainer.optimizer.state_dict(), group=_group_of(shards[0]))
+            whole = gather_state(trainer.optimizer.state_dict(), group=group_of(shards[0]))
             if trainer.args.should_save:
                 torch.save(whole, Path(output_dir, "optimizer.pt"))
 
@@ -116,18 +115,14 @@ def _serve_sharded_heads(trainer: Any, losses: nn.ModuleList) -> None:
         if not (shards := _shards(weights)):
             return clip(weights, max_norm, *args, **kwargs)
         trainer.accelerator.unscale_gradients()
-        return clip_grad_norm_(weights, max_norm, group=_group_of(shards[0]))
+        return clip_grad_norm_(weights, max_norm, group=group_of(shards[0]))
 
     trainer._save_optimizer_and_scheduler = save_whole_optimizer
     trainer.accelerator.clip_grad_norm_ = clip_with_shards
 
 
 def _shards(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [weight for weight in weights if hasattr(weight, CUT)]
-
-
-def _group_of(shard: Tensor) -> Any:
-    return restore_group(getattr(shard, GROUP))
+    return [weight for weight in weights if is_shard(weight)]
 
 
 def _follow(model: nn.Module, loss: nn.Module, _: object) -> None:

@@ -11,13 +11,14 @@ from torch.nn.functional import pad
 from ..base.checks import comparable
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
+from ..comm.links import CPU
 from ..searching.arguments import same_id_rule, score_dtype, stacked_rules
 from ..searching.corpus import Corpus, QueryBlock, is_left_out
 from ..searching.nearest import Neighbours
 from ..searching.rounds import Round, rounds
 from .judges import ByGrades, ByLabels, Grades
 from .ranking import OVER_THE_WHOLE_RANKING, average_precision, metrics_of
-from .sides import CPU, WholeSide
+from .sides import WholeSide
 
 COUNTED = "the queries with a match"
 FOUND_THEMSELVES = "the queries that found their own row under their own id"
@@ -36,9 +37,8 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         queries, references = self.queries, self.references
-        rules = self._rules()
-        self.keys = stacked_rules([rule[0] for rule in rules], queries.size, CPU)[queries.own]
-        self.ref_keys = stacked_rules([rule[1] for rule in rules], references.size, CPU)
+        keys, self.ref_keys = stacked_rules(self._rules(), queries.size, references.size, CPU)
+        self.keys = keys[queries.own]
         labels = queries.tags["labels"][queries.own], references.tags["labels"]
         self.judge: ByLabels | ByGrades
         if self.grades is None:
@@ -85,7 +85,7 @@ class Evaluation:
                 *map(len, by_level),
                 *(max(depths[each].tolist(), default=0) for each in by_level),
             ]
-        columns = [[*map(int, column)] for column in zip(*header.by_rank, strict=True)]
+        columns = header.integer_columns()
         return zip(by_level, columns, map(max, columns[len(by_level) :]), strict=False)
 
     def _of_round(self, each: Round, chosen: Tensor) -> dict[str, float]:

@@ -11,11 +11,11 @@ from ..base.cuts import own_span
 from ..base.ids import NO_ID, read_ids
 from ..comm.channel import Channel
 from ..comm.labels import reconciled
+from ..comm.links import CPU
 from ..comm.payload import Shard, gather_rows
 from ..errors import InputError
 from ..searching.arguments import read_rows
 
-CPU = torch.device("cpu")
 QUERIES = "embeddings", "labels", "ids", "cameras"
 REFERENCES = "ref_emb", "ref_labels", "ref_ids", "ref_cameras"
 

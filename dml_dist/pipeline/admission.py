@@ -46,7 +46,7 @@ def admit(
         header.numbers = [*own_flags.values(), *_sizes(inputs), *_survey(channel, inputs)]
         if channel.size > 1:
             header.facts |= _facts_of_inputs(inputs) | dict(settings) | _facts_of_terms(call)
-    return _census(inputs, list(own_flags), header.by_rank)
+    return _census(inputs, list(own_flags), header.integer_columns())
 
 
 def _check_queues(channel: Channel, call: Call) -> None:
@@ -80,8 +80,8 @@ def _survey(channel: Channel, inputs: Inputs) -> Sequence[int]:
     return survey(inputs.indices, len(anchors), alone=channel.size == 1)
 
 
-def _census(inputs: Inputs, flag_names: Sequence[str], by_rank: Sequence[Sequence[float]]) -> Census:
-    columns = (list(map(int, column)) for column in zip(*by_rank, strict=True))
+def _census(inputs: Inputs, flag_names: Sequence[str], numbers: Sequence[list[int]]) -> Census:
+    columns = iter(numbers)
     census = Census({}, {}, [], {}, {name: any(next(columns)) for name in flag_names}, [])
     for name in inputs.padded:
         census.lengths[name] = max(next(columns))

@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 
 from ..base.interpreter import around_every_optimizer_step, live_optimizers
 from ..comm.collecting import for_state_dict
-from ..comm.groups import restore_group
-from ..comm.pieces import CUT, GROUP, label, own_part, unpacked
+from ..comm.pieces import CUT, group_of, is_shard, label, own_part, unpacked
 from ..errors import CheckpointError
 
 _has_shards = False  # True once this process has a sharded head
@@ -35,7 +34,7 @@ def fit_live_optimizers() -> None:
 
 def _sharded(optimizer: Optimizer) -> Iterator[tuple[int, nn.Parameter]]:
     weights = (weight for group in vars(optimizer).get("param_groups", ()) for weight in group["params"])
-    return ((number, weight) for number, weight in enumerate(weights) if hasattr(weight, CUT))
+    return ((number, weight) for number, weight in enumerate(weights) if is_shard(weight))
 
 
 def _fit(optimizer: Optimizer, *_: object) -> None:
@@ -59,7 +58,7 @@ def _mark_pieces(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             for name, value in state.items():
                 cut, local = unpacked(value)
                 if cut is not None or _has_a_value_for_each_column(value, weight):
-                    group = restore_group(getattr(weight, GROUP))
+                    group = group_of(weight)
                     state[name] = for_state_dict(local.detach(), cut or getattr(weight, CUT), group)
 
 

@@ -52,6 +52,12 @@ def launch(program, *arguments, ranks=2):
     return output
 
 
+def launch_with_folder(program, *arguments, ranks=2):
+    """As `launch`, with a new folder that the ranks share as the last argument."""
+    with tempfile.TemporaryDirectory() as folder:
+        return launch(program, *arguments, folder, ranks=ranks)
+
+
 def _main(program, arguments, rank, ranks, port, folder):
     for stream in (1, 2):
         os.dup2(os.open(Path(folder, str(stream)), os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)

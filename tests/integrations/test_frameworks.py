@@ -1,7 +1,6 @@
 """The Lightning and Accelerate examples, with the real packages, against plain loops in one process."""
 
 import os
-import tempfile
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,7 @@ from pytorch_metric_learning import losses
 
 from dml_dist import DistributedLossWrapper, DistributedMPerClassSampler, cached_loss
 from dml_dist.examples.common import EMBEDDING_SIZE, digits, mlp
-from tests.helpers.launching import launch
+from tests.helpers.launching import launch, launch_with_folder
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import assert_close, labelled
 from tests.helpers.ranks import RankTestCase, starts_ranks
@@ -120,8 +119,7 @@ def compare(job, folder):
 
 class TestFrameworks(RankTestCase):
     def assert_matches(self, job):
-        with tempfile.TemporaryDirectory() as folder:
-            self.assertIn("matches one process", launch(compare, job, folder))
+        self.assertIn("matches one process", launch_with_folder(compare, job))
 
     @starts_ranks
     def test_lightning(self):

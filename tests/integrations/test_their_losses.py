@@ -4,7 +4,6 @@ import copy
 import inspect
 import random
 import re
-import tempfile
 import unittest
 from functools import partial
 
@@ -19,7 +18,7 @@ from dml_dist.integrations.sentence_transformers import Loss
 from dml_dist.integrations.their_losses import EXACT
 from tests.helpers.files import ROOT
 from tests.helpers.formulas import plain_maxsim, plain_siglip
-from tests.helpers.launching import launch
+from tests.helpers.launching import launch_with_folder
 from tests.helpers.oracle import WIDTH, assert_close, grad, randn
 from tests.helpers.ranks import RankTestCase, starts_ranks
 from tests.helpers.recipes import run
@@ -261,5 +260,4 @@ def all_of_them(folder):
 class TestTheirLosses(RankTestCase):
     @starts_ranks
     def test_each_is_exact_or_refused_by_name(self):
-        with tempfile.TemporaryDirectory() as folder:
-            self.assertEqual(launch(all_of_them, folder).count("matches one process"), 2)
+        self.assertEqual(launch_with_folder(all_of_them).count("matches one process"), 2)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 import unittest
 import warnings
 from unittest import mock
@@ -15,7 +14,7 @@ import dml_dist
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, InfoNCELoss, errors
 from dml_dist.integrations.sentence_transformers import Loss
 from dml_dist.integrations.transformers import prepare
-from tests.helpers.launching import launch
+from tests.helpers.launching import launch_with_folder
 from tests.helpers.oracle import WIDTH, assert_close, everyones
 from tests.helpers.queues import state
 from tests.helpers.ranks import RankTestCase, starts_ranks
@@ -188,10 +187,8 @@ def accumulating_alone(folder):
 class TestTrainerEdges(RankTestCase):
     @starts_ranks
     def test_on_two_ranks(self):
-        with tempfile.TemporaryDirectory() as folder:
-            self.assertEqual(launch(all_of_them, folder).count("all is well"), 2)
+        self.assertEqual(launch_with_folder(all_of_them).count("all is well"), 2)
 
     @starts_ranks
     def test_in_one_process(self):
-        with tempfile.TemporaryDirectory() as folder:
-            self.assertIn("all is well", launch(accumulating_alone, folder, ranks=None))
+        self.assertIn("all is well", launch_with_folder(accumulating_alone, ranks=None))

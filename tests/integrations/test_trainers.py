@@ -3,7 +3,6 @@
 import copy
 import subprocess
 import sys
-import tempfile
 import unittest
 
 import torch
@@ -14,7 +13,7 @@ import dml_dist
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, InfoNCELoss, errors
 from dml_dist.integrations.transformers import prepare
 from tests.helpers.formulas import plain_infonce
-from tests.helpers.launching import launch
+from tests.helpers.launching import launch_with_folder
 from tests.helpers.models import encoder
 from tests.helpers.oracle import WIDTH, assert_close, everyones, labelled
 from tests.helpers.ranks import RankTestCase, starts_ranks
@@ -111,8 +110,7 @@ def under_the_plain_trainer(folder):
 
 class TestTrainers(RankTestCase):
     def assert_matches(self, job):
-        with tempfile.TemporaryDirectory() as folder:
-            self.assertEqual(launch(job, folder).count("matches one process"), 2)
+        self.assertEqual(launch_with_folder(job).count("matches one process"), 2)
 
     @starts_ranks
     def test_sentence_transformers(self):

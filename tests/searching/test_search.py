@@ -3,7 +3,6 @@
 import contextlib
 import io
 import itertools
-import tempfile
 from unittest import mock
 
 import torch
@@ -14,7 +13,7 @@ from dml_dist.comm.channel import Channel
 from dml_dist.searching import nearest, rounds
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import plain_ranking
-from tests.helpers.launching import launch
+from tests.helpers.launching import launch_with_folder
 from tests.helpers.models import encoder
 from tests.helpers.oracle import (
     WIDTH,
@@ -224,5 +223,4 @@ class TestSearchRecipes(RankTestCase):
 
     @starts_ranks
     def test_evaluating_during_training(self):
-        with tempfile.TemporaryDirectory() as folder:
-            self.assertEqual(launch(evaluating_under_the_trainers, folder).count("logged"), 2)
+        self.assertEqual(launch_with_folder(evaluating_under_the_trainers).count("logged"), 2)
