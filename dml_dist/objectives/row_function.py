@@ -29,9 +29,8 @@ FEWEST_ROWS = 128  # of a chunk, below which a matrix product waits for memory
 class Arguments(NamedTuple):
     """All that may need a gradient."""
 
-    own: dict[
-        str, tuple[Tensor, ...]
-    ]  # in chunks, since a slice's gradient would be as large as all the rows
+    # In chunks, since a slice's gradient would be as large as all the rows.
+    own: dict[str, tuple[Tensor, ...]]
     all: dict[str, Tensor]
     learned: dict[Any, Any]
 
