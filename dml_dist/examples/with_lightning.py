@@ -44,9 +44,8 @@ class Embedder(lightning.LightningModule):
         pixels, labels, ids = batch
         embeddings = self.encoder(pixels)
         self.seen.append((embeddings, labels, ids))
-        self.log(
-            "val_loss", self.loss_fn(embeddings, labels), sync_dist=True
-        )  # eval mode: nothing is enqueued
+        # In eval mode, nothing is enqueued.
+        self.log("val_loss", self.loss_fn(embeddings, labels), sync_dist=True)
 
     def on_validation_epoch_end(self) -> None:
         embeddings, labels, ids = map(torch.cat, zip(*self.seen, strict=True))

@@ -12,9 +12,8 @@ from ..base.tuples import Indices, as_pairs
 from ..errors import InputError, InputTypeError
 from ..fused.operations import SMALLEST_NORM
 
-LossDict = dict[
-    str, dict[str, Any]
-]  # what pml's `compute_loss` returns: for each sub-loss, terms and indices
+# What pml's `compute_loss` returns: for each sub-loss, terms and indices.
+LossDict = dict[str, dict[str, Any]]
 
 
 def of_anchors(terms: Tensor) -> LossDict:
