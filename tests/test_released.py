@@ -14,15 +14,18 @@ from tests.helpers.ranks import RankTestCase, on_ranks
 RANKS = "group=None, timeout=None"
 OPTIONS = f"backend='auto', {RANKS}"
 SIGNATURES = {
-    "all_gather": f"tensor, *, {RANKS}",
+    "all_gather": f"tensor, *, pad=False, {RANKS}",
     "shuffle_batch": f"tensor, *, {RANKS}",
-    "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, scaler=None",
+    "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, split=None, scaler=None",
     "evaluate_retrieval": (
         f"embeddings, labels=None, ref_emb=None, ref_labels=None, *, ids=None, ref_ids=None, "
-        f"relevance=None, k=(1, 5, 10), {RANKS}"
+        "relevance=None, k=(1, 5, 10), normalize=True, skip_own_id=False, cameras=None, ref_cameras=None, "
+        f"full_ranking=False, {RANKS}"
     ),
     "DistributedMPerClassSampler": "labels, m, batch_size, *, seed=0, num_replicas=None, rank=None",
-    "DistributedLossWrapper": f"loss, efficient=False, *, miner=None, sharded=False, {OPTIONS}",
+    "DistributedLossWrapper": (
+        f"loss, efficient=False, *, miner=None, sharded=False, sample_rate=1.0, num_classes=None, {OPTIONS}"
+    ),
     "DistributedLossWrapper.forward": (
         "self, embeddings, labels=None, indices_tuple=None, ref_emb=None, ref_labels=None, enqueue_mask=None"
     ),
@@ -36,17 +39,20 @@ SIGNATURES = {
     "CrossBatchMemory.forward": "self, embeddings, labels, indices_tuple=None, enqueue_mask=None",
     "CrossBatchMemory.enqueue": "self, embeddings, labels",
     "CrossBatchMemory.reset_queue": "self",
-    "MoCoLoss": f"embedding_size, memory_size=65536, temperature=0.07, *, sharded=False, {OPTIONS}",
+    "MoCoLoss": (
+        "embedding_size, memory_size=65536, temperature=0.07, *, sharded=False, collect_stats=False, "
+        f"{OPTIONS}"
+    ),
     "MoCoLoss.forward": "self, queries, keys",
     "MoCoLoss.enqueue": "self, keys",
     "TwoTowerLoss": f"loss, efficient=True, *, {OPTIONS}",
     "TwoTowerLoss.forward": "self, a, b, labels=None, *, temperature=None",
-    "cached_loss": "loss_fn, encoders, inputs, *, chunk_size",
+    "cached_loss": "loss_fn, encoders, inputs, *, chunk_size, split=None",
     "gather_state": f"state, *, {RANKS}",
     "AnchorLoss": "function, distance=None",
     "InfoNCELoss": (
         "temperature=0.05, *, symmetric=False, normalize=True, false_negative_margin=None, dims=None, "
-        f"embedding_size=None, memory_size=0, {OPTIONS}"
+        f"embedding_size=None, memory_size=0, collect_stats=False, {OPTIONS}"
     ),
     "InfoNCELoss.forward": (
         "self, queries, documents, negatives=None, *, ids=None, negative_ids=None, temperature=None"
@@ -58,8 +64,28 @@ SIGNATURES = {
     "integrations.sentence_transformers.Loss.forward": "self, sentence_features, labels=None",
     "SigLIPLoss": f"*, {OPTIONS}",
     "SigLIPLoss.forward": "self, a, b, labels=None, *, scale, bias",
-    "integrations.sentence_transformers.Loss": "model, loss_fn, *, chunk_size=None",
+    "integrations.sentence_transformers.Loss": (
+        "model, loss_fn, *, chunk_size=None, tokens=False, shared=None"
+    ),
     "integrations.transformers.prepare": "trainer, *losses",
+    "RowLoss": f"function, *, chunk_size=None, pad=(), {RANKS}",
+    "RowLoss.forward": "self, rows, references=None, **shared",
+    "maxsim": "queries, documents, query_mask=None, document_mask=None",
+    "search": f"queries, references, k, *, ids=None, ref_ids=None, normalize=True, progress=False, {RANKS}",
+    "clip_grad_norm_": f"parameters, max_norm, *, {RANKS}",
+    "integrations.open_clip.ClipLoss": (
+        "local_loss=False, gather_with_grad=False, cache_labels=False, rank=0, world_size=1, "
+        "use_horovod=False"
+    ),
+    "integrations.open_clip.ClipLoss.forward": (
+        "self, image_features, text_features, logit_scale, logit_bias=None, output_dict=False"
+    ),
+    "integrations.open_clip.SigLipLoss": (
+        "cache_labels=False, rank=0, world_size=1, dist_impl=None, chunk_size=0"
+    ),
+    "integrations.open_clip.SigLipLoss.forward": (
+        "self, image_features, text_features, logit_scale, logit_bias, output_dict=False"
+    ),
     "testing.assert_matches_single_process": (
         "loss, *, miner=None, world_size=2, efficient=None, embedding_size=None, num_classes=3, batch=None, "
         "tolerance=1e-9"
@@ -96,7 +122,8 @@ class TestSavedModules(RankTestCase):
                     assert_close(
                         everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
                     )
-                    self.assertIn("evaluation=", repr(module))
+                    self.assertEqual(repr(module), repr(built))
+                    self.assertEqual("evaluation=" in repr(module), "theirs" not in name)
                     found, expected = released.step(name, module, 2, own), saved["next"]
                     if name != "miner":
                         assert_close(found, [expected[0], self.size * expected[1][own]])

@@ -6,18 +6,20 @@ import sys
 import torch
 import torch.distributed as dist
 from pytorch_metric_learning import losses, miners
+from sentence_transformers.sentence_transformer.losses import BatchHardTripletLoss
 from torch import nn
 
 import dml_dist
+from dml_dist.integrations import open_clip
 from dml_dist.integrations.sentence_transformers import Loss
 from tests.helpers.files import FIXTURES
 from tests.helpers.launching import launch
-from tests.helpers.zoo import Soft
+from tests.helpers.zoo import ScaledSoftmax, Soft
 
 # Where Soft was defined when the fixtures were pickled.
 sys.modules["tests.test_anchor_loss"] = sys.modules[Soft.__module__]
 
-TWO_SIDED = ("moco", "sharded moco", "towers", "infonce", "symmetric infonce", "siglip")
+TWO_SIDED = (dml_dist.MoCoLoss, dml_dist.TwoTowerLoss, dml_dist.InfoNCELoss)
 
 
 def fixtures():
@@ -36,6 +38,7 @@ def build():
         losses.ArcFaceLoss(3, 4),
         *(losses.CrossBatchMemory(losses.NTXentLoss(), 4, n) for n in (7, 9)),
     ]
+    encoder = nn.Identity()
     modules = {
         "wrapper": dml_dist.DistributedLossWrapper(losses.ArcFaceLoss(3, 4), True),
         "miner": dml_dist.DistributedMinerWrapper(miners.BatchHardMiner(), True),
@@ -59,6 +62,20 @@ def build():
         ),
         "function alone": dml_dist.DistributedLossWrapper(dml_dist.AnchorLoss(Soft().cpu()), True),
         "sentence-transformers": Loss(nn.Identity(), dml_dist.CrossBatchMemory(losses.SupConLoss(), 4, 10)),
+        "rows": dml_dist.RowLoss(ScaledSoftmax(), chunk_size=2, pad=["documents"]),
+        "moco with stats": dml_dist.MoCoLoss(4, 16, collect_stats=True),
+        "infonce with stats": dml_dist.InfoNCELoss(0.2, collect_stats=True),
+        "sharded centres": dml_dist.DistributedLossWrapper(
+            losses.SubCenterArcFaceLoss(num_classes=3, embedding_size=4, sub_centers=2), sharded=True
+        ),
+        # A batch has all three classes, so the draw does not depend on the number of ranks.
+        "sharded and sampled": dml_dist.DistributedLossWrapper(
+            losses.CosFaceLoss(1, 4), sharded=True, sample_rate=0.1, num_classes=3
+        ),
+        "open_clip": open_clip.ClipLoss(),
+        "open_clip's siglip": open_clip.SigLipLoss(),
+        "sentence-transformers, siglip": Loss(encoder, dml_dist.SigLIPLoss(), shared={"bias": -1.0}),
+        "sentence-transformers, theirs": Loss(encoder, BatchHardTripletLoss(encoder)),
     }
     return {name: module.double() for name, module in modules.items()}
 
@@ -68,10 +85,23 @@ def step(name, module, seed, own=slice(None)):
     generator = torch.Generator().manual_seed(seed)
     rows, others = torch.randn(2, 6, 4, dtype=torch.float64, generator=generator)[:, own]
     rows = rows.clone().requires_grad_()
-    second = others if name in TWO_SIDED else (torch.arange(6) % 3)[own]
-    first = [{"sentence_embedding": rows}] if name == "sentence-transformers" else rows
-    result = module(first, second, **{"scale": 5, "bias": -1} if name == "siglip" else {})
+    result = _call(module, rows, others, (torch.arange(6) % 3)[own])
     return list(result) if name == "miner" else [result.detach(), *torch.autograd.grad(result, rows)]
+
+
+def _call(module, rows, others, labels):
+    match module:
+        case Loss(loss_fn=dml_dist.SigLIPLoss()):
+            return module([{"sentence_embedding": rows}, {"sentence_embedding": others}])
+        case Loss():
+            return module([{"sentence_embedding": rows}], labels)
+        case dml_dist.RowLoss():
+            return module({"queries": rows, "documents": others})
+        case dml_dist.SigLIPLoss():
+            return module(rows, others, scale=5, bias=-1)
+        case open_clip.ClipLoss() | open_clip.SigLipLoss():
+            return module(rows, others, 5.0, -1.0)
+    return module(rows, others if isinstance(module, TWO_SIDED) else labels)
 
 
 def sampler():

@@ -96,6 +96,18 @@ class Soft(nn.Module):
         return (logits.exp() * negative).sum(1).log1p() - (logits * positive).sum(1) / (1 + positive.sum(1))
 
 
+class ScaledSoftmax(nn.Module):
+    """A row function with a parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(3.0, dtype=torch.float64))
+
+    def forward(self, rows, batch, index):
+        logits = self.scale * rows["queries"] @ batch["documents"].T
+        return nn.functional.cross_entropy(logits, index, reduction="none")
+
+
 class OwnStep(losses.CrossBatchMemory):
     def add_to_memory(self, *arguments):
         super().add_to_memory(*arguments)
