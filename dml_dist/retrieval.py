@@ -83,7 +83,7 @@ def evaluate_retrieval(
             elif any(each is not None for each in given):
                 raise InputError("ref_labels, ref_ids and ref_cameras need ref_emb")
             header.numbers = [n for side in sides for n in (len(side.rows), label_type(side.tags["labels"]))]
-        columns = list(zip(*header.by_rank, strict=True))
+        columns = header.integer_columns()
         queries = references = gather_side(channel, "labels", sides[0], *columns[:2])
         if ref_emb is not None:
             references = gather_side(channel, "ref_labels", sides[1], *columns[2:])

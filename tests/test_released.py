@@ -117,12 +117,12 @@ class TestSavedModules(RankTestCase):
             unpickled = released.from_bytes(saved["pickle"])
             built = released.build()[name]
             built.load_state_dict(saved["state"])
+            self.assertEqual(repr(unpickled), repr(built), name)
             for module in (unpickled, built):
                 with self.case(name, module is built):
                     assert_close(
                         everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
                     )
-                    self.assertEqual(repr(module), repr(built))
                     self.assertEqual("evaluation=" in repr(module), "theirs" not in name)
                     found, expected = released.step(name, module, 2, own), saved["next"]
                     if name != "miner":

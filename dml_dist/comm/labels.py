@@ -8,17 +8,16 @@ from torch import Tensor
 from ..base.checks import LABEL_TYPES, NO_LABELS
 from ..errors import RankMismatchError
 from .absence import name_ranks
+from .agreement import ranks_by_value
 from .channel import Channel
 
 
-def reconciled(channel: Channel, name: str, labels: Tensor, types: Sequence[float]) -> Tensor:
+def reconciled(channel: Channel, name: str, labels: Tensor, types: Sequence[int]) -> Tensor:
     """`labels` in a dtype that holds every rank's. Empty labels have no say: `[]` has no type."""
     if labels.dtype == torch.bool:
         return labels
-    ranks_of: dict[torch.dtype, list[int]] = {}
-    for rank, code in zip(channel.ranks, types, strict=True):
-        if code != NO_LABELS:
-            ranks_of.setdefault(LABEL_TYPES[int(code)], []).append(rank)
+    codes = zip(channel.ranks, types, strict=True)
+    ranks_of = ranks_by_value({rank: LABEL_TYPES[code] for rank, code in codes if code != NO_LABELS})
     if len(ranks_of) <= 1:
         return labels.to(next(iter(ranks_of), torch.int64))
     if torch.int64 not in ranks_of:

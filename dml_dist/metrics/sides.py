@@ -59,10 +59,9 @@ def read_side(names: Sequence[str], given: Sequence[Any], graded: bool, facts: d
 
 
 def gather_side(
-    channel: Channel, name: str, own: OwnSide, sizes: Sequence[float], types: Sequence[float]
+    channel: Channel, name: str, own: OwnSide, counts: list[int], types: Sequence[int]
 ) -> WholeSide:
     """`name` is that of the labels, and `types` are theirs on each rank. Collectives: one gather."""
-    counts = [int(size) for size in sizes]
     sent = own.tags | {"labels": reconciled(channel, name, own.tags["labels"], types)}
     tags = dict(zip(sent, gather_rows(channel, [Shard(each, counts) for each in sent.values()]), strict=True))
     kept = _first_of_each(tags["ids"]) if "ids" in tags else torch.arange(sum(counts))
