@@ -31,6 +31,7 @@ def interrupted_in_a_wait():
     if dist.get_rank() == 1:
         store.wait(["left"], timedelta(seconds=60))
         return
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         dml_dist.all_gather(torch.ones(1), timeout=500)
