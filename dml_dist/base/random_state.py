@@ -61,7 +61,10 @@ def own_draws(stream: int, device: torch.device) -> Iterator[None]:
     before = current_state([device])
     seed = (int(torch.randint(2**32, (), device="cpu")) + stream) % 2**32
     advanced = current_state([device])
-    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":  # torch.manual_seed would seed the other GPUs too, and they are not restored
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
     seeded = current_state([device])

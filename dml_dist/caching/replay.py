@@ -21,7 +21,7 @@ from ..comm.agreement import agree
 from ..comm.channel import Channel
 from ..comm.groups import rank_and_size
 from ..errors import RankFailedError, UnsupportedError
-from .towers import Tower
+from .towers import Tower, keep_own_gradient
 
 CHUNKS = "chunks of an input (FSDP and SyncBatchNorm need equally many: give the ranks equal rows)"
 
@@ -63,7 +63,7 @@ class Encoders:
 
     def replay(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of the inputs' tensors, then of the weights."""
-        stand_ins = {id(weight): nn.Parameter(weight.detach()) for weight in self.weights}
+        stand_ins = {id(weight): keep_own_gradient(nn.Parameter(weight.detach())) for weight in self.weights}
         changes: dict[Any, Any] = {(ddp, "forward"): wrappers.without_collectives(ddp) for ddp in self.ddps}
         for module in self.modules:
             named = module.named_parameters(recurse=False, remove_duplicate=False)

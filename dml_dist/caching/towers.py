@@ -1,5 +1,6 @@
 """One input with its encoder: the pass without a graph, and its replay."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -81,7 +82,10 @@ class Tower:
 
     def _replay_chunk(self, number: int, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         chunk = self.chunks[number]
-        inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in chunk.tensors]
+        inputs = [
+            keep_own_gradient(tensor.detach().requires_grad_(tensor.requires_grad))
+            for tensor in chunk.tensors
+        ]
         with replaying(self.states[number]), _autocasts(self.autocasts):
             leaves, _ = _flattened(chunk.encode(self.encoder, inputs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -94,6 +98,19 @@ class Tower:
         if roots:
             torch.autograd.backward(roots, upstream)
         return [tensor.grad for tensor in inputs]
+
+
+def keep_own_gradient(leaf: Tensor) -> Tensor:
+    """Returns `leaf`, whose `.grad` will be a copy of its first gradient.
+
+    Autograd would keep that gradient itself, which under CUDA graphs the next chunk overwrites.
+    """
+    if leaf.requires_grad:
+        reference = weakref.ref(leaf)
+        leaf.register_hook(
+            lambda found: found.clone() if getattr(reference(), "grad", None) is None else found
+        )
+    return leaf
 
 
 def read_towers(encoders: Any, inputs: Any, chunk_size: int, split: Split | None) -> list[Tower]:

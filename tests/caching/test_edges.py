@@ -170,3 +170,31 @@ class TestWithWrappers(RankTestCase):
         cached_backward(coupled, ours, rows, chunk_size=2)
         coupled(theirs(rows)).backward()
         assert_close([w.grad.full_tensor() for w in ours.parameters()], [w.grad for w in theirs.parameters()])
+
+
+class IntoStaticBuffers(torch.autograd.Function):
+    """`rows @ weight`, whose backward writes to the same memory each time, as a CUDA graph does."""
+
+    @staticmethod
+    def forward(ctx, rows, weight, buffers):
+        ctx.save_for_backward(rows, weight)
+        ctx.buffers = buffers
+        return rows @ weight
+
+    @staticmethod
+    def backward(ctx, upstream):
+        rows, weight = ctx.saved_tensors
+        pairs = zip(ctx.buffers, (upstream @ weight.T, rows.T @ upstream), strict=True)
+        return *(torch.from_dlpack(buffer.copy_(gradient)) for buffer, gradient in pairs), None
+
+
+class TestCudaGraphs(RankTestCase):
+    def test_gradients_whose_memory_the_next_chunk_overwrites(self):
+        layer, rows = torch.nn.Linear(WIDTH, WIDTH).to(randn(1)), randn(6, WIDTH).requires_grad_()
+        buffers = randn(2, WIDTH), randn(WIDTH, WIDTH)
+        layer.forward = lambda chunk: IntoStaticBuffers.apply(chunk, layer.weight, buffers)
+        values = (
+            cached_loss(lambda outputs: outputs.square().sum(), layer, rows, chunk_size=2),
+            (rows @ layer.weight).square().sum(),
+        )
+        assert_close(*(torch.autograd.grad(value, [rows, layer.weight]) for value in values))
