@@ -13,7 +13,7 @@ from .base.ids import read_ids
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .errors import InputError
-from .searching.arguments import read_rows, require_same_width, same_id_rule, score_dtype, stacked_rules
+from .searching.arguments import Rows, read_rows, require_same_width, same_id_rule, score_dtype, stacked_rules
 from .searching.corpus import Corpus, QueryBlock
 from .searching.nearest import Neighbours
 from .searching.rounds import rounds
@@ -24,8 +24,8 @@ Ids = Tensor | Sequence[Any]
 @torch.compiler.disable
 @torch.no_grad()
 def search(
-    queries: Tensor,
-    references: Tensor,
+    queries: Rows,
+    references: Rows,
     k: int,
     *,
     ids: Ids | None = None,
@@ -58,7 +58,8 @@ def search(
             held = read_rows("references", references, header.facts)
             require_same_width(("queries", "references"), own, held)
             keys, ref_keys = _keys(ids, ref_ids, own, held)
-            result = Neighbours.none(len(own), int(k), score_dtype(own, held), queries.device)
+            device = queries.device if isinstance(queries, Tensor) else own.device
+            result = Neighbours.none(len(own), int(k), score_dtype(own, held), device)
             header.numbers = len(own), len(held)
         counts, sizes = header.integer_columns()
         corpus = Corpus(held, ref_keys, sum(sizes[: channel.rank]), normalize, result.scores.dtype)
@@ -68,8 +69,8 @@ def search(
         ) as bar:
             for each in rounds(channel, counts, depth):
                 found = each.nearest(each.gather(QueryBlock(own, keys).part(each.own), corpus), corpus)
-                result.scores[each.own, :depth] = found.scores.to(queries.device)
-                result.indices[each.own, :depth] = found.indices.to(queries.device)
+                result.scores[each.own, :depth] = found.scores.to(device)
+                result.indices[each.own, :depth] = found.indices.to(device)
                 bar.update(sum(each.counts))
     return result.scores, result.indices
 

@@ -2,11 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .base.checks import LabelsLike, label_type, presence, require_positive_int
@@ -16,8 +15,8 @@ from .errors import InputError
 from .metrics.evaluation import COUNTED, FOUND_THEMSELVES, Evaluation
 from .metrics.judges import Grades, read_grades
 from .metrics.ranking import metric_names
-from .metrics.sides import QUERIES, REFERENCES, OwnSide, WholeSide, gather_side, read_side
-from .searching.arguments import require_same_width
+from .metrics.sides import QUERIES, REFERENCES, OwnSide, WholeSide, are_the_same, gather_side, read_side
+from .searching.arguments import Rows, require_same_width
 
 Ids = LabelsLike | Sequence[str]
 
@@ -25,14 +24,14 @@ Ids = LabelsLike | Sequence[str]
 @torch.compiler.disable
 @torch.no_grad()
 def evaluate_retrieval(
-    embeddings: Tensor,
+    embeddings: Rows,
     labels: LabelsLike | None = None,
-    ref_emb: Tensor | None = None,
+    ref_emb: Rows | None = None,
     ref_labels: LabelsLike | None = None,
     *,
     ids: Ids | None = None,
     ref_ids: Ids | None = None,
-    relevance: Mapping[Any, Mapping[Any, float]] | None = None,
+    relevance: Mapping[Any, Mapping[Any, float] | Collection[Any]] | None = None,
     k: int | Sequence[int] = (1, 5, 10),
     normalize: bool = True,
     skip_own_id: bool = False,
@@ -51,17 +50,19 @@ def evaluate_retrieval(
 
     Args:
         embeddings, labels: this rank's queries, (rows, width) and (rows,).
-        ref_emb, ref_labels: this rank's references. Without them, each query searches all the others.
-        ids, ref_ids: an integer or a string for each row. Rows that repeat one, as samplers pad, count once.
+        ref_emb, ref_labels: this rank's references. Without them, or if they are the queries, each query
+            searches all the others.
+        ids, ref_ids: an integer or a string for each row. Rows that repeat one count once. Without ids, so do
+            a data loader's padding, and ranks that hold the same rows.
         relevance: {query id: {reference id: grade}}, in place of labels, for at least this rank's queries.
-            A grade above 0 is a match.
+            A grade above 0 is a match. A set or list of ids stands for grades of 1.
         k: the cut-offs.
         normalize: scores are cosines, or else dot products.
         skip_own_id: leave out a reference with the query's id, as BEIR does.
         cameras, ref_cameras: leave out a reference with both the query's label and its camera.
         full_ranking: add `mean_average_precision`, over the whole ranking.
 
-    Collectives: three headers, one gather of each side's labels and ids, and those of `search` for each round
+    Collectives: three headers, up to four small gathers for each side, and those of `search` for each round
     of queries. `full_ranking` adds a gather, two headers and two all-reduces to a round.
     """
     with Channel("evaluate_retrieval", group, timeout, embeddings) as channel, torch.device("cpu"):
@@ -76,6 +77,8 @@ def evaluate_retrieval(
                 "full_ranking": bool(full_ranking),
             }
             sides = [read_side(QUERIES, (embeddings, labels, ids, cameras), grades is not None, facts)]
+            if ref_emb is embeddings and ref_labels is None:
+                ref_labels = labels
             given = ref_emb, ref_labels, ref_ids, ref_cameras
             if ref_emb is not None:
                 sides.append(read_side(REFERENCES, given, grades is not None, facts))
@@ -87,6 +90,8 @@ def evaluate_retrieval(
         queries = references = gather_side(channel, "labels", sides[0], *columns[:2])
         if ref_emb is not None:
             references = gather_side(channel, "ref_labels", sides[1], *columns[2:])
+            if are_the_same(channel, queries, references):
+                references = queries
         sums = Evaluation(
             channel, queries, references, grades, cutoffs, normalize, skip_own_id, full_ranking
         ).sums()

@@ -1,6 +1,6 @@
 """Which references match a query, and how well: by labels, or by graded relevance."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..base.checks import comparable
 from ..base.ids import id_number
-from ..errors import InputError, InputTypeError
+from ..errors import InputTypeError
 from ..searching.corpus import is_left_out
 
 Grades = dict[int, dict[int, float]]
@@ -76,19 +76,22 @@ class ByGrades:
 
 def read_grades(relevance: Any) -> Grades:
     """Only those above 0."""
-    if not isinstance(relevance, Mapping) or not all(
-        isinstance(each, Mapping) for each in relevance.values()
-    ):
-        raise InputTypeError("relevance must be a mapping {query id: {reference id: grade}}")
-    try:
-        grades = {
-            id_number("relevance", query): {
-                id_number("relevance", i): float(g) for i, g in each.items() if g > 0
-            }
-            for query, each in relevance.items()
+    form = "relevance must be a mapping {query id: {reference id: grade}} or {query id: set of reference ids}"
+    if not isinstance(relevance, Mapping):
+        raise InputTypeError(form)
+    grades = {}
+    for query, judged in relevance.items():
+        if isinstance(judged, Tensor | np.ndarray):
+            judged = judged.tolist()
+        if isinstance(judged, Set | list | tuple):
+            judged = dict.fromkeys(judged, 1)
+        if not isinstance(judged, Mapping):
+            raise InputTypeError(f"{form}, but has a {type(judged).__name__} for {query!r}")
+        try:
+            relevant = {reference: float(grade) for reference, grade in judged.items() if grade > 0}
+        except TypeError as error:
+            raise InputTypeError(f"the grades in relevance must be numbers: {error}") from error
+        grades[id_number("relevance", query)] = {
+            id_number("relevance", reference): grade for reference, grade in relevant.items()
         }
-    except InputError:
-        raise
-    except TypeError as error:
-        raise InputTypeError(f"the grades in relevance must be numbers: {error}") from error
     return grades

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,9 +11,13 @@ from ..base.checks import read_matrix, tensor_facts
 from ..base.ids import NO_ID
 from ..errors import InputError
 
+Rows = Tensor | np.ndarray
+
 
 def read_rows(name: str, value: Any, facts: dict[str, object]) -> Tensor:
     """`value` without a gradient. Its description is added to `facts`."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        value = torch.from_numpy(value if min(value.strides, default=0) >= 0 else value.copy())
     rows = read_matrix(name, value).detach()
     facts |= tensor_facts(name, rows)
     if rows.numel() and not all(bound.isfinite() for bound in (rows.amin(), rows.amax())):

@@ -1,5 +1,6 @@
 """evaluate_retrieval against pml's AccuracyCalculator."""
 
+import functools
 import itertools
 import math
 import warnings
@@ -7,16 +8,18 @@ from unittest import mock
 
 import pytrec_eval
 import torch
+from accelerate.data_loader import BatchSamplerShard
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 from torch.nn.functional import normalize
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
+import dml_dist
 from dml_dist import errors, evaluate_retrieval
 from dml_dist.searching import rounds
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import plain_ranking
 from tests.helpers.oracle import assert_close, everyones, layouts, randint, randn, shard, sharded, tiny_blocks
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
 
 
 def data(rows, classes, seed=0):
@@ -141,15 +144,22 @@ class TestProtocols(RankTestCase):
             shard(self, torch.arange(20)),
         )
         for expected, references, options in (
-            (1, rows, {}),
-            (1, rows, {"normalize": False}),
-            (0, rows, {"skip_own_id": True}),
+            (0, rows, {}),  # the references are the queries, and so each searches the others
+            (1, rows[1:], {"ref_ids": ids[1:]}),
+            (1, rows[1:], {"ref_ids": ids[1:], "normalize": False}),
+            (0, rows[1:], {"ref_ids": ids[1:], "skip_own_id": True}),
             (0, rows, {"ref_ids": ids + 20}),
             (0, rows + 0.3 * rows.flip(1), {}),
         ):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                evaluate_retrieval(rows, labels, references, labels, **{"ids": ids, "ref_ids": ids} | options)
+                evaluate_retrieval(
+                    rows,
+                    labels,
+                    references,
+                    labels[-len(references) :],
+                    **{"ids": ids, "ref_ids": ids} | options,
+                )
             self.assertEqual(sum("skip_own_id" in str(each.message) for each in caught), expected, options)
 
     def test_options_that_lack_their_arguments(self):
@@ -245,3 +255,77 @@ class TestRetrieval(RankTestCase):
         with mock.patch.object(rounds, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
             evaluate_retrieval(**queries)
         self.assertLess(used.peak, 3000 * 1500)
+
+
+def as_accelerate_deals(case, rows, batch_size):
+    batches = BatchSampler(range(rows), batch_size, drop_last=False)
+    return [index for batch in BatchSamplerShard(batches, case.size, case.rank) for index in batch]
+
+
+class TestRepeats(RankTestCase):
+    @on_ranks(2, 3)
+    def test_a_loader_s_padding_counts_once_without_ids(self):
+        queries, references = data(61, 12), data(47, 5, seed=1)
+        wanted, wanted_of_both = expected(queries), expected(queries, references)
+        for deal in (
+            lambda rows: list(DistributedSampler(range(rows), self.size, self.rank)),
+            *(functools.partial(as_accelerate_deals, self, batch_size=size) for size in (4, 10, 14, 64)),
+        ):
+            own = [each[deal(len(each))] for side in (queries, references) for each in side.values()]
+            own[0] = own[0] + 1e-12 * randn(*own[0].shape, seed=self.rank)  # other batches round differently
+            assert_close(evaluate_retrieval(*own[:2]), wanted)
+            assert_close(evaluate_retrieval(*own), wanted_of_both)
+
+    @on_ranks(2)
+    def test_padding_that_half_precision_has_rounded_differently(self):
+        rows, labels = randn(61, 32).float(), randint(12, 61)
+        own, count = as_accelerate_deals(self, 61, 4), 61 // self.size
+        rounded = torch.cat([rows[own[:count]], rows[own[count:]].bfloat16()])
+        self.assertEqual(*(evaluate_retrieval(rounded, labels[own], ids=ids) for ids in (None, own)))
+
+    @on_ranks(1, 3)
+    def test_gathered_rows_and_the_queries_as_references(self):
+        batch = data(61, 12)
+        rows, labels = batch.values()
+        own_rows, own_labels = sharded(self, batch).values()
+        order = torch.randperm(61, generator=torch.Generator().manual_seed(self.rank))
+        for arguments in (
+            (rows, labels),
+            (rows[order], labels[order]),
+            (rows, labels, rows, labels),
+            (own_rows, own_labels, own_rows),
+            (own_rows, own_labels, own_rows.clone(), own_labels.clone()),
+            (own_rows, own_labels, rows, labels),
+            (own_rows.cpu().numpy(), own_labels.cpu().numpy()),
+        ):
+            assert_close(evaluate_retrieval(*arguments), expected(batch))
+
+    @on_ranks(1, 3)
+    def test_true_duplicates_stay(self):
+        labels = torch.arange(60, device=DEVICE) % 5
+        tight = {"embeddings": randn(5, 6)[labels] + 1e-3 * randn(60, 6, seed=1), "labels": labels}
+        duplicated = data(60, 12)
+        for each in duplicated.values():
+            each[[19, 25, 39, 59]] = each[[3, 4, 4, 30]]  # some of them at the end of a rank
+        views = data(20, 20)["embeddings"].repeat(3, 1) + 0.005 * randn(60, 6, seed=2)
+        for batch in (duplicated, tight, {"embeddings": views, "labels": torch.arange(60) % 20}):
+            own = [each.tensor_split(self.size)[self.rank] for each in batch.values()]
+            ids = dml_dist.global_arange(len(own[0]))
+            self.assertEqual(evaluate_retrieval(*own), evaluate_retrieval(*own, ids=ids))
+
+    @on_ranks(2)
+    def test_ids_that_number_each_rank_s_rows_are_refused(self):
+        self.require_peers()
+        rows, labels = sharded(self, data(20, 7)).values()
+        with self.assertRaisesRegex(errors.InputError, "same id.*global_arange"):
+            evaluate_retrieval(rows, labels, ids=torch.arange(len(rows)))
+
+    def test_numpy_rows_and_relevance_as_sets(self):
+        queries, references = randn(3, 6).cpu(), randn(9, 6, seed=1).cpu()
+        given = {"ids": ["a", "b", "c"], "ref_ids": range(9)}
+        graded = {"a": {1: 1, 2: 1}, "b": {5: 1}, "c": {0: 1, 7: 1}}
+        wanted = evaluate_retrieval(queries, None, references, **given, relevance=graded)
+        arrays = queries.numpy(), references.flip(0).numpy()[::-1]
+        as_sets = {"a": {1, 2}, "b": [5], "c": torch.tensor([0, 7])}
+        self.assertEqual(evaluate_retrieval(arrays[0], None, arrays[1], **given, relevance=as_sets), wanted)
+        assert_close(dml_dist.search(*arrays, 3), dml_dist.search(queries, references, 3))
