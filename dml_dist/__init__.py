@@ -5,7 +5,7 @@ import sys
 from . import errors, integrations
 from .anchor_loss import AnchorLoss
 from .clipping import clip_grad_norm_
-from .gather import all_gather
+from .gather import all_gather, global_arange
 from .grad_cache import cached_backward, cached_loss
 from .infonce import InfoNCELoss
 from .late_interaction import maxsim
@@ -45,6 +45,7 @@ __all__ = [
     "errors",
     "evaluate_retrieval",
     "gather_state",
+    "global_arange",
     "integrations",
     "maxsim",
     "search",

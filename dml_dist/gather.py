@@ -1,5 +1,6 @@
 """A differentiable gather for losses written by hand."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -7,10 +8,12 @@ from torch.distributed import ProcessGroup
 from .base.autograd import needs_grad
 from .base.checks import require_axis_to_pad, require_tensor, tensor_facts
 from .base.cuts import padded_to
+from .base.padding import is_padding_only
 from .comm.agreement import agreement
 from .comm.channel import Channel
 from .comm.gradients import for_split_use, requiring_grad
 from .comm.payload import Shard, gather_rows
+from .errors import InputError
 
 
 @torch.compiler.disable
@@ -30,6 +33,8 @@ def all_gather(
         with agreement(channel) as header:
             require_tensor("tensor", tensor)
             rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor
+            if is_padding_only() and tensor.ndim:
+                rows = rows[:0]
             if pad:
                 require_axis_to_pad("tensor", tensor)
             header.facts |= {"pad": bool(pad), "grad mode": torch.is_grad_enabled()}
@@ -44,3 +49,25 @@ def all_gather(
     if not any(trained):
         return gathered[0]
     return for_split_use(channel, [Shard(requiring_grad(rows), counts)], gathered)[0][0]
+
+
+@torch.compiler.disable
+def global_arange(
+    count: int,
+    *,
+    device: torch.device | str | None = None,
+    group: ProcessGroup | None = None,
+    timeout: float | None = None,
+) -> Tensor:
+    """This rank's part of `arange(the sum of all ranks' counts)`: where its rows lie in the global batch.
+
+    Returns (count,) in int64. Counts may differ between ranks. Collectives: one header.
+    """
+    like = torch.empty(0, device=device)
+    with Channel("global_arange", group, timeout, like) as channel, agreement(channel) as header:
+        if not isinstance(count, int | np.integer) or count < 0:
+            raise InputError(f"count must be this rank's number of rows, not {count!r}")
+        header.numbers = [count]
+    (counts,) = header.integer_columns()
+    start = 0 if is_padding_only() else sum(counts[: channel.rank])
+    return torch.arange(start, start + count, device=device)

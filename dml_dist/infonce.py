@@ -10,7 +10,6 @@ from torch.distributed import ProcessGroup
 from .base.autograd import Number
 from .base.checks import (
     check_number,
-    presence,
     read_embeddings,
     read_matrix,
     read_temperature,
@@ -105,8 +104,8 @@ class InfoNCELoss(HasQueue):
         """
         with self._reading(queries) as channel:
             inputs = self._read(queries, documents, negatives, ids, negative_ids)
-            inputs.facts["temperature"] = presence(temperature)
-            checked = self._checked_temperature(self.temperature if temperature is None else temperature)
+            inputs.settings["temperature"] = self.temperature if temperature is None else temperature
+            checked = self._checked_temperature(inputs.settings["temperature"])
             call = Call(inputs, self._terms(inputs.type, checked))
         return self._run(channel, call)
 

@@ -14,7 +14,7 @@ from .pml.arguments import read_arguments
 from .pml.catalog import require_miner
 from .pml.comparison import View
 from .pml.module import PmlModule
-from .pml.parts import Part
+from .pml.parts import Part, unwrap_miner
 from .pml.routes import Options
 
 
@@ -50,7 +50,7 @@ class CrossBatchMemory(PmlModule, HasQueue):
         if not isinstance(loss, nn.Module):
             raise InputTypeError(f"loss must be a pml pair or triplet loss, not a {type(loss).__name__}")
         if miner is not None:
-            require_miner(miner)
+            require_miner(unwrap_miner(miner))
         self.loss = loss
         self.miner = miner
         self._make_queue(embedding_size, memory_size, sharded)
@@ -97,4 +97,4 @@ class CrossBatchMemory(PmlModule, HasQueue):
         return Options(bool(self.efficient), self.backend, self.queue.is_sharded)
 
     def _parts(self) -> list[Part]:
-        return [Part(self.loss, View.QUEUE, self.miner, queue=self.queue)]
+        return [Part(self.loss, View.QUEUE, unwrap_miner(self.miner), queue=self.queue)]

@@ -66,6 +66,7 @@ class MoCoLoss(HasQueue):
             require_aligned("queries and keys", read_matrix("queries", queries), read_matrix("keys", keys))
             inputs = Inputs({"queries": queries, "keys": keys.detach().to(queries.device)})
             inputs.facts["keys dtype"] = keys.dtype
+            inputs.settings["temperature"] = self.temperature
             # Only now, so that `inputs.type` remains that of the arguments.
             inputs.rows["keys"] = normalize(inputs.rows["keys"].to(inputs.compute_dtype))
             call = Call(inputs, self._terms(inputs.type, self._checked_temperature(self.temperature)))

@@ -22,7 +22,8 @@ class RowLoss(DistributedModule):
     such with the key "loss". The means of the other keys are left in `.stats`.
 
     Args:
-        function: it is never called with no rows. It may be a module with parameters.
+        function: it runs once for each chunk of rows, so it must not change any tensor or call a collective.
+            It is never called with no rows. It may be a module with parameters.
         chunk_size: the most rows in one call. None picks it so that memory is linear in the batch.
         pad: the names of the tensors whose axis 1 may differ between ranks. It is filled up with zeros.
         group: the ranks that make up the batch. None is all of them, on a side group.
@@ -65,9 +66,8 @@ class RowLoss(DistributedModule):
             references = {} if references is None else references
             inputs = self._read(rows, references)
             inputs.facts["keyword arguments"] = sorted(shared)
-            inputs.facts |= {f"{key}=": _described(shared[key]) for key in sorted(shared)}
+            inputs.settings = {"function": self.function} | {f"{key}=": shared[key] for key in sorted(shared)}
             objective = RowFunction(self.function, list(rows), list(references), shared, self.chunk_size)
-        self.stats = {}
         return self._run(channel, Call(inputs, [Term(objective)]))
 
     def _read(self, rows: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> AnyTensors:
@@ -104,10 +104,3 @@ def _check_named(argument: str, tensors: object) -> None:
         require_tensor(f"{argument}[{name!r}]", tensor)
         if tensor.ndim == 0:
             raise InputError(f"{argument}[{name!r}] has no rows: pass a scalar as a keyword argument")
-
-
-def _described(value: object) -> object:
-    """As much of a shared value as the ranks can compare without waiting for a device."""
-    if isinstance(value, Tensor):
-        return f"a tensor of shape {tuple(value.shape)}, {value.dtype}, requires_grad={value.requires_grad}"
-    return float(value) if isinstance(value, int | float) else type(value).__name__

@@ -55,6 +55,7 @@ class SigLIPLoss(DistributedModule):
             inputs = read_two_towers(a, b, labels)
             check_number("scale", scale)
             check_number("bias", bias)
+            inputs.settings |= {"scale": scale, "bias": bias}
             call = Call(inputs, self._terms(inputs.type, as_scalar(scale), as_scalar(bias)))
         return self._run(channel, call)
 

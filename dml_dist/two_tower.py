@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .base.checks import LabelsLike, presence
+from .base.checks import LabelsLike
 from .errors import InputError, InputTypeError, UnsupportedError
 from .pipeline.call import read_two_towers
 from .pml.arguments import Form
@@ -68,7 +68,7 @@ class TwoTowerLoss(PmlModule):
         """
         with self._reading(a, labels) as channel:
             inputs = read_two_towers(a, b, labels)
-            inputs.facts["temperature"] = presence(temperature)
+            inputs.settings["temperature"] = temperature
             if temperature is not None:
                 temperature = self._checked_temperature(temperature)
                 if not any(hasattr(part.loss, "temperature") for part in self._parts()):

@@ -1,5 +1,6 @@
 """Any pml loss, on the global batch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from .pipeline.settling import watch_loads
 from .pml import catalog
 from .pml.arguments import read_arguments
 from .pml.module import PmlModule
-from .pml.parts import Part, parts_of
+from .pml.parts import Part, parts_of, unwrap_miner
 from .pml.routes import Options
 from .queues.checkpoint import Keys, check_shapes, prepare_queue
 from .queues.ring import BorrowedRing, Ring
@@ -108,15 +109,15 @@ class DistributedLossWrapper(PmlModule):
 
         `indices_tuple` numbers this rank's rows first, then the other ranks' in rank order; the tuples
         whose anchor is this rank's own are used. `ref_emb` (ref rows, width) is gathered too. A
-        SelfSupervisedLoss takes its second view there, or in the place of `labels`, as in pml. `enqueue_mask`
-        is for a CrossBatchMemory.
+        SelfSupervisedLoss or a VICRegLoss takes its second view there, or in the place of `labels`.
+        `enqueue_mask` is for a CrossBatchMemory.
 
         Collectives with efficient=False: one header and one gather forward, none backward.
         With efficient=True: two headers and one gather forward; one header, one reduce-scatter for the
         references and one all-reduce for the loss's parameters, if it has any, backward.
         """
         is_second_view = ref_emb is None and isinstance(labels, Tensor) and labels.ndim > 1
-        if is_second_view and isinstance(self.loss, catalog.SELF_SUPERVISED):
+        if is_second_view and isinstance(self.loss, catalog.TAKES_TWO_VIEWS):
             labels, ref_emb = None, labels
         with self._reading(embeddings, labels, ref_labels) as channel:
             self._check_loss(labels)
@@ -153,10 +154,10 @@ class DistributedLossWrapper(PmlModule):
     def _options(self) -> dict[str, object]:
         return super()._options() | ({"sample_rate": float(self.sample_rate)} if self._shards_classes else {})
 
-    def _settle(self, channel: Channel) -> None:
+    def _settle(self, channel: Channel, settings: Mapping[str, Tensor]) -> None:
         if self._shards_classes:
             class_shard.deal(channel, self.loss, self.group)
-        super()._settle(channel)
+        super()._settle(channel, settings)
 
     def _check_loss(self, labels: object) -> None:
         if isinstance(self.loss, catalog.SELF_SUPERVISED) and labels is not None:
@@ -191,7 +192,7 @@ class DistributedLossWrapper(PmlModule):
                 "or use dml_dist.CrossBatchMemory(..., sharded=True)"
             )
         if self.miner is not None:
-            catalog.require_miner(self.miner)
+            catalog.require_miner(unwrap_miner(self.miner))
             if any(isinstance(part, (catalog.QUEUE, CrossBatchMemory)) for part in self.loss.modules()):
                 raise UnsupportedError(
                     "a queue would read the miner's rows as slots: give `miner=` to the queue"
@@ -219,7 +220,9 @@ class DistributedLossWrapper(PmlModule):
             return []
         parts = self._parts()
         if any(isinstance(module, DistributedModule) for part in parts for module in part.loss.modules()):
-            raise UnsupportedError("the loss holds a dml_dist module, which would gather a second time")
+            raise UnsupportedError(
+                "the loss holds a dml_dist module, which would gather a second time: unwrap that"
+            )
         stepped = [part.queue.store for part in parts if isinstance(part.queue, BorrowedRing)]
         stores = list(
             dict.fromkeys([*stepped, *(module for module in inside if isinstance(module, catalog.QUEUE))])

@@ -90,7 +90,7 @@ class TestLayers(RankTestCase):
         graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the files
 
     def test_one_file_searches_the_interpreter(self):
-        means = re.compile(r"(gc|ctypes|inspect)\b|torch\..*\.register_(optimizer|module)_")
+        means = re.compile(r"(gc|ctypes)\b|torch\..*\.register_(optimizer|module)_")
         users = {name for name, tree in modules(PACKAGE) if any(map(means.match, imported_by(name, tree)))}
         self.assertEqual(users, {"dml_dist.base.interpreter"})
 

@@ -15,6 +15,7 @@ RANKS = "group=None, timeout=None"
 OPTIONS = f"backend='auto', {RANKS}"
 SIGNATURES = {
     "all_gather": f"tensor, *, pad=False, {RANKS}",
+    "global_arange": f"count, *, device=None, {RANKS}",
     "shuffle_batch": f"tensor, *, {RANKS}",
     "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, split=None, scaler=None",
     "evaluate_retrieval": (

@@ -112,9 +112,9 @@ def read_mask(name: str, value: Any, rows: Tensor) -> Tensor:
     return mask.bool()
 
 
-def whole_labels(labels: Tensor) -> Tensor:
+def whole_labels(labels: Tensor, user: str = "the queue") -> Tensor:
     if labels.is_floating_point() and (fractional := labels != labels.long()).any():
-        raise InputError(f"the queue takes whole labels only, but labels has {labels[fractional][0].item()}")
+        raise InputError(f"{user} takes whole labels only, but labels has {labels[fractional][0].item()}")
     return labels.long()
 
 

@@ -9,7 +9,7 @@ import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, wraps
 from types import FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet
@@ -57,6 +57,15 @@ def running_trainer() -> RunningTrainer | None:
     return RunningTrainer(innermost["self"], methods)
 
 
+def trainer_that_adopts_a_loss() -> Any:
+    """The sentence-transformers trainer whose constructor is moving its loss to the device, if any."""
+    for frame in _callers():
+        is_theirs = frame.f_globals.get("__name__", "").startswith("sentence_transformers.")
+        if is_theirs and frame.f_code.co_name == "prepare_loss":
+            return frame.f_locals["self"]
+    return None
+
+
 def in_activation_checkpoint() -> bool:
     """Whether the caller will be run again in backward, or is being run again now."""
     is_in_backward = torch._C._current_graph_task_id() != -1
@@ -100,6 +109,19 @@ def around_every_optimizer_step(hook: Callable[..., None]) -> None:
     """From now on, call `hook(optimizer, args, kwargs)` before and after each step."""
     register_optimizer_step_pre_hook(hook)
     register_optimizer_step_post_hook(hook)
+
+
+@cache
+def after_every_new_param_group(hook: Callable[[torch.optim.Optimizer], None]) -> None:
+    """From now on, call `hook(optimizer)` as an optimizer gets parameters. torch has no hook for that."""
+    add_param_group = torch.optim.Optimizer.add_param_group
+
+    @wraps(add_param_group)
+    def add_and_call_hook(self: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
+        add_param_group(self, param_group)
+        hook(self)
+
+    torch.optim.Optimizer.add_param_group = add_and_call_hook  # type: ignore[method-assign]
 
 
 def live_optimizers() -> list[torch.optim.Optimizer]:

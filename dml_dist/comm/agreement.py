@@ -13,6 +13,7 @@ import torch
 from .. import errors
 from .absence import name_ranks
 from .channel import Channel
+from .groups import warn_if_launched_without_a_group
 
 # A frame is 32 float64: a digest of the facts, a failure flag, a count, and that many numbers.
 FRAME_NUMBERS = 29
@@ -43,6 +44,8 @@ def agreement(channel: Channel, stage: str = "") -> Iterator[Header]:
     channel.stage = f"{channel.call} {stage}".strip()
     header = Header({"call": channel.stage})
     failure = None
+    if channel.size == 1:
+        warn_if_launched_without_a_group()
     try:
         yield header
     except Exception as error:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..base.interpreter import never_free
+from ..base.stateless import refuse_inside_a_loss_function
 from ..errors import DmlDistError, InputError, RankFailedError, RankLostError
 from .absence import Attendance, Wait, announce_leaving
 from .groups import Group, default_timeout, find_group
@@ -47,6 +48,7 @@ class Channel:
         self.call = call
         self.stage = call  # the call, and the part of it that the last header was for
         check_timeout(timeout)
+        refuse_inside_a_loss_function(call)
         self.device = like.device if isinstance(like, Tensor) else CPU
         members = find_group(group)
         self.ranks = [0] if members is None else dist.get_process_group_ranks(members)

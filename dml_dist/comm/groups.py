@@ -1,6 +1,9 @@
 """Which ranks take part in a call, and how a `group` argument survives copying and pickling."""
 
+import os
+import warnings
 from dataclasses import dataclass
+from functools import cache
 from weakref import WeakValueDictionary
 
 import torch.distributed as dist
@@ -75,3 +78,17 @@ def first_rank(group: Group) -> int:
     """Its global number."""
     members = find_group(group)
     return 0 if members is None else dist.get_process_group_ranks(members)[0]
+
+
+def warn_if_launched_without_a_group() -> None:
+    if not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1"):
+        _warn_of_missing_group(os.environ["WORLD_SIZE"])
+
+
+@cache
+def _warn_of_missing_group(world_size: str) -> None:
+    warnings.warn(
+        f"WORLD_SIZE is {world_size}, but there is no process group, so this rank sees only its own rows. "
+        "Call torch.distributed.init_process_group first, unless the processes are meant to be independent.",
+        stacklevel=2,
+    )

@@ -25,6 +25,8 @@ class Link:
         self.store = store
         self.collectives = 0
         self.broken = False
+        # For each module with state, the count of collectives at its first call. It is equal on all ranks.
+        self.first_calls: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
     def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:

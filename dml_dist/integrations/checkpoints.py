@@ -31,14 +31,15 @@ def save_losses(losses: nn.ModuleList, folder: str, should_save: bool) -> None:
 def load_losses(losses: nn.ModuleList, folder: str) -> None:
     for number, loss in enumerate(losses):
         files = [_file(folder, first) for first in (first_rank(_group_of(loss)), 0)]
-        if found := [file for file in files if file.exists()]:
-            saved, prefix = torch.load(found[0], "cpu", weights_only=True, mmap=True), f"{number}."
-            loss.load_state_dict(
-                {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}
-            )
+        file = next((file for file in files if file.exists()), None)
+        saved = {} if file is None else torch.load(file, "cpu", weights_only=True, mmap=True)
+        prefix = f"{number}."
+        if state := {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}:
+            loss.load_state_dict(state)
         elif loss.state_dict():
             warnings.warn(
-                f"{files[0]} does not exist, so the loss's queue and parameters are not restored.",
+                f"{files[0]} does not exist or lacks the {type(loss).__name__}, so its queue and parameters "
+                "are not restored.",
                 stacklevel=2,
             )
 

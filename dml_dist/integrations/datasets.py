@@ -1,61 +1,73 @@
-"""A trainer with a loss for each dataset, whose ranks may draw from different ones in the same step."""
+"""Making all ranks of a sentence-transformers trainer draw from the same dataset in each step.
 
-from collections.abc import Mapping, Sequence
+Accelerate deals consecutive batches to the ranks. So the trainer's multi-dataset sampler is given global
+batches to choose from, and each of its choices is then split into one batch for each rank.
+"""
 
-from torch import nn
+from collections.abc import Iterator
+from functools import wraps
+from itertools import chain, islice
+from typing import Any
 
-from ..comm.absence import name_ranks
-from ..comm.agreement import agreement, ranks_by_value
-from ..comm.channel import Channel
-from ..comm.groups import Group
-from ..errors import RankMismatchError
-from ..queues.ring import Ring
-from .embedding import unwrapped
-
-
-class DatasetLosses:
-    """Make it before any of the losses is called, since a call leaves statistics in a loss."""
-
-    def __init__(self, by_dataset: Mapping[str, Sequence[nn.Module]], model: nn.Module) -> None:
-        self.by_dataset = by_dataset
-        self.identities = [[_identity(loss, model) for loss in losses] for losses in by_dataset.values()]
-
-    def require_one(self, called: nn.Module, group: Group, timeout: float | None) -> None:
-        """Raise on every rank unless all are about to call `called`, or modules that cannot differ from it.
-
-        Collectives: one header, unless the datasets' losses are all alike.
-        """
-        if all(each == self.identities[0] for each in self.identities):
-            return
-        names = list(self.by_dataset)
-        with Channel("Loss", group, timeout) as channel, agreement(channel) as header:
-            header.numbers = [number for number, name in enumerate(names) if called in self.by_dataset[name]]
-        drawn = [[int(number) for number in numbers] for numbers in header.by_rank]
-        if any(
-            all(identity in (self.identities[n] for n in each) for each in drawn)
-            for identity in self.identities
-        ):
-            return
-        datasets = [" or ".join(repr(names[number]) for number in numbers) for numbers in drawn]
-        ranks_of = ranks_by_value(dict(zip(channel.ranks, datasets, strict=True)))
-        where = ", but ".join(f"{name} on {name_ranks(ranks)}" for name, ranks in ranks_of.items())
-        raise RankMismatchError(
-            f"In this step the ranks have batches of datasets with different losses: {where}. Give those "
-            'datasets one loss object, or set accelerator_config={"split_batches": True}, so that the ranks '
-            "share each batch."
-        )
+import numpy as np
 
 
-def _identity(loss: nn.Module, model: nn.Module) -> list[object]:
-    """Equal for two losses only if they have the same settings, and no state but what they share."""
-    identity: list[object] = []
-    of_model = set(model.modules())
-    for part in loss.modules():
-        if part in of_model or unwrapped(part) is model:
-            continue
-        if isinstance(part, Ring) or [*part.parameters(recurse=False), *part.buffers(recurse=False)]:
-            identity.append(id(part))
-        else:
-            names = (name for name in vars(part) if not name.startswith("_") and name != "training")
-            identity.append((type(part), {name: repr(vars(part)[name]) for name in names}))
-    return identity
+def draw_from_one_dataset_per_step(trainer: Any) -> None:
+    make_sampler = trainer.get_multi_dataset_batch_sampler
+
+    @wraps(make_sampler)
+    def make_aligned_sampler(dataset: Any, batch_samplers: list[Any], *args: Any, **kwargs: Any) -> Any:
+        ranks = trainer.accelerator.num_processes
+        if ranks == 1 or trainer.accelerator.split_batches:  # the ranks share each batch already
+            return make_sampler(dataset, batch_samplers, *args, **kwargs)
+        merged = [GlobalBatches(sampler, ranks) for sampler in batch_samplers]
+        return PerRankBatches(make_sampler(dataset, merged, *args, **kwargs), batch_samplers[0], ranks)
+
+    trainer.get_multi_dataset_batch_sampler = make_aligned_sampler
+
+
+class GlobalBatches:
+    """Joins each `ranks` consecutive batches of one dataset's sampler into one."""
+
+    def __init__(self, sampler: Any, ranks: int) -> None:
+        self.sampler = sampler
+        self.ranks = ranks
+        self.batch_size = sampler.batch_size * ranks
+        self.drop_last = sampler.drop_last
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.sampler), self.ranks)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = iter(self.sampler)
+        while group := list(islice(batches, self.ranks)):
+            if len(group) == self.ranks or not self.drop_last:
+                yield list(chain(*group))
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+
+class PerRankBatches:
+    """Splits each batch of `sampler` into `ranks` consecutive ones, which are like those of `like`."""
+
+    def __init__(self, sampler: Any, like: Any, ranks: int) -> None:
+        self.sampler = sampler
+        self.ranks = ranks
+        self.drop_last = like.drop_last
+        # Given a size, Accelerate would skip each step that has a shorter batch.
+        self.batch_size = like.batch_size if like.drop_last else None
+
+    def __len__(self) -> int:
+        return len(self.sampler) * self.ranks
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for batch in self.sampler:
+            if len(batch) >= self.ranks:  # their collator takes no empty batch
+                yield from (part.tolist() for part in np.array_split(batch, self.ranks))
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)

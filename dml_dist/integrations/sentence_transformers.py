@@ -1,7 +1,6 @@
 """sentence-transformers' trainers: dense, sparse and multi-vector."""
 
-from collections.abc import Iterable, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -9,22 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import require_positive_int
-from ..base.interpreter import running_trainer
+from ..base.interpreter import RunningTrainer, running_trainer, trainer_that_adopts_a_loss
 from ..errors import InputError, InputTypeError, UnsupportedError
 from ..pipeline.under_trainer import PREPARED, check_wrapping
 from ..queues.ring import Ring
 from ..row_loss import RowLoss
 from ..siglip import SigLIPLoss
-from .columns import Features
-from .datasets import DatasetLosses
+from .columns import Features, split_column
 from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrapped
+from .evaluation import count_real_rows
 from .our_losses import OURS, call_ours
 from .their_losses import TheirLoss, is_theirs
-from .transformers import prepare, restore
+from .transformers import prepared_losses
 
 __all__ = ["Loss"]
 
-DATASETS = "_dml_dist_datasets"  # an attribute of the Trainer
 SIGLIP = {"scale": 10.0, "bias": -10.0}  # where the paper starts
 
 
@@ -88,9 +86,13 @@ class Loss(nn.Module):
 
         That is a scalar, or a dict of scalars where one of their losses returns one.
         """
-        self._join_trainer()
         self._refuse_modifiers()
         columns = list(sentence_features)
+        if (running := running_trainer()) is not None:
+            self._check_trainer(running)
+            if (rows := count_real_rows(running.trainer)) is not None:
+                columns = [split_column(features, max(1, rows))[0] for features in columns]
+                labels = None if labels is None else labels[: max(1, rows)]
         if self._theirs is not None:
             return self._theirs(self.model, columns, labels, self.chunk_size)
         # The Trainer puts its DDP wrapper in the model's place, and that stays in training mode.
@@ -123,16 +125,30 @@ class Loss(nn.Module):
         own = self.loss_fn if self._theirs is None else self._theirs.state
         return [own, self.shared] if hasattr(self, "shared") else [own]
 
-    def _join_trainer(self) -> None:
-        running = running_trainer()
-        if running is None:
-            return
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Loss":
+        # This is all that a loss hears of its trainer before that builds the data loader.
+        if (trainer := trainer_that_adopts_a_loss()) is not None:
+            self._join(trainer)
+        return super()._apply(fn, recurse)
+
+    def _join(self, trainer: Any) -> None:
+        """Do what a user would otherwise have to call `prepare` for."""
+        prepared = prepared_losses(trainer)
+        if self._holders()[0] not in prepared.found:
+            prepared.found += self._holders()
+            prepared.update()
+            if self._theirs is not None:  # so that it adds its callbacks, such as SPLADE's warm-up
+                trainer.prepare_loss(self.loss_fn, trainer.model)
+
+    def _check_trainer(self, running: RunningTrainer) -> None:
+        prepared = getattr(running.trainer, PREPARED, None)
+        if prepared is None or self._holders()[0] not in prepared.all.modules():
+            raise UnsupportedError(
+                "this Loss was not given to the trainer's constructor, so the trainer would neither scale "
+                "nor save it rightly. Pass it as loss=, or call prepare(trainer, loss) before training."
+            )
         if self._theirs is not None and "training_step" in running.methods:
             check_wrapping(running)  # as our own losses do
-        if not hasattr(running.trainer, DATASETS):
-            _join(running.trainer, self)
-        group, timeout = getattr(self.loss_fn, "group", None), getattr(self.loss_fn, "timeout", None)
-        getattr(running.trainer, DATASETS).require_one(self, group, timeout)
 
     def _refuse_modifiers(self) -> None:
         """Their modifiers replace the model's forward, and call the loss inside several times in a step."""
@@ -151,23 +167,6 @@ class Loss(nn.Module):
                 "MatryoshkaLoss cannot stand around a Loss with chunk_size, a queue or one of their losses. "
                 "Use Loss(model, InfoNCELoss(dims=...)), or put the MatryoshkaLoss inside the Loss."
             )
-
-
-def _join(trainer: Any, called: Loss) -> None:
-    """What a user would otherwise have to do for each Loss of the trainer."""
-    given = getattr(trainer, "loss", called)
-    by_dataset = {
-        name: [part for part in loss.modules() if isinstance(part, Loss)]
-        for name, loss in (given if isinstance(given, dict) else {"": given}).items()
-    }
-    setattr(trainer, DATASETS, DatasetLosses(by_dataset, unwrapped(called.model)))
-    losses = list(dict.fromkeys(chain(*by_dataset.values())))
-    if not hasattr(trainer, PREPARED):
-        prepare(trainer, *dict.fromkeys(holder for loss in losses for holder in loss._holders()))
-        restore(getattr(trainer, PREPARED))
-    for loss in losses:
-        if loss._theirs is not None and hasattr(trainer, "prepare_loss"):
-            _add_their_callbacks(trainer, loss.loss_fn)
 
 
 def _add_their_callbacks(trainer: Any, loss_fn: nn.Module) -> None:

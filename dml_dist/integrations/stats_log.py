@@ -1,19 +1,26 @@
 """The losses' `.stats` in a Trainer's logs, as means since the last entry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import wraps
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..pipeline.module import DistributedModule
+from ..row_loss import RowLoss
 
 
 class StatsLog:
-    def __init__(self, losses: Sequence[DistributedModule]) -> None:
-        self.losses = losses
-        self.seen: list[Mapping[str, Tensor]] = [loss.stats for loss in losses]
+    def __init__(self) -> None:
+        self.losses: list[DistributedModule] = []
+        self.seen: list[Mapping[str, Tensor]] = []
         self.sums: dict[bool, dict[str, tuple[Any, int]]] = {True: {}, False: {}}  # in training, and not
+
+    def watch(self, modules: Iterable[nn.Module]) -> None:
+        """From now on, log those of `modules` that keep statistics."""
+        ours = (module for module in dict.fromkeys(modules) if isinstance(module, DistributedModule))
+        self.losses = [loss for loss in ours if getattr(loss, "collect_stats", isinstance(loss, RowLoss))]
+        self.seen = [loss.stats for loss in self.losses]
 
     def note(self, training: bool) -> None:
         """Add the statistics of the losses that have been called since. This does not wait for a device."""
@@ -36,10 +43,10 @@ class StatsLog:
                 self.sums[training] = {}
 
 
-def log_stats(trainer: Any, losses: Sequence[DistributedModule]) -> None:
+def log_stats(trainer: Any, stats: StatsLog) -> None:
     from transformers import TrainerCallback
 
-    stats, log = StatsLog(losses), trainer.log
+    log = trainer.log
 
     class NoteStats(TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base.overrides import overriding
+from ..base.settings import Settings, constructor_arguments, flatten_settings, without_tensor_values
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
 from ..comm.randomness import first_ranks_draw
@@ -75,9 +76,11 @@ class TheirLoss:
                     "columns": len(columns),
                     "has labels": labels is not None,
                 }
+                for number, part in enumerate(self.parts):
+                    header.facts |= without_tensor_values(_settings(f"{type(part).__name__} {number}", part))
                 header.numbers = [self.settled != marks_of(self.state)]
             if channel.size > 1 and any(changed for (changed,) in header.by_rank):
-                self.settled = settle(channel, self.state)
+                self.settled = settle(channel, self.state, {})
             choices = _first_ranks_choices(channel) if self._chooses else nullcontext()
             with choices:
                 channel.is_halfway = False
@@ -137,6 +140,14 @@ class GlobalEncoder:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._model)
+
+
+def _settings(name: str, part: nn.Module) -> Settings:
+    """The constructor arguments of one of their losses, apart from the modules among them."""
+    settings: Settings = {}
+    for argument in constructor_arguments(part, ("sentence_transformers.",)):
+        settings |= flatten_settings(f"{name}.{argument}", vars(part).get(argument))
+    return settings
 
 
 def _encoders_of(part: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -1,22 +1,17 @@
 """Hugging Face's Trainer."""
 
-from collections.abc import Iterable
 from functools import partial, wraps
-from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..base.interpreter import running_trainer
-from ..clipping import clip_grad_norm_
-from ..comm.pieces import group_of, is_shard
-from ..pipeline.module import DistributedModule
 from ..pipeline.under_trainer import PREPARED
-from ..row_loss import RowLoss
-from ..sharding import gather_state
 from .checkpoints import load_losses, save_losses
-from .stats_log import log_stats
+from .datasets import draw_from_one_dataset_per_step
+from .evaluation import leave_padding_out_of_eval_loss
+from .optimizer import require_trained, serve_sharded_heads, train_parameters
+from .stats_log import StatsLog, log_stats
 
 __all__ = ["prepare"]
 
@@ -24,34 +19,89 @@ __all__ = ["prepare"]
 def prepare(trainer: Any, *losses: nn.Module) -> None:
     """Make `trainer` treat `losses` as what they are: global means, with a mode and a state of their own.
 
-    It then scales them only for gradient accumulation; they are in eval mode when its model is; its
-    checkpoints hold their queues and parameters; and its logs have their `.stats`. Call this on every rank,
-    once, before `train`. A loss of your own on `all_gather` needs `prepare(trainer)` too.
+    It then scales them only for gradient accumulation, and trains their parameters. They are in eval mode
+    when its model is, and see no padded rows there. Its checkpoints hold their queues and parameters, and its
+    logs have their `.stats`. Call this on every rank, before `train`; a further call adds more losses. A loss
+    of your own on `all_gather` needs `prepare(trainer)` too.
+
     Collectives: those of `gather_state` whenever the Trainer saves a sharded loss.
     """
+    prepared = prepared_losses(trainer)
     inside = set(trainer.model.modules())
-    outside = nn.ModuleList(loss for loss in losses if loss not in inside)
-    _scale_for_accumulation_alone(trainer)
-    setattr(trainer, PREPARED, outside)
-    for loss in outside:
-        loss.register_forward_pre_hook(partial(_follow, trainer.model))
-    _keep_in_checkpoints(trainer, outside)
-    _serve_sharded_heads(trainer, outside)
-    parts = dict.fromkeys([*trainer.model.modules(), *outside.modules()])
-    log_stats(trainer, [part for part in parts if _keeps_stats(part)])
+    for loss in losses:
+        if loss not in inside and loss not in prepared.given:
+            prepared.given.append(loss.to(trainer.args.device))
+            loss.register_forward_pre_hook(partial(_follow, trainer.model))
+    prepared.update()
 
 
-def restore(losses: nn.ModuleList) -> None:
-    """From the checkpoint that the running Trainer has resumed from, if any."""
-    running = running_trainer()
-    if running is not None and running.checkpoint:
-        load_losses(losses, running.checkpoint)
+class PreparedLosses:
+    """The losses of one Trainer that lie outside its model."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.given = nn.ModuleList()  # to `prepare`
+        self.found: list[nn.Module] = []  # in the trainer's sentence-transformers `Loss` modules
+        self.all = nn.ModuleList()  # in the order that numbers them in a checkpoint
+        self.stats = StatsLog()
+
+    def update(self) -> None:
+        """Call this after adding to `given` or `found`."""
+        covered = set(self.given.modules())
+        del self.all[:]
+        self.all.extend(dict.fromkeys([*self.given, *(loss for loss in self.found if loss not in covered)]))
+        self.stats.watch([*self.trainer.model.modules(), *self.all.modules()])
+
+    def restore(self) -> None:
+        """From the checkpoint that the running Trainer has resumed from, if any."""
+        running = running_trainer()
+        if running is not None and running.checkpoint:
+            load_losses(self.all, running.checkpoint)
 
 
-def _keeps_stats(module: nn.Module) -> TypeGuard[DistributedModule]:
-    return isinstance(module, RowLoss) or (
-        isinstance(module, DistributedModule) and getattr(module, "collect_stats", False)
-    )
+def prepared_losses(trainer: Any) -> PreparedLosses:
+    """The first call adapts `trainer`."""
+    if not hasattr(trainer, PREPARED):
+        prepared = PreparedLosses(trainer)
+        _scale_for_accumulation_alone(trainer)
+        _keep_in_checkpoints(trainer, prepared)
+        train_parameters(trainer, prepared.given)
+        serve_sharded_heads(trainer, prepared.all)
+        leave_padding_out_of_eval_loss(trainer)
+        log_stats(trainer, prepared.stats)
+        if hasattr(trainer, "get_multi_dataset_batch_sampler"):
+            draw_from_one_dataset_per_step(trainer)
+        setattr(trainer, PREPARED, prepared)
+    return getattr(trainer, PREPARED)
+
+
+def _keep_in_checkpoints(trainer: Any, losses: PreparedLosses) -> None:
+    from transformers import TrainerCallback
+
+    save_model = trainer.save_model
+
+    # A checkpoint that is made on SIGTERM calls no `on_save`.
+    @wraps(save_model)
+    def save_with_losses(output_dir: str | None = None, _internal_call: bool = False) -> None:
+        save_model(output_dir, _internal_call=_internal_call)
+        is_checkpoint = _internal_call and output_dir is not None
+        if is_checkpoint:
+            save_losses(losses.all, str(output_dir), trainer.args.should_save)
+
+    class FollowTheModel(TrainerCallback):
+        def on_train_begin(self, *_: object, **__: object) -> None:
+            require_trained(trainer, losses.given)
+            losses.restore()
+
+        def on_step_end(self, *_: object, **__: object) -> None:
+            losses.all.zero_grad()  # the Trainer clears only the model's
+
+        def on_train_end(self, args: Any, state: Any, *_: object, **__: object) -> None:
+            if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+                load_losses(losses.all, state.best_model_checkpoint)
+
+    trainer.save_model = save_with_losses
+    trainer.add_callback(FollowTheModel())
 
 
 def _scale_for_accumulation_alone(trainer: Any) -> None:
@@ -67,62 +117,8 @@ def _scale_for_accumulation_alone(trainer: Any) -> None:
         steps = trainer.current_gradient_accumulation_steps if trainer.model.training else 1
         return undivided(*args, **kwargs) / steps
 
-    if undivided is not None and not hasattr(trainer, PREPARED):
+    if undivided is not None:
         trainer.compute_loss_func = divided
-
-
-def _keep_in_checkpoints(trainer: Any, losses: nn.ModuleList) -> None:
-    from transformers import TrainerCallback
-
-    save_model = trainer.save_model
-
-    # A checkpoint that is made on SIGTERM calls no `on_save`.
-    @wraps(save_model)
-    def save_with_losses(output_dir: str | None = None, _internal_call: bool = False) -> None:
-        save_model(output_dir, _internal_call=_internal_call)
-        is_checkpoint = _internal_call and output_dir is not None
-        if is_checkpoint:
-            save_losses(losses, str(output_dir), trainer.args.should_save)
-
-    class FollowTheModel(TrainerCallback):
-        def on_train_begin(self, *_: object, **__: object) -> None:
-            restore(losses)
-
-        def on_step_end(self, *_: object, **__: object) -> None:
-            losses.zero_grad()  # the Trainer clears only the model's
-
-        def on_train_end(self, args: Any, state: Any, *_: object, **__: object) -> None:
-            if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-                load_losses(losses, state.best_model_checkpoint)
-
-    trainer.save_model = save_with_losses
-    trainer.add_callback(FollowTheModel())
-
-
-def _serve_sharded_heads(trainer: Any, losses: nn.ModuleList) -> None:
-    """The Trainer saves one rank's optimizer, and clips by one rank's norm."""
-    save_optimizer, clip = trainer._save_optimizer_and_scheduler, trainer.accelerator.clip_grad_norm_
-
-    def save_whole_optimizer(output_dir: str) -> None:
-        save_optimizer(output_dir)
-        if shards := _shards(losses.parameters()):
-            whole = gather_state(trainer.optimizer.state_dict(), group=group_of(shards[0]))
-            if trainer.args.should_save:
-                torch.save(whole, Path(output_dir, "optimizer.pt"))
-
-    def clip_with_shards(parameters: Iterable[Tensor], max_norm: float, *args: Any, **kwargs: Any) -> Any:
-        weights = list(parameters)
-        if not (shards := _shards(weights)):
-            return clip(weights, max_norm, *args, **kwargs)
-        trainer.accelerator.unscale_gradients()
-        return clip_grad_norm_(weights, max_norm, group=group_of(shards[0]))
-
-    trainer._save_optimizer_and_scheduler = save_whole_optimizer
-    trainer.accelerator.clip_grad_norm_ = clip_with_shards
-
-
-def _shards(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [weight for weight in weights if is_shard(weight)]
 
 
 def _follow(model: nn.Module, loss: nn.Module, _: object) -> None:

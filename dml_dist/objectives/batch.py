@@ -16,6 +16,8 @@ from ..fused.score import Score
 from ..queues.contents import Contents
 from .routes import Method, Placement, Route
 
+FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of `Batch.flags`
+
 
 @dataclass
 class Batch:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..base.autograd import Number
+from ..base.settings import Settings
 from ..base.tally import Tally
 from .batch import Batch
 from .routes import Route
@@ -43,6 +44,10 @@ class Objective:
     # The keys of its tally's `stats`, if they are known in advance.
     stats: Collection[str] = ()
 
+    def settings(self) -> Settings:
+        """The hyperparameters that the ranks compare in each call."""
+        return {}
+
     def tally(self, batch: Batch, learned: Learned) -> Tally:
         """The part of `batch.own`. Its sums and counts must have the same names on every rank."""
         raise NotImplementedError
@@ -55,6 +60,9 @@ class Objective:
     def spoiled(self, nan: Tensor) -> object:
         """The result of a call in which some rank had a non-finite row."""
         return nan
+
+    def check_labels(self, batch: Batch) -> None:
+        """Raise if the global labels cannot be meant. A module calls this in its first call that trains."""
 
     def advice(self, batch: Batch) -> str | None:
         """A likely mistake to warn of. It is asked on a module's first call, and may wait for a GPU."""

@@ -16,10 +16,11 @@ from ..base.cuts import spans
 from ..base.devices import moved
 from ..base.overrides import overriding
 from ..base.random_state import own_draws
+from ..base.stateless import require_stateless
 from ..base.tally import Tally
 from ..errors import InputError, InputTypeError
 from ..fused.merging import Peers
-from .batch import Batch
+from .batch import FIRST_TRAINING_CALL, Batch
 from .objective import Learned, Objective
 from .routes import Method, Placement, Route
 
@@ -62,12 +63,16 @@ class RowFunction(Objective):
         size = self.chunk_size or _rows_of_a_chunk(whole, first)
         arguments = Arguments({name: batch.own[name].split(size) for name in self.rows}, whole, dict(learned))
         chunks = spans(len(first), size)
+        shared = {
+            key: _constant(value, first.device) for key, value in self.shared.items() if key not in learned
+        }
+        shared |= {key: learned[key] for key in self.shared if key in learned}
         keys: list[list[str]] = []
 
         def of_chunk(span: slice, given: Arguments) -> Tally:
             rows = {name: parts[span.start // size] for name, parts in given.own.items()}
             index = torch.arange(span.start, span.stop, device=first.device) + batch.starts[self.rows[0]]
-            tally = _tally_of(self._call(rows, index, given, batch.autocast), len(index), batch.dtype)
+            tally = _tally_of(self._call(rows, index, given, shared, batch.autocast), len(index), batch.dtype)
             keys.append(list(tally.stats))
             if keys[-1] != keys[0]:
                 raise InputError(
@@ -75,7 +80,14 @@ class RowFunction(Objective):
                 )
             return tally
 
-        with own_draws(batch.rank, first.device) if batch.is_shared else nullcontext():
+        inputs: dict[str, object] = {f"rows[{name!r}]": batch.own[name] for name in self.rows}
+        inputs |= {f"batch[{name!r}]": tensor for name, tensor in whole.items()}
+        inputs |= {f"its argument {key}": value for key, value in shared.items()}
+        inputs |= {f"its parameter {key[1]}": value for key, value in learned.items() if key not in shared}
+        with (
+            require_stateless(self.name, self.function, inputs, batch.flags[FIRST_TRAINING_CALL]),
+            own_draws(batch.rank, first.device) if batch.is_shared else nullcontext(),
+        ):
             found = tally_by_rows(
                 of_chunk,
                 chunks,
@@ -91,13 +103,15 @@ class RowFunction(Objective):
         return Tally({"loss": found.sums.get("loss", 0)}, {"loss": len(first)}, stats=stats)
 
     def _call(
-        self, rows: dict[str, Tensor], index: Tensor, given: Arguments, half: torch.dtype | None
+        self,
+        rows: dict[str, Tensor],
+        index: Tensor,
+        given: Arguments,
+        shared: dict[str, Any],
+        half: torch.dtype | None,
     ) -> object:
         device = index.device
-        shared = {
-            key: given.learned[key] if key in given.learned else _constant(value, device)
-            for key, value in self.shared.items()
-        }
+        shared = {key: given.learned.get(key, value) for key, value in shared.items()}
         weights = {key: value for key, value in given.learned.items() if key not in shared}
         autocast = torch.autocast(device.type, half, cache_enabled=False) if half else nullcontext()
         with overriding(weights), autocast:

@@ -5,10 +5,10 @@ from ..base.tally import Tally
 from ..fused.reductions import Softplus
 from ..fused.relations import Partners, Relation, SameLabel, Side
 from ..fused.score import Score
-from .advice import labels_that_count_rows
 from .batch import Batch
 from .objective import Learned, Objective
 from .routes import Route
+from .row_numbers import refuse_row_numbers
 
 
 class SigLIP(Objective):
@@ -22,8 +22,8 @@ class SigLIP(Objective):
         self.score = score
         self.learned = {"scale": scale, "bias": bias}
 
-    def advice(self, batch: Batch) -> str | None:
-        return labels_that_count_rows(batch, fewest_views=1)
+    def check_labels(self, batch: Batch) -> None:
+        refuse_row_numbers(batch, fewest_views=1)
 
     def tally(self, batch: Batch, learned: Learned) -> Tally:
         scale, bias = learned["scale"], learned["bias"]

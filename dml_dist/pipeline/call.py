@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.autograd import Number, widened
+from ..base.autograd import Number, needs_grad, widened
 from ..base.checks import presence, read_labels, read_matrix, require_aligned
 from ..base.devices import autocast_dtype
+from ..base.settings import Settings, flatten_settings
 from ..base.tuples import Indices
 from ..fused.backends import RowType
 from ..objectives.objective import Objective
@@ -27,6 +28,8 @@ class Inputs:
     indices: Indices | None = None  # in pml's numbering. They refer to the first and the last of `rows`
     facts: dict[str, object] = field(default_factory=dict)  # these must be equal on all ranks
     flags: dict[str, bool] = field(default_factory=dict)  # these may differ
+    settings: dict[str, object] = field(default_factory=dict)  # hyperparameters, equal on all ranks
+    mined_references: slice | None = None  # if a wrapped miner made `indices`: this rank's among all of them
     padded: Collection[str] = ()  # those of `rows` whose axis 1 may differ between the ranks
 
     must_be_finite = True  # if a row is not, the loss and all gradients are NaN
@@ -35,9 +38,16 @@ class Inputs:
         anchors = next(iter(self.rows.values()))
         floats = {rows.dtype for rows in self.rows.values() if rows.is_floating_point()}
         dtype = reduce(torch.promote_types, floats or {torch.float32})
+        self.needs_grad = any(map(needs_grad, self.rows.values()))
         self.type = RowType(dtype, anchors.device, anchors.shape[-1])
         self.compute_dtype = torch.float64 if dtype == torch.float64 else torch.float32
         self.autocast = autocast_dtype(anchors.device) if dtype != torch.float64 else None
+
+    def drop_rows(self) -> None:
+        """Make this rank an empty one."""
+        self.rows = {name: rows[:0] for name, rows in self.rows.items()}
+        self.tags = {name: tags[:0] for name, tags in self.tags.items()}
+        self.indices = self.indices and tuple(part[:0] for part in self.indices)
 
     def working_dtype(self, tensor: Tensor) -> torch.dtype:
         """The dtype in which an objective is given `tensor`."""
@@ -81,7 +91,7 @@ class Term(NamedTuple):
     objective: Objective
     weight: Number = 1
     queue: QueueWrite | None = None
-    checks_references: bool = True  # False if given tuples may point at rows that the pipeline does not know
+    indexes_slots: bool = False  # True if the references of given tuples are queue slots, not rows
 
 
 class Call(NamedTuple):
@@ -92,6 +102,17 @@ class Call(NamedTuple):
     @property
     def objectives(self) -> list[Objective]:
         return [term.objective for term in self.terms]
+
+    def settings(self) -> Settings:
+        """Those of the inputs and of every term."""
+        settings: Settings = {}
+        for name, value in self.inputs.settings.items():
+            settings |= flatten_settings(name, value)
+        for number, term in enumerate(self.terms):
+            suffix = f" of loss {number}" if len(self.terms) > 1 else ""
+            of_term = flatten_settings("weight", term.weight) | term.objective.settings()
+            settings |= {name + suffix: value for name, value in of_term.items()}
+        return settings
 
     @property
     def writes(self) -> list[QueueWrite]:

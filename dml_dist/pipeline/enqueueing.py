@@ -43,6 +43,9 @@ def _contents(
 ) -> Contents:
     """The queue as the loss is to see it. The write is made now and can be undone, or is left for `later`."""
     ring = write.ring
+    is_kept = ring.store.training or write.timing is Timing.UNCONDITIONALLY
+    if write.timing is Timing.AFTER_SCORING and not is_kept:
+        return ring.contents()
     rows, labels = _entries(write, batch)
     ring.require_room(len(rows))
 
@@ -50,11 +53,9 @@ def _contents(
         undo.callback(ring.snapshot(len(rows)))
         return ring.write(rows, labels)
 
-    is_kept = ring.store.training or write.timing is Timing.UNCONDITIONALLY
     if write.timing is Timing.BEFORE_SCORING:
         return write_now() if is_kept else ring.preview(rows, labels)
-    if is_kept:
-        later.append(write_now)
+    later.append(write_now)
     return ring.contents()
 
 

@@ -72,12 +72,16 @@ class _Tied(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, value: Tensor, probe: Tensor | None, *tied: Tensor) -> Tensor:
         ctx.probe = probe
+        # An activation checkpoint repeats our forward when backward first reads a saved tensor. Reading one
+        # here makes every rank do that at the same point, even a rank without rows.
+        ctx.save_for_backward(value)
         ctx.layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tied]
         return value.clone() if probe is None else torch.add(value, probe, alpha=0).to(value.dtype)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors
         if ctx.probe is not None:
             upstream = torch.add(upstream, ctx.probe, alpha=0)
         zero = (upstream.sum() if upstream.ndim else upstream) * 0

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.cuts import own_span
 from ..base.tuples import Indices, groups
 from ..comm.channel import Channel
 from ..errors import InputError
@@ -67,9 +66,8 @@ def of_own_anchors(indices: Indices, found: Survey, rows: int) -> Indices:
     return tuple(kept)
 
 
-def in_rank_order(indices: Indices, rank: int, reference_counts: Sequence[int]) -> Indices:
+def in_rank_order(indices: Indices, own: slice) -> Indices:
     """Renumber the references, which pml counts from this rank's own and then through the other ranks'."""
-    own = own_span(reference_counts, rank)
     if own.start == 0:
         return indices
     size = own.stop - own.start

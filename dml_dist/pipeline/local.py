@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number, needs_grad
+from ..base.cuts import own_span
 from ..base.devices import moved
 from ..base.tuples import Indices
 from ..comm.channel import Channel
@@ -26,7 +27,7 @@ class Numbering(Enum):
 
     @classmethod
     def of(cls, term: Term) -> "Numbering":
-        return cls.GLOBAL_ROWS if term.queue is None else cls.QUEUE_SLOTS
+        return cls.QUEUE_SLOTS if term.indexes_slots else cls.GLOBAL_ROWS
 
 
 class Local(NamedTuple):
@@ -63,7 +64,7 @@ def _own_tuples(channel: Channel, call: Call, census: Census) -> dict[Numbering,
     counts = [census.counts[name] for name in call.inputs.rows]
     anchor_counts, reference_counts = counts[0], counts[-1]
     for term in call.terms:
-        references = sum(reference_counts) if term.checks_references else None
+        references = None if term.indexes_slots else sum(reference_counts)
         if term.queue is not None:
             references = min(term.queue.ring.size, term.queue.ring.filled + sum(anchor_counts))
         given_tuples.check_range(channel, census.surveys, sum(anchor_counts), references)
@@ -73,7 +74,12 @@ def _own_tuples(channel: Channel, call: Call, census: Census) -> dict[Numbering,
     )
     tuples = dict.fromkeys(map(Numbering.of, call.terms), own)
     if Numbering.GLOBAL_ROWS in tuples:
-        tuples[Numbering.GLOBAL_ROWS] = given_tuples.in_rank_order(own, channel.rank, reference_counts)
+        tuples[Numbering.GLOBAL_ROWS] = given_tuples.in_rank_order(
+            own, own_span(reference_counts, channel.rank)
+        )
+    if Numbering.QUEUE_SLOTS in tuples and call.inputs.mined_references is not None:
+        # In one process, the queue would read the miner's global row numbers as slots.
+        tuples[Numbering.QUEUE_SLOTS] = given_tuples.in_rank_order(own, call.inputs.mined_references)
     return tuples
 
 

@@ -12,17 +12,20 @@ from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number, without_autocast
 from ..base.checks import read_temperature
+from ..base.padding import is_padding_only
+from ..base.settings import without_tensor_values
 from ..comm.agreement import agreement
 from ..comm.channel import Channel, check_timeout
 from ..comm.groups import Group, restore_group, save_group
 from ..errors import UnsupportedError, WholeBatchWarning
-from .admission import admit
+from ..objectives.batch import FIRST_TRAINING_CALL
+from .admission import Census, admit
 from .call import Call, Term
-from .settling import Marks, marks_of, settle
+from .settling import Marks, has_state, marks_of, settle
 from .step import SEEN_TO_DRAW, take_step
-from .under_trainer import warning_of_padding
 
 UNSETTLED = "the module's state may have changed"
+WHICH_MODULE = "the module's first call (do the ranks call different modules?), counted in collectives"
 
 
 class DistributedModule(nn.Module):
@@ -34,6 +37,8 @@ class DistributedModule(nn.Module):
     _called = False  # some checks wait for the device, and so are made on the first call alone
     _settled: Marks | None = None  # its state when the ranks last compared it
     _seen_to_draw = False
+    _has_trained = False
+    _compared_tensors: frozenset[str] = frozenset()  # the names of the settings whose values were compared
     stats: Mapping[str, Tensor] = MappingProxyType({})  # of the last call, if the loss keeps any
 
     def __init__(self, group: ProcessGroup | None = None, timeout: float | None = None) -> None:
@@ -44,7 +49,8 @@ class DistributedModule(nn.Module):
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"group": save_group(self.group), "_settled": None, "_called": False}
+        unchecked = {"_settled": None, "_called": False, "_has_trained": False}
+        return super().__getstate__() | {"group": save_group(self.group)} | unchecked
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"group": restore_group(state["group"])})
@@ -87,30 +93,50 @@ class DistributedModule(nn.Module):
         if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
             with torch.inference_mode(False), torch.no_grad():
                 return self._run(channel, call)
+        if is_padding_only():
+            call.inputs.drop_rows()
         is_first = not self._called
-        settings = self._options() | {"mode": "train()" if self.training else "eval()"}
-        flags = {
-            UNSETTLED: channel.size > 1 and self._settled != marks_of(self),
-            SEEN_TO_DRAW: self._seen_to_draw,
-        }
         with channel, without_autocast(channel.device):
-            census = admit(channel, call, settings, flags, is_first)
-            if census.flags[UNSETTLED]:
-                channel.await_device()
-                self._settle(channel)
-            if channel.size > 1:
-                for objective in call.objectives:
-                    self._warn_once(objective.route.warning, WholeBatchWarning)
+            census = self._agree(channel, call)
             step = take_step(channel, call, census, is_first)
         if is_first:
             self._called = True
+        if step.checked_labels:
+            self._has_trained = True
         if step.drew:
             self._seen_to_draw = True
-        if step.stats:
-            self.stats = step.stats
-        for message in (call.warning, *step.advice, warning_of_padding()):
+        if step.stats or self.stats:
+            self.stats = step.stats or {}
+        for message in (call.warning, *step.advice):
             self._warn_once(message)
         return step.result
+
+    def _agree(self, channel: Channel, call: Call) -> Census:
+        """Check that all ranks make the same call, and bring their states into line."""
+        facts = self._options() | {"mode": "train()" if self.training else "eval()"}
+        flags = {
+            FIRST_TRAINING_CALL: self.training and call.inputs.needs_grad and not self._has_trained,
+            SEEN_TO_DRAW: self._seen_to_draw,
+        }
+        if channel.size == 1:
+            return admit(channel, call, facts, flags, not self._called)
+
+        settings = call.settings()
+        tensors = {name: value for name, value in settings.items() if isinstance(value, Tensor)}
+        marks = marks_of(self)
+        facts |= without_tensor_values(settings)
+        if tensors or has_state(marks):
+            facts[WHICH_MODULE] = channel.link.first_calls.get(self, "this call")
+        flags[UNSETTLED] = self._settled != marks or not tensors.keys() <= self._compared_tensors
+        census = admit(channel, call, facts, flags, not self._called)
+        channel.link.first_calls.setdefault(self, channel.link.collectives)
+        if census.flags[UNSETTLED]:
+            channel.await_device()
+            self._settle(channel, tensors)
+            self._compared_tensors = self._compared_tensors.union(tensors)
+        for objective in call.objectives:
+            self._warn_once(objective.route.warning, WholeBatchWarning)
+        return census
 
     def _checked_temperature(self, temperature: object) -> Number:
         """For a module that owns a temperature. Only its first call waits for a GPU to look at it."""
@@ -119,8 +145,8 @@ class DistributedModule(nn.Module):
     def _channel(self, like: object, method: str) -> Channel:
         return Channel(type(self).__name__ + method, self.group, self.timeout, like)
 
-    def _settle(self, channel: Channel) -> None:
-        self._settled = settle(channel, self)
+    def _settle(self, channel: Channel, settings: Mapping[str, Tensor]) -> None:
+        self._settled = settle(channel, self, settings)
 
     def _warn_once(self, message: str | None, category: type[Warning] = UserWarning) -> None:
         if message is not None and message not in self._warned:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..base.interpreter import around_every_optimizer_step, live_optimizers
+from ..base.interpreter import after_every_new_param_group, around_every_optimizer_step, live_optimizers
 from ..comm.collecting import for_state_dict
 from ..comm.pieces import CUT, group_of, is_shard, label, own_part, unpacked
 from ..errors import CheckpointError
@@ -20,10 +20,11 @@ _has_shards = False  # True once this process has a sharded head
 
 
 def watch_optimizer_steps() -> None:
-    """From now on, fit each optimizer's state to its shards around each of its steps."""
+    """From now on, fit each optimizer's state to its shards: as it is built, loaded and stepped."""
     global _has_shards
     _has_shards = True
     around_every_optimizer_step(_fit)
+    after_every_new_param_group(_fit)
 
 
 def fit_live_optimizers() -> None:
@@ -38,17 +39,36 @@ def _sharded(optimizer: Optimizer) -> Iterator[tuple[int, nn.Parameter]]:
 
 
 def _fit(optimizer: Optimizer, *_: object) -> None:
-    """What was loaded, or made before the classes were dealt out, becomes this rank's plain columns."""
+    """Slices full-size optimizer state, such as Adam's moments, down to this rank's classes."""
     for _number, weight in _sharded(optimizer):
         if CUT not in vars(optimizer):
             vars(optimizer)[CUT] = optimizer.register_state_dict_post_hook(_mark_pieces)
-        cut, state = getattr(weight, CUT), optimizer.state.get(weight, {})
-        for name, value in state.items():
-            is_whole = isinstance(value, Tensor) and value.shape[1:] == (cut.length,)
-            if is_whole or unpacked(value)[0] is not None:
-                state[name] = value = own_part(cut, value, f"the optimizer's {name}")
+            optimizer.register_load_state_dict_pre_hook(_slice_before_load)
+            optimizer.register_load_state_dict_post_hook(_fit)
+        state = optimizer.state.get(weight, {})
+        state |= _local_state(state, weight)
+        for value in state.values():
             if _has_a_value_for_each_column(value, weight):
-                label(value, cut)
+                label(value, getattr(weight, CUT))
+
+
+def _slice_before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """The optimizer would otherwise copy the full-size state to the device first."""
+    keys = dict(enumerate(key for group in saved["param_groups"] for key in group["params"]))
+    states = dict(saved["state"])
+    for number, weight in _sharded(optimizer):
+        if (key := keys.get(number)) in states:
+            states[key] = _local_state(states[key], weight)
+    return saved | {"state": states}
+
+
+def _local_state(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
+    cut, local = getattr(weight, CUT), dict(state)
+    for name, value in state.items():
+        is_whole = isinstance(value, Tensor) and value.shape[1:] == (cut.length,)
+        if is_whole or unpacked(value)[0] is not None:
+            local[name] = own_part(cut, value, f"the optimizer's {name}")
+    return local
 
 
 def _mark_pieces(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -1,7 +1,10 @@
 """Making sure that the ranks hold the same state: on the first call, and whenever some may have changed."""
 
-from torch import nn
+from collections.abc import Mapping
 
+from torch import Tensor, nn
+
+from ..base.settings import tensor_values
 from ..comm.agreement import agree
 from ..comm.channel import Channel
 from ..comm.payload import copy_from_first_rank
@@ -23,8 +26,13 @@ def marks_of(module: nn.Module) -> Marks:
     return marks
 
 
-def settle(channel: Channel, module: nn.Module) -> Marks:
-    """Queues are compared, and other state is copied from rank 0, as DDP does.
+def has_state(marks: Marks) -> bool:
+    """Whether the module has parameters, buffers or a queue."""
+    return len(marks) > 1 or len(marks[0]) > 2
+
+
+def settle(channel: Channel, module: nn.Module, settings: Mapping[str, Tensor]) -> Marks:
+    """Queues and the tensors in `settings` are compared, and other state is copied from rank 0, as DDP does.
 
     Collectives: one header, and one broadcast for each parameter and buffer.
     """
@@ -40,6 +48,8 @@ def settle(channel: Channel, module: nn.Module) -> Marks:
         "queue contents (was it restored on some ranks only?)": ", ".join(ring.checksum() for ring in rings),
         "shards restored since the last call": [vars(part).get(UNSEEN_LOAD, False) for part in shards],
     }
+    copied = set(map(id, state))
+    facts |= {name: tensor_values(value) for name, value in settings.items() if id(value) not in copied}
     agree(channel, "(comparing state)", facts)
     for tensor in state:
         # Through .data, as the tensor may already be in this step's graph.

@@ -8,6 +8,7 @@ from ..base.cuts import padded_to
 from ..base.random_state import current_state, restore
 from ..comm.channel import Channel
 from ..comm.randomness import first_ranks_draw
+from ..objectives.batch import FIRST_TRAINING_CALL
 from ..objectives.objective import Draws
 from ..objectives.routes import Method
 from .admission import SPOILED, Census
@@ -26,6 +27,7 @@ class Step(NamedTuple):
     drew: bool = False  # whether a user's function has turned out to draw random numbers
     advice: tuple[str, ...] = ()
     stats: dict[str, Tensor] | None = None  # means over all the anchors
+    checked_labels: bool = False
 
 
 def take_step(channel: Channel, call: Call, census: Census, is_first: bool) -> Step:
@@ -37,14 +39,19 @@ def take_step(channel: Channel, call: Call, census: Census, is_first: bool) -> S
 
     channel.mark_device()
     placed = place(channel, call, census, local)
-    if any(objective.route.reads_device for objective in call.objectives):
+    ranks_with_rows = sum(map(bool, next(iter(census.counts.values()))))
+    checks_labels = census.flags[FIRST_TRAINING_CALL] and ranks_with_rows >= min(2, channel.size)
+    if checks_labels or any(objective.route.reads_device for objective in call.objectives):
         channel.await_device()
+    if checks_labels and channel.size > 1:
+        for objective, batch in zip(call.objectives, placed.batches, strict=True):
+            objective.check_labels(batch)
     advice = _advice(call, placed) if is_first else ()
 
     with enqueued(call.terms, placed.batches) as batches:
         totals = _evaluate_with_one_draw(channel, call, placed._replace(batches=batches), census)
         result = finish(call, totals, local, placed.collective)
-    return Step(result, totals.drew, advice, mean_stats(call, totals, census))
+    return Step(result, totals.drew, advice, mean_stats(call, totals, census), checks_labels)
 
 
 def _advice(call: Call, placed: Placed) -> tuple[str, ...]:

@@ -1,7 +1,5 @@
 """Refusing what Hugging Face's Trainer would get wrong without a word."""
 
-import torch
-
 from ..base.autograd import needs_grad
 from ..base.interpreter import RunningTrainer, running_trainer
 from ..comm import wrappers
@@ -32,23 +30,6 @@ def _check_queue_state(running: RunningTrainer, call: Call, is_first: bool) -> N
             raise UnsupportedError(
                 f"the Trainer has resumed, but the queue was not in its checkpoint. {REMEDY}"
             )
-
-
-def warning_of_padding() -> str | None:
-    """The Trainer fills up its last evaluation batch with repeated rows, which a loss cannot tell apart."""
-    running = None if torch.is_grad_enabled() else running_trainer()
-    if running is None or not running.is_evaluating:
-        return None
-    accelerator = running.trainer.accelerator
-    loader = accelerator.gradient_state
-    if accelerator.num_processes == 1 or not accelerator.even_batches:
-        return None
-    if not loader.end_of_dataloader or loader.remainder <= 0:
-        return None
-    return (
-        "The Trainer pads its last evaluation batch with repeated rows, and eval_loss counts them. Give the "
-        "evaluation set a multiple of the global batch size, or set dataloader_drop_last=True."
-    )
 
 
 def _check_scaling(running: RunningTrainer) -> None:

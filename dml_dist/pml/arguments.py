@@ -8,7 +8,8 @@ from ..base.checks import presence, read_embeddings, read_indices, read_labels, 
 from ..errors import InputError
 from ..pipeline.call import Inputs
 
-MINED = "_dml_dist_mined"  # an attribute of the tensors that a wrapped miner returns
+# An attribute of the tensors that a wrapped miner returns: the start and stop of that rank's references.
+MINED = "_dml_dist_mined"
 
 
 class Form(NamedTuple):
@@ -71,6 +72,8 @@ def read_arguments(
         "ref_labels": "labels itself" if itself else presence(given.get("ref_labels")),
         "enqueue_mask": presence(enqueue_mask),
     }
+    parts = () if indices is None else indices_tuple
+    mined = next((slice(*getattr(part, MINED)) for part in parts if hasattr(part, MINED)), None)
     form = Form(
         labels=labels is not None,
         indices=0 if indices is None else len(indices),
@@ -79,6 +82,6 @@ def read_arguments(
         same_rows="ref_emb" not in rows,
         same_labels=same_labels,
         mask=enqueue_mask is not None,
-        mined=indices is not None and hasattr(indices_tuple[0], MINED),
+        mined=mined is not None,
     )
-    return Inputs(rows, given, indices, facts), form
+    return Inputs(rows, given, indices, facts, {MINED: form.mined}, mined_references=mined), form

@@ -2,10 +2,12 @@
 
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 
+from ..base.stateless import require_stateless
 from ..base.tally import Tally
 from ..base.tuples import Indices
-from ..objectives.batch import Batch
+from ..objectives.batch import FIRST_TRAINING_CALL, Batch
 from ..objectives.objective import Learned
+from .anchor_function import AnchorFunction
 from .catalog import samples_triplets
 from .comparison import Comparison
 from .mining import mine
@@ -21,7 +23,10 @@ class LossByRows(SplitLoss):
         if own.is_empty:
             return Tally()
         code = OwnCode(self.loss, self.description, own, self.miner, mined)
-        return code.tally(learned, other_ranks_add=batch.is_shared)
+        if not isinstance(self.loss, AnchorFunction):
+            return code.tally(learned, other_ranks_add=batch.is_shared)
+        with require_stateless(self.name, self.loss.function, {}, batch.flags[FIRST_TRAINING_CALL]):
+            return code.tally(learned, other_ranks_add=batch.is_shared)
 
     def _chosen_for_the_whole_batch(self, batch: Batch, own: Comparison) -> Indices | None:
         """The own anchors' tuples, if they can only be chosen for all the anchors at once."""

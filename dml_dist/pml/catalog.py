@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..base.autograd import Number
 from ..base.overrides import runs
+from ..base.settings import Settings, flatten_settings
 from ..errors import InputTypeError
 from ..objectives.objective import Draws
 from ..pipeline.class_shard import refuse_partial_result
@@ -30,6 +31,7 @@ SELF_SUPERVISED = losses.SelfSupervisedLoss
 TAKES_TWO_VIEWS = (losses.SelfSupervisedLoss, losses.VICRegLoss)
 TAKES_INDICES_PER_ROW = losses.ManifoldLoss
 
+HAVE_CLASS_WEIGHTS = (losses.WeightRegularizerMixin, losses.P2SGradLoss, reducers.ClassWeightedReducer)
 # Those that divide their logits by an attribute `temperature`.
 HAVE_A_TEMPERATURE = (losses.NTXentLoss, losses.SupConLoss, losses.NormalizedSoftmaxLoss)
 
@@ -155,7 +157,7 @@ def replaced_methods(module: nn.Module) -> list[str]:
     kind = type(module)
     names = []
     for name, value in vars(module).items():
-        if not callable(value):
+        if not callable(value) or name == "weight_init_func":  # an argument that only the constructor calls
             continue
         hides_a_method = callable(getattr(kind, name, None))
         # pml keeps some of its own functions in attributes, such as GenericPairLoss.loss_method.
@@ -250,3 +252,17 @@ def require_miner(miner: object) -> None:
 def dot_product_ntxent() -> Loss:
     """Cross-entropy of the rows' plain dot products, for rows that their model has normalised."""
     return losses.NTXentLoss(distance=distances.DotProductSimilarity(normalize_embeddings=False))
+
+
+def settings_of(name: str, module: nn.Module | None) -> Settings:
+    """The constructor arguments of a loss or miner, and of its distance, reducers and regularizers."""
+    return flatten_settings(name, module, ("pytorch_metric_learning.", "dml_dist."))
+
+
+def takes_class_indices(loss: Loss) -> bool:
+    """Whether the loss looks up something by each row's label, such as a class weight."""
+    for part in loss.modules():
+        has_class_margins = isinstance(part, losses.MarginLoss) and part.beta.numel() > 1
+        if has_class_margins or isinstance(part, HAVE_CLASS_WEIGHTS):
+            return True
+    return False

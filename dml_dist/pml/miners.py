@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from ..base.cuts import own_span
+from ..base.settings import Settings
 from ..base.tally import Tally
 from ..base.tuples import Indices, between, groups, no_tuples, shifted
 from ..objectives.batch import Batch
 from ..objectives.objective import Learned, Objective
 from ..objectives.routes import Method, Placement
+from ..objectives.row_numbers import refuse_row_numbers
 from .arguments import MINED, Form
-from .catalog import Miner, draws_of, name_of
+from .catalog import Miner, draws_of, name_of, settings_of
 from .comparison import Comparison, View, compare
 from .mining import mine, mine_in_chunks
 from .routes import choose_miner_route
@@ -27,6 +29,12 @@ class PmlMiner(Objective):
         self.route = choose_miner_route(miner, efficient, form)
         self.draws = draws_of(miner.modules(), is_row_wise=self.route.method is Method.BY_ROWS)
 
+    def settings(self) -> Settings:
+        return settings_of("miner", self.miner)
+
+    def check_labels(self, batch: Batch) -> None:
+        refuse_row_numbers(batch, fewest_views=2 if self.form.same_rows else 1)
+
     def tally(self, batch: Batch, learned: Learned) -> Tally:
         names = ("embeddings",) if self.form.same_rows else ("embeddings", "ref_emb")
         whole = compare(View.GIVEN, batch.whole(), names, self.form.same_labels)
@@ -39,7 +47,8 @@ class PmlMiner(Objective):
         for anchors, *references in groups(mined):
             renumbered.append(_own_first(anchors, own_anchors))
             renumbered += [_own_first(part, own_references) for part in references]
-        setattr(renumbered[0], MINED, True)
+        for part in renumbered:
+            setattr(part, MINED, (own_references.start, own_references.stop))
         return Tally(result=tuple(renumbered))
 
     def _mine_own(self, whole: Comparison, own: slice) -> Indices:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..base.autograd import Number
+from ..base.settings import Settings
 from ..base.tally import Tally
 from ..base.tuples import Indices
-from ..objectives.advice import labels_that_count_rows
 from ..objectives.batch import Batch
 from ..objectives.objective import TUPLES, Learned, Objective
 from ..objectives.routes import Route
-from .arguments import Form
-from .catalog import MINED_COUNTS, Loss, Miner, samples_triplets
+from ..objectives.row_numbers import refuse_row_numbers
+from .arguments import MINED, Form
+from .catalog import MINED_COUNTS, QUEUE, Loss, Miner, samples_triplets, settings_of, takes_class_indices
 from .comparison import Comparison, View, compare
 from .description import Description
 from .mining import mine, mine_in_chunks
@@ -36,19 +37,22 @@ class PmlLoss(Objective):
         description = self.description
         self.name = description.name
         self.draws = description.draws
-        reducers = tuple(kind.__name__ for kind in description.sub_losses.values())
-        self.facts = {"miner": description.miner, "reducer": reducers, "compared": self.view.name}
+        self.facts = {"compared": self.view.name}
         self.mines_whole = why_mined_whole(description, self.view, self.form) is not None
 
-    def advice(self, batch: Batch) -> str | None:
-        if self.description.is_classifier or self.form.indices:
-            return None
-        has_two_sets = len(self.names) > 1
-        return self._dropped_partners(batch) or labels_that_count_rows(batch, 1 if has_two_sets else 2)
+    def settings(self) -> Settings:
+        return settings_of("loss", self.loss) | settings_of("miner", self.miner)
 
-    def _dropped_partners(self, batch: Batch) -> str | None:
+    def check_labels(self, batch: Batch) -> None:
+        # Tuples that the user has chosen stand in for the labels, except in a queue, which adds its own.
+        has_queue = self.view is View.QUEUE or isinstance(self.loss, QUEUE)
+        compares_labels = has_queue or not self.form.indices or batch.flags[MINED]
+        if compares_labels and not takes_class_indices(self.loss):
+            refuse_row_numbers(batch, fewest_views=1 if len(self.names) > 1 else 2)
+
+    def advice(self, batch: Batch) -> str | None:
         form = self.form
-        drops_partners = form.labels and form.same_labels and not form.same_rows
+        drops_partners = form.labels and not form.indices and form.same_labels and not form.same_rows
         labels = batch.all.get("labels")
         if self.view is not View.GIVEN or not drops_partners or labels is None:
             return None

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..base.autograd import Number
 from ..objectives.objective import Draws
+from ..pipeline.module import DistributedModule
 from ..queues.ring import Ring
 from .catalog import Loss, Miner, draws_of, is_stock
 from .comparison import View
@@ -27,6 +28,7 @@ class Part(NamedTuple):
 def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _: None) -> Iterator[Part]:
     """`ring_of` gives the ring of a module that is a queue, and None for any other."""
     loss = part.loss
+    part = part._replace(miner=unwrap_miner(part.miner))
     if is_stock(loss, losses.MultipleLosses) and (part.miner is None or _each_can_mine(loss, part.miner)):
         children = loss.losses.items() if loss.is_dict else enumerate(loss.losses)
         for key, child in children:
@@ -37,9 +39,15 @@ def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _:
     elif is_stock(loss, losses.SelfSupervisedLoss):
         yield part._replace(loss=loss.loss, view=View.STACKED if loss.symmetric else View.FORWARD)
     elif part.miner is None and (ring := ring_of(loss)) is not None:
-        yield part._replace(loss=loss.loss, view=View.QUEUE, miner=loss.miner, queue=ring)
+        yield part._replace(loss=loss.loss, view=View.QUEUE, miner=unwrap_miner(loss.miner), queue=ring)
     else:
         yield part
+
+
+def unwrap_miner(miner: Miner | None) -> Miner | None:
+    """Inside a wrapped loss, a miner sees the global batch already, and needs no wrapper of its own."""
+    is_wrapper = isinstance(miner, DistributedModule) and not hasattr(miner, "loss")
+    return getattr(miner, "miner", miner) if is_wrapper else miner
 
 
 def _each_can_mine(loss: Loss, miner: Miner) -> bool:

@@ -83,7 +83,7 @@ class ShardedClassifier(Classifier):
         cut, columns, centres = cut_of(self.loss), self.loss.W.shape[1], centres_of(self.loss)
         count = (columns if cut is None else cut.length) // centres
         lowest, highest = torch.stack(torch.aminmax(labels)).tolist()
-        if labels.is_floating_point() or lowest < 0 or highest >= count:
+        if lowest < 0 or highest >= count:
             raise InputError(f"labels must be integers from 0 to {count - 1}, but span {lowest} to {highest}")
         first = 0 if cut is None else cut.runs[0][0] // centres
         return torch.arange(first, first + columns // centres, device=labels.device)

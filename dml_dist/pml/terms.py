@@ -59,19 +59,18 @@ def terms_of(
     if part.queue is not None:
         mask = "enqueue_mask" if form.mask else None
         write = QueueWrite(part.queue, Timing.BEFORE_SCORING, ("embeddings",), ("labels",), mask)
+    indexes_slots = part.queue is not None or isinstance(loss, losses.CrossBatchMemory)
     kind = OBJECTIVES[route.method][description.is_classifier]
     terms = []
     for view in [part.view] if is_one_pass else directions:
         objective = kind(loss, part.miner, view, names, form, description, route, learned)
         if isinstance(objective, ShardedClassifier):
             objective.sample_rate = part.sample_rate
-        terms.append(
-            Term(objective, weight, write, checks_references=not isinstance(loss, losses.CrossBatchMemory))
-        )
+        terms.append(Term(objective, weight, write, indexes_slots))
     if route.method is not Method.WHOLE and loss.embedding_regularizer is not None:
         for view in directions:
             regularization = Regularization(loss, view, names, objective.learned, description.draws)
-            terms.append(Term(regularization, weight, checks_references=False))
+            terms.append(Term(regularization, weight, indexes_slots=indexes_slots))
     return terms
 
 
@@ -87,6 +86,11 @@ def check_call(part: Part, route: Route, inputs: Inputs, form: Form) -> None:
         )
     if form.mask and form.indices:
         raise InputError("indices_tuple and enqueue_mask are mutually exclusive")
+    for name in ("labels", "indices_tuple"):  # the second has ManifoldLoss's classes
+        is_float = name in inputs.tags and inputs.tags[name].is_floating_point()
+        counts_labels = isinstance(part.loss, losses.SmoothAPLoss)
+        if is_float and (name != "labels" or counts_labels or catalog.takes_class_indices(part.loss)):
+            inputs.tags[name] = whole_labels(inputs.tags[name], catalog.name_of(part.loss))
     if is_whole and _has_a_training_queue(part.loss):
         refuse_activation_checkpoint()  # such a queue runs its own step
 
@@ -104,7 +108,7 @@ def warning_for(part: Part, form: Form) -> str | None:
     if form.mined and (part.view is View.QUEUE or isinstance(part.loss, losses.CrossBatchMemory)):
         return (
             "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a "
-            "queue reads them as its own slots. Give the unwrapped miner to the queue, as `miner=`."
+            "queue reads them as its own slots, as pml's does. Give the miner to the queue, as `miner=`."
         )
     return None
 

@@ -1,12 +1,12 @@
 """The queue's storage: a ring of rows and labels. No collectives."""
 
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..base.settings import checksum
 from ..errors import InputError
 from .contents import Contents, Overlay, Runs
 
@@ -54,12 +54,8 @@ class Ring(nn.Module):
         }
 
     def checksum(self) -> str:
-        value = 0
         contents = self.contents()
-        for tensor in (contents.rows[:], contents.labels):
-            for block in tensor.split(4096) if len(tensor) else ():
-                value = zlib.crc32(block.cpu().contiguous().view(torch.uint8).numpy().data, value)
-        return f"checksum {value:08x}"
+        return checksum([contents.rows[:], contents.labels])
 
     def admit(self, name: str, rows: Tensor) -> None:
         """Check the width of `rows` and move the ring to their device, as pml does."""

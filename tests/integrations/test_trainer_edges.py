@@ -1,5 +1,7 @@
 """What the Hugging Face trainers would get wrong without a word: each is right, refused or warned of."""
 
+import copy
+import itertools
 import os
 import signal
 import unittest
@@ -9,16 +11,29 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from pytorch_metric_learning import losses
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from torch import nn
 
 import dml_dist
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, InfoNCELoss, errors
 from dml_dist.integrations.sentence_transformers import Loss
 from dml_dist.integrations.transformers import prepare
+from tests.helpers.formulas import plain_infonce
 from tests.helpers.launching import launch_with_folder
-from tests.helpers.oracle import WIDTH, assert_close, everyones
+from tests.helpers.models import encoder
+from tests.helpers.oracle import WIDTH, assert_close, everyones, labelled
 from tests.helpers.queues import state
 from tests.helpers.ranks import RankTestCase, starts_ranks
-from tests.helpers.trainers import plain_trainer, st_trainer, st_trainer_of, texts
+from tests.helpers.trainers import (
+    WORDS,
+    assert_took_an_sgd_step,
+    plain_trainer,
+    st_trainer,
+    st_trainer_of,
+    texts,
+    tiny_model,
+)
+from tests.helpers.zoo import make_loss
 
 check = unittest.TestCase()
 PAIRS = {"query": texts(16, 0), "document": texts(16, 1)}
@@ -37,44 +52,122 @@ def learned_with_queue():
 
 
 def evaluation(folder):
-    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-
     for build in (lambda _: InfoNCELoss(), MultipleNegativesRankingLoss):
         trainer = st_trainer_of(folder, PAIRS, lambda model, build=build: Loss(model, build(model)))
-        check.assertEqual(count_warnings("pads its last", trainer.evaluate), 0)
+        trainer.evaluate()
         check.assertRaisesRegex(errors.UnsupportedError, "DDP.*eval_on_start", trainer.train)
     trainer = st_trainer(folder, PAIRS, InfoNCELoss, eval_on_start=True)
     trainer.train()
     assert_close(*everyones(list(trainer.model.parameters())))
-    five = {name: column[:5] for name, column in PAIRS.items()}
-    wrapper = DistributedLossWrapper(losses.SupConLoss())
-    padded = [st_trainer(folder, five, InfoNCELoss), plain_trainer(folder, wrapper, 5)]
-    padded[0].args.dataloader_drop_last = False
-    prepare(padded[1], wrapper)
-    check.assertEqual([count_warnings("pads its last", each.evaluate) for each in padded], [1, 1])
     scored = st_trainer(folder, PAIRS | {"score": [0.5] * 16}, InfoNCELoss, max_steps=2)
     check.assertEqual(count_warnings("InfoNCELoss ignores", scored.train), 1)
 
 
+def padded_evaluation(folder):
+    """The last global batch leaves the second rank one real row, or none."""
+    for rows in (13, 11):
+        (inputs, labels), supcon, sizes = labelled(rows).values(), losses.SupConLoss(), [8, rows - 8]
+        embeddings = encoder()(inputs)
+        batches = zip(embeddings.split(sizes), labels.split(sizes), strict=True)
+        expected = sum(len(batch[0]) * supcon(*batch).item() for batch in batches) / rows
+        wrapper = DistributedLossWrapper(supcon, True)
+        for loss in (wrapper, lambda *batch: losses.SupConLoss()(*map(dml_dist.all_gather, batch))):
+            trainer = plain_trainer(folder, loss, rows)
+            prepare(trainer, *[wrapper] * (loss is wrapper))
+            check.assertAlmostEqual(trainer.evaluate()["eval_loss"], expected, 6)
+            predicted = trainer.predict(trainer.eval_dataset)
+            assert_close(torch.from_numpy(predicted.predictions), embeddings)
+            check.assertAlmostEqual(predicted.metrics["test_loss"], expected, 6)
+
+    for rows, build in itertools.product((5, 3), (lambda _: InfoNCELoss(), MultipleNegativesRankingLoss)):
+        columns = {"query": texts(rows, 0), "document": list(WORDS[:rows])}
+        trainer = st_trainer_of(folder, columns, lambda model, build=build: Loss(model, build(model)))
+        trainer.args.dataloader_drop_last = False
+        features = [trainer.model.preprocess(column) for column in columns.values()]
+        expected = MultipleNegativesRankingLoss(trainer.model)(features, None).item()
+        check.assertAlmostEqual(trainer.evaluate()["eval_loss"], expected, 5)
+
+
 def several_datasets(folder):
-    def trainer(build, **changes):
-        def loss_of(model):
-            return {name: Loss(model, build(name)) for name in ("news", "code")}
+    """Each step is the single-process step on a global batch of one dataset."""
+    datasets = {
+        "pairs": PAIRS,
+        "triplets": {"query": texts(27, 2), "document": texts(27, 3), "hard": texts(27, 4)},
+    }
+    for sampler, steps in (("round_robin", 4), ("proportional", 5)):
+        options = {"max_steps": -1, "num_train_epochs": 1, "multi_dataset_batch_sampler": sampler}
+        trainer = st_trainer(folder, datasets, InfoNCELoss, **options)
+        trainer.train()
+        check.assertEqual([trainer.state.global_step, *map(len, trainer.seen)], [steps, *[4] * steps])
+        reference = tiny_model(folder)
+        optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+        for batches in zip(*everyones(trainer.seen), strict=True):
+            rows = [row for batch in batches for row in batch]
+            (names,) = {tuple(name for name in row if name != "dataset_name") for row in rows}
+            columns = [[row[name] for row in rows] for name in names]
+            query, document, *hard = (
+                reference(reference.preprocess(each))["sentence_embedding"] for each in columns
+            )
+            others, other_ids = (hard[0], columns[2]) if hard else (query[:0], [])
+            optimizer.zero_grad()
+            plain_infonce(query, document, others, columns[1], other_ids, 0.05).backward()
+            optimizer.step()
+        assert_close(trainer.model.state_dict(), reference.state_dict())
 
-        options = {"max_steps": 2, "multi_dataset_batch_sampler": "round_robin"}
-        return st_trainer_of(folder, {"news": PAIRS, "code": PAIRS}, loss_of, **options, **changes)
+    def one_for_each(model):
+        return {name: Loss(model, learned_with_queue()) for name in datasets}
 
-    for build in (lambda _: learned_with_queue(), lambda name: InfoNCELoss(0.1 if name == "news" else 0.2)):
-        words = "'news' on rank 0, but 'code' on rank 1.*split_batches"
-        check.assertRaisesRegex(errors.RankMismatchError, words, trainer(build).train)
-    shared = learned_with_queue()
-    for each in (
-        trainer(lambda _: InfoNCELoss()),
-        trainer(lambda _: shared),
-        trainer(lambda _: learned_with_queue(), accelerator_config={"split_batches": True}),
-    ):
-        each.train()
-        assert_close(*everyones([loss.loss_fn.state_dict() for loss in each.loss.values()]))
+    for split_batches, drop_last in ((False, True), (False, False), (True, True)):
+        options = {
+            "max_steps": -1,
+            "num_train_epochs": 1,
+            "accelerator_config": {"split_batches": split_batches},
+        }
+        trainer = st_trainer_of(folder, datasets, one_for_each, **options)
+        trainer.args.dataloader_drop_last = drop_last
+        trainer.train()
+        assert_close(*everyones([loss.loss_fn.state_dict() for loss in trainer.loss.values()]))
+        check.assertEqual(trainer.loss["triplets"].loss_fn.queue_idx, 48 if drop_last else 54)
+
+    def unequal(model):
+        return Loss(model, MultipleNegativesRankingLoss(model, scale=10 + dist.get_rank()))
+
+    check.assertRaisesRegex(
+        errors.RankMismatchError, "scale: 10.0 on rank 0", st_trainer_of(folder, PAIRS, unequal).train
+    )
+
+
+def adding_losses(folder):
+    saving = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2, "output_dir": f"{folder}/added"}
+    trainers = [st_trainer(folder, PAIRS, learned_with_queue, **saving) for _ in range(2)]
+    others = [CrossBatchMemory(losses.SupConLoss(), WIDTH) for _ in trainers]
+    others[0].enqueue(*labelled(3).values())
+    for trainer, other in zip(trainers, others, strict=True):
+        prepare(trainer), prepare(trainer, other), prepare(trainer, other)
+    trainers[0].train()
+    dist.barrier()
+    trainers[1].train(f"{folder}/added/checkpoint-2")
+    check.assertEqual((trainers[1].loss.loss_fn.queue_idx, others[1].queue_idx), (24, 6))
+    assert_close(*(trainer.loss.state_dict() for trainer in trainers))
+
+    late = st_trainer(folder, PAIRS, InfoNCELoss)
+    late.loss = Loss(late.model, learned_with_queue())
+    check.assertRaisesRegex(errors.UnsupportedError, "constructor.*prepare", late.train)
+
+
+def own_parameters(folder):
+    theirs, batch, reference = make_loss("ArcFaceLoss").double(), labelled(8), encoder()
+    ours = DistributedLossWrapper(copy.deepcopy(theirs), True)
+    trainer = plain_trainer(folder, ours)
+    prepare(trainer, ours)
+    trainer.train()
+    value = theirs(reference(batch["embeddings"]), batch["labels"])
+    assert_took_an_sgd_step(nn.ModuleList([trainer.model, ours]), nn.ModuleList([reference, theirs]), value)
+
+    trainer = plain_trainer(folder, ours)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1)
+    prepare(trainer, ours)
+    check.assertRaisesRegex(errors.UnsupportedError, "loss.W.*never be trained", trainer.train)
 
 
 def modifiers(folder):
@@ -171,7 +264,16 @@ def scaling(folder):
 
 
 def all_of_them(folder):
-    for job in (evaluation, several_datasets, modifiers, checkpoints, scaling):
+    for job in (
+        evaluation,
+        padded_evaluation,
+        several_datasets,
+        adding_losses,
+        own_parameters,
+        modifiers,
+        checkpoints,
+        scaling,
+    ):
         job(folder)
     print("all is well")
 

@@ -165,9 +165,8 @@ class TestRowLoss(RankTestCase):
             (errors.RankMismatchError, f"keys.*'x'.*{last}", lambda *a: {"loss": infonce(*a), "x": a[2]}),
             (errors.UnsupportedError, "not its own", lambda *a: infonce(*a, closed_over.exp())),
         ):
-            loss.function = function if is_last else infonce
-            self.assertRaisesRegex(error, words, loss, good)
-            loss.function = infonce
+            chosen = function if is_last else infonce
+            self.assertRaisesRegex(error, words, RowLoss(lambda *a, f=chosen: f(*a), chunk_size=4), good)
             self.assertEqual(loss(good), expected)
         for error, words, bad in (
             (errors.RankMismatchError, "keys of rows", {"rows": good | {"x": good["q"]}}),

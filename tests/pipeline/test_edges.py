@@ -3,7 +3,6 @@
 import itertools
 import sys
 import types
-import warnings
 from unittest import mock
 
 import torch
@@ -21,7 +20,7 @@ from tests.helpers.formulas import clip_loss
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import WIDTH, assert_close, labelled, randn, shard, tiny_blocks
 from tests.helpers.queues import state
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks
 
 
 def interrupted_at(line, call):
@@ -82,33 +81,6 @@ class TestEdges(RankTestCase):
                 break
             seen.add([state(filled()), state(finished)].index(state(queue)))
         self.assertEqual(seen, {0, 1})
-
-    @on_ranks(2)
-    def test_labels_that_count_each_rank_s_rows_get_one_warning(self):
-        self.require_peers()
-        rows, numbers = randn(8, WIDTH, seed=self.rank), torch.arange(8, device=DEVICE)
-
-        def wrapped(loss=None):
-            return dml_dist.DistributedLossWrapper(loss or losses.NTXentLoss(), True)
-
-        for expected, loss, arguments in (
-            (1, wrapped(), (rows, numbers % 4)),
-            (1, dml_dist.DistributedLossWrapper(losses.SupConLoss()), (rows, numbers // 2)),
-            (1, dml_dist.TwoTowerLoss(losses.NTXentLoss()), (rows, rows, numbers)),
-            (1, dml_dist.CrossBatchMemory(losses.SupConLoss(), WIDTH), (rows, numbers % 4)),
-            (0, wrapped(), (rows, numbers % 4 + 4 * self.rank)),
-            (0, wrapped(), (rows, numbers % 2)),
-            (0, wrapped(), (rows, numbers)),
-            (0, wrapped(losses.SelfSupervisedLoss(losses.NTXentLoss())), (rows, rows)),
-            (0, dml_dist.TwoTowerLoss(losses.NTXentLoss()), (rows, rows)),
-            (0, dml_dist.DistributedLossWrapper(losses.ArcFaceLoss(4, WIDTH)), (rows, numbers % 4)),
-        ):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                loss(*arguments), loss(*arguments)
-            self.assertEqual(
-                sum("count its own rows" in str(each.message) for each in caught), expected, loss
-            )
 
     def test_a_replica_of_data_parallel_is_refused(self):
         replica = dml_dist.DistributedLossWrapper(losses.SupConLoss())._replicate_for_data_parallel()

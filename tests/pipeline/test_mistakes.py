@@ -11,6 +11,7 @@ import torch
 from pytorch_metric_learning import losses, miners, reducers
 from torch.utils.checkpoint import checkpoint
 
+import dml_dist
 from dml_dist import (
     CrossBatchMemory,
     DistributedLossWrapper,
@@ -21,6 +22,7 @@ from dml_dist import (
     errors,
 )
 from tests.helpers.allocations import Allocations
+from tests.helpers.launching import launch
 from tests.helpers.oracle import (
     WIDTH,
     assert_close,
@@ -34,8 +36,8 @@ from tests.helpers.oracle import (
     tiny_blocks,
 )
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
-from tests.helpers.zoo import FUSED, OwnStep, make_loss
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from tests.helpers.zoo import FUSED, OwnStep, heads, make_loss
 
 
 def warnings_of(call, times=3):
@@ -229,3 +231,41 @@ class TestSavedState(RankTestCase):
         with Allocations() as used:
             ours(batch["embeddings"].float(), batch["labels"] + 1)
         self.assertLess(used.largest, ours.embedding_memory.nbytes // 4 if DEVICE.type == "cpu" else 2**30)
+
+
+def without_a_process_group():
+    loss, batch = DistributedLossWrapper(losses.ArcFaceLoss(3, WIDTH), sharded=True), labelled()
+    messages = warnings_of(lambda: [loss(**batch), dml_dist.all_gather(batch["labels"])])
+    print(f"{sum('init_process_group' in message for message in messages)} warnings")
+
+
+class TestRightPrograms(RankTestCase):
+    @on_ranks(2)
+    def test_eval_mode_takes_more_rows_than_the_queue_holds(self):
+        queries, keys = randn(32, WIDTH), randn(32, WIDTH, seed=1)
+        for build in (
+            lambda size: MoCoLoss(WIDTH, size),
+            lambda size: dml_dist.InfoNCELoss(embedding_size=WIDTH, memory_size=size),
+        ):
+            small, large = build(16).double().eval(), build(64).double()
+            for loss in (small, large):
+                loss.enqueue(shard(self, randn(9, WIDTH, seed=2)))
+            assert_close(*(loss(shard(self, queries), shard(self, keys)) for loss in (small, large)))
+            self.assertEqual(small.queue_idx, 9)
+
+    @on_ranks(2)
+    def test_a_whole_optimizer_state_is_sliced_as_it_is_loaded(self):
+        head, whole = heads()
+        theirs = torch.optim.Adam(whole.parameters())
+        whole(**labelled()).backward(), theirs.step()
+        ours = torch.optim.Adam(head.parameters())
+        ours.load_state_dict(theirs.state_dict())
+        for name in ("exp_avg", "exp_avg_sq"):
+            moment = ours.state[head.loss.W][name]
+            assert_close(moment, theirs.state[whole.W][name].tensor_split(self.size, 1)[self.rank])
+            self.assertEqual(moment.untyped_storage().nbytes(), head.loss.W.nbytes)
+
+    @starts_ranks
+    def test_a_launch_without_a_process_group_gets_one_warning(self):
+        self.assertEqual(launch(without_a_process_group).count("1 warnings"), 2)
+        self.assertIn("0 warnings", launch(without_a_process_group, ranks=None))
