@@ -148,6 +148,21 @@ class TestSavedModules(RankTestCase):
                         found = released.step(name, module, 2, released.own_rows(self.rank))
                         assert_close(found, saved["next"])
 
+    @on_ranks(2)
+    def test_pickles_with_a_group_or_from_a_prepared_trainer(self):
+        if self.size != 2:
+            self.skipTest("they were saved on 2 ranks")
+        for file in FIXTURES.glob("attached_*.pt"):
+            for name, saved in torch.load(file, weights_only=True)[self.rank].items():
+                module, own = released.from_bytes(saved["pickle"]), released.own_rows(self.rank)
+                with self.case(file.name, name):
+                    if "group" in name:
+                        with self.assertRaisesRegex(dml_dist.errors.InputError, "assign its `.group`"):
+                            released.step(name, module, 1, own)
+                        module.group = torch.distributed.new_group()
+                    assert_close(released.step(name, module, 1, own), saved["next"])
+                    module.load_state_dict(module.state_dict())
+
     def test_a_pickled_sampler_draws_what_the_release_drew(self):
         for file in FIXTURES.glob("sampler_*.pt"):
             saved, built = torch.load(file, weights_only=True), released.sampler()

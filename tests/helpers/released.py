@@ -2,6 +2,7 @@
 
 import io
 import sys
+import tempfile
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import nn
 import dml_dist
 from dml_dist.integrations import open_clip
 from dml_dist.integrations.sentence_transformers import Loss
+from dml_dist.integrations.transformers import prepare
 from tests.helpers.files import FIXTURES
 from tests.helpers.launching import launch
 from tests.helpers.zoo import ScaledSoftmax, Soft
@@ -142,11 +144,7 @@ def _save_shards(file):
                 step(name, module, seed, own)
             saved[name] = {"pickle": as_bytes(module), "state": as_bytes(module.state_dict())}
             saved[name]["next"] = step(name, module, 2, own)
-    by_rank = [None, None]
-    dist.all_gather_object(by_rank, saved)
-    if dist.get_rank() == 0:
-        torch.save(by_rank, file)
-    dist.destroy_process_group()
+    _save_by_rank(saved, file)
 
 
 def _save_sampler(file):
@@ -155,7 +153,38 @@ def _save_sampler(file):
     torch.save({"pickle": as_bytes(made), "next": list(made)}, file)
 
 
+def _save_attached(folder, file):
+    """Modules that hold an explicit process group, and one that a Trainer was prepared for."""
+    from transformers import Trainer, TrainingArguments
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    group = dist.new_group()
+    modules = {
+        "group": dml_dist.MoCoLoss(4, 16, group=group).double(),
+        "group and shard": dml_dist.DistributedLossWrapper(
+            losses.ArcFaceLoss(3, 4).double(), sharded=True, group=group
+        ),
+        "prepared": dml_dist.CrossBatchMemory(losses.SupConLoss(), 4, 10).double(),
+    }
+    prepare(Trainer(nn.Linear(4, 4), TrainingArguments(folder, use_cpu=True)), modules["prepared"])
+    saved, own = {}, own_rows(dist.get_rank())
+    for name, module in modules.items():
+        step(name, module, 0, own)
+        saved[name] = {"pickle": as_bytes(module), "next": step(name, module, 1, own)}
+    _save_by_rank(saved, file)
+
+
+def _save_by_rank(saved, file):
+    by_rank = [None, None]
+    dist.all_gather_object(by_rank, saved)
+    if dist.get_rank() == 0:
+        torch.save(by_rank, file)
+    dist.destroy_process_group()
+
+
 if __name__ == "__main__":
+    launch(_save_attached, tempfile.gettempdir(), FIXTURES / f"attached_{sys.argv[1]}.pt")
     _save_modules(FIXTURES / f"modules_{sys.argv[1]}.pt")
     _save_sampler(FIXTURES / f"sampler_{sys.argv[1]}.pt")
     launch(_save_shards, FIXTURES / f"shards_{sys.argv[1]}.pt")
