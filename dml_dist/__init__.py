@@ -1,31 +1,25 @@
 """Exact distributed losses, miners and queues for pytorch-metric-learning."""
 
-import sys
-
 from . import errors, integrations
-from .anchor_loss import AnchorLoss
+from .base import migration
 from .clipping import clip_grad_norm_
 from .gather import all_gather, global_arange
 from .grad_cache import cached_backward, cached_loss
-from .infonce import InfoNCELoss
-from .late_interaction import maxsim
+from .losses.infonce import InfoNCELoss
+from .losses.maxsim import maxsim
+from .losses.moco import MoCoLoss
+from .losses.row_loss import RowLoss
+from .losses.siglip import SigLIPLoss
 from .memory import CrossBatchMemory
-from .miner import DistributedMinerWrapper
-from .moco import MoCoLoss
 from .neighbours import search
-from .pipeline import has_queue as _has_queue
-from .queues import ring as _ring
+from .pml.anchor_loss import AnchorLoss
+from .pml.miner import DistributedMinerWrapper
 from .retrieval import evaluate_retrieval
-from .row_loss import RowLoss
 from .sampler import DistributedMPerClassSampler
 from .sharding import gather_state
 from .shuffle import shuffle_batch
-from .siglip import SigLIPLoss
 from .two_tower import TwoTowerLoss
 from .wrapper import DistributedLossWrapper
-
-# The names under which pickles of format version 1 look for these modules.
-sys.modules.update({"dml_dist.has_queue": _has_queue, "dml_dist.ring": _ring})
 
 __all__ = [
     "AnchorLoss",
@@ -51,3 +45,9 @@ __all__ = [
     "search",
     "shuffle_batch",
 ]
+
+# A pickle then names these classes as `dml_dist.MoCoLoss`, wherever their files lie.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+migration.register_old_names()

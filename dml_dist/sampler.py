@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from .base.checks import require_positive_int
+from .base.migration import Migrating
 from .comm.groups import rank_and_size
 from .errors import InputError
 
 
-class DistributedMPerClassSampler(DistributedSampler[int]):
+class DistributedMPerClassSampler(Migrating, DistributedSampler[int]):
     """Yields this rank's share of global batches that hold `m` rows of each of their classes.
 
     The global batches depend only on their size, the seed and the epoch, so every rank draws the same ones
@@ -30,8 +31,6 @@ class DistributedMPerClassSampler(DistributedSampler[int]):
 
     Collectives: none.
     """
-
-    _is_epoch_set = False
 
     def __init__(
         self,
@@ -53,6 +52,7 @@ class DistributedMPerClassSampler(DistributedSampler[int]):
         self._members = np.split(np.argsort(classes, kind="stable"), counts.cumsum()[:-1])
         self._rows, self._num_replicas, self._rank = len(values), num_replicas, rank
         self.m, self.batch_size, self.seed, self.epoch = m, batch_size, seed, 0
+        self._is_epoch_set = False
         self.shuffle, self.drop_last = True, True
         if num_replicas is not None:
             require_positive_int("num_replicas", num_replicas)

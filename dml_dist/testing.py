@@ -17,8 +17,8 @@ from .comm.groups import rank_and_size
 from .comm.local_ranks import local_group
 from .errors import InputTypeError, WholeBatchWarning
 from .gather import all_gather
-from .miner import DistributedMinerWrapper
 from .pml.catalog import TAKES_TWO_VIEWS, opted_in
+from .pml.miner import DistributedMinerWrapper
 from .wrapper import DistributedLossWrapper
 
 __all__ = ["assert_matches_single_process"]

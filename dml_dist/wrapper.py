@@ -16,7 +16,6 @@ from .memory import CrossBatchMemory
 from .pipeline import class_shard
 from .pipeline.has_queue import checked_state
 from .pipeline.module import DistributedModule
-from .pipeline.settling import watch_loads
 from .pml import catalog
 from .pml.arguments import read_arguments
 from .pml.module import PmlModule
@@ -54,10 +53,6 @@ class DistributedLossWrapper(PmlModule):
         timeout: how many seconds to wait for the other ranks. None is 540.
     """
 
-    # For pickles from before there were these.
-    sharded = False
-    sample_rate = 1.0
-
     def __init__(
         self,
         loss: nn.Module,
@@ -79,7 +74,6 @@ class DistributedLossWrapper(PmlModule):
             )
         self.loss = loss
         self.miner = miner
-        self.register_load_state_dict_pre_hook(_before_load)
         self.sharded = sharded
         self.sample_rate = sample_rate
         self._adopt()
@@ -88,7 +82,6 @@ class DistributedLossWrapper(PmlModule):
             require_positive_int("num_classes", num_classes)
             self._require_sharded_head("num_classes")
         if self._shards_classes:
-            watch_loads(loss)
             with self._channel(None, "") as channel:
                 if num_classes is None:
                     class_shard.deal(channel, loss, group)
@@ -129,12 +122,16 @@ class DistributedLossWrapper(PmlModule):
         return self._run(channel, call)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state if "miner" in state["_modules"] else {"miner": None} | state)
+        super().__setstate__(state)
         class_shard.mark(self.loss, self.group)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._adopt()
         return super().state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        _check_state(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *args)
 
     @property
     def _shards_classes(self) -> bool:
@@ -243,7 +240,7 @@ def _queues_in(module: nn.Module) -> list[nn.Module]:
     return found
 
 
-def _before_load(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _check_state(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix: str) -> None:
     """Everything inside is checked before anything is loaded."""
     queues = wrapper._adopt()
     paths = {module: prefix + name for name, module in wrapper.named_modules()}

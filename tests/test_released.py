@@ -1,6 +1,8 @@
 """What a release promised: its signatures, and that its pickles and state dicts load."""
 
 import inspect
+import pickle
+import pickletools
 
 import torch
 
@@ -93,6 +95,12 @@ SIGNATURES = {
     ),
 }
 
+# Each of these needs an entry in base/migration.py if it is ever moved or renamed.
+PRIVATE_IN_PICKLES = {
+    *("OwnRing", "BorrowedRing", "ShardedRing", "_Unbuffered", "Cut", "refuse_partial_result"),
+    *("TheirLoss", "_OfDotProducts"),
+}
+
 
 class TestSignatures(RankTestCase):
     def test_every_released_call_still_binds_alike(self):
@@ -162,6 +170,17 @@ class TestSavedModules(RankTestCase):
                         module.group = torch.distributed.new_group()
                     assert_close(released.step(name, module, 1, own), saved["next"])
                     module.load_state_dict(module.state_dict())
+
+    @on_ranks(2)
+    def test_new_pickles_name_no_hook_and_few_private_things(self):
+        named, own = set(), slice(self.rank, None, self.size)
+        old = [(name, released.from_bytes(saved["pickle"])) for name, saved in released.fixtures()]
+        for name, module in (*released.build().items(), *old):
+            released.step(name, module, 0, own)
+            operations = pickletools.genops(pickle.dumps(module, protocol=2))
+            named |= {argument for operation, argument, _ in operations if operation.name == "GLOBAL"}
+        private = {name.split()[1] for name in named if name.startswith("dml_dist.")}
+        self.assertLessEqual(private, {"Loss", "ClipLoss", "SigLipLoss", *PRIVATE_IN_PICKLES})
 
     def test_a_pickled_sampler_draws_what_the_release_drew(self):
         for file in FIXTURES.glob("sampler_*.pt"):

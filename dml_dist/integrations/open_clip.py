@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from ..comm.groups import rank_and_size
 from ..errors import InputError, UnsupportedError
 from ..fused.score import DOT
+from ..losses.siglip import SigLIPLoss
 from ..pml.catalog import dot_product_ntxent
-from ..siglip import SigLIPLoss
 from ..two_tower import TwoTowerLoss
 
 __all__ = ["ClipLoss", "SigLipLoss"]

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ..base.ids import NO_ID
 from ..base.overrides import overriding
 from ..errors import InputError
-from ..infonce import InfoNCELoss
+from ..losses.infonce import InfoNCELoss
+from ..losses.row_loss import RowLoss
+from ..losses.siglip import SigLIPLoss
 from ..memory import CrossBatchMemory
-from ..row_loss import RowLoss
-from ..siglip import SigLIPLoss
 from ..two_tower import TwoTowerLoss
 from ..wrapper import DistributedLossWrapper
 from .columns import Features, row_ids

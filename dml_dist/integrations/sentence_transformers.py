@@ -1,7 +1,6 @@
 """sentence-transformers' trainers: dense, sparse and multi-vector."""
 
 from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -9,11 +8,12 @@ from torch import Tensor, nn
 
 from ..base.checks import require_positive_int
 from ..base.interpreter import RunningTrainer, running_trainer, trainer_that_adopts_a_loss
+from ..base.migration import Migrating
 from ..errors import InputError, InputTypeError, UnsupportedError
+from ..losses.row_loss import RowLoss
+from ..losses.siglip import SigLIPLoss
 from ..pipeline.under_trainer import PREPARED, check_wrapping
 from ..queues.ring import Ring
-from ..row_loss import RowLoss
-from ..siglip import SigLIPLoss
 from .columns import Features, split_column
 from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrapped
 from .evaluation import count_real_rows
@@ -26,7 +26,7 @@ __all__ = ["Loss"]
 SIGLIP = {"scale": 10.0, "bias": -10.0}  # where the paper starts
 
 
-class Loss(nn.Module):
+class Loss(Migrating, nn.Module):
     """The `loss` of a sentence-transformers trainer, with the value and gradients of the global batch.
 
     It follows the model's mode, and is in the trainer's checkpoints.
@@ -47,11 +47,6 @@ class Loss(nn.Module):
     and for each column.
     """
 
-    # For pickles from before there were these.
-    tokens = False
-    _theirs: TheirLoss | None = None
-    constants: Mapping[str, Any] = MappingProxyType({})
-
     def __init__(
         self,
         model: nn.Module,
@@ -68,6 +63,7 @@ class Loss(nn.Module):
         self.loss_fn = loss_fn
         self.chunk_size = chunk_size
         self.tokens = tokens or is_multi_vector(model)
+        self._theirs: TheirLoss | None = None
         if is_theirs(loss_fn):
             if tokens or shared:
                 raise InputError(f"{type(loss_fn).__name__} takes neither tokens nor shared")

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..losses.row_loss import RowLoss
 from ..pipeline.module import DistributedModule
-from ..row_loss import RowLoss
 
 
 class StatsLog:

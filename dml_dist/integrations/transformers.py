@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..base.hooks import keep_out_of_copies
 from ..base.interpreter import running_trainer
 from ..pipeline.under_trainer import PREPARED
 from .checkpoints import load_losses, save_losses
@@ -31,7 +32,7 @@ def prepare(trainer: Any, *losses: nn.Module) -> None:
     for loss in losses:
         if loss not in inside and loss not in prepared.given:
             prepared.given.append(loss.to(trainer.args.device))
-            loss.register_forward_pre_hook(partial(_follow, trainer.model))
+            keep_out_of_copies(loss.register_forward_pre_hook(partial(_follow_mode, trainer.model)))
     prepared.update()
 
 
@@ -121,6 +122,6 @@ def _scale_for_accumulation_alone(trainer: Any) -> None:
         trainer.compute_loss_func = divided
 
 
-def _follow(model: nn.Module, loss: nn.Module, _: object) -> None:
+def _follow_mode(model: nn.Module, loss: nn.Module, _: object) -> None:
     if loss.training != model.training:
         loss.train(model.training)

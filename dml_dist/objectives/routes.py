@@ -55,16 +55,14 @@ def own_route(
     backend: str,
     rows: RowType | None = None,
     *,
-    method: Method = Method.BLOCKWISE,
     not_triton: str | None = None,
     sharded: bool = False,
 ) -> Route:
-    """The route of a loss of our own: `method`, unless Triton is asked for."""
+    """The route of a fused loss of our own."""
     check_backend(backend)
     if backend == "pml":
         raise UnsupportedError(f"backend='pml' cannot serve {name}: it wraps no pml loss")
-    if backend == "triton":
-        if reason := not_triton or why_triton_cannot_run(rows):
-            raise UnsupportedError(f"backend='triton' cannot serve {name}: {reason}")
-        method = Method.TRITON
+    if backend == "triton" and (reason := not_triton or why_triton_cannot_run(rows)):
+        raise UnsupportedError(f"backend='triton' cannot serve {name}: {reason}")
+    method = Method.TRITON if backend == "triton" else Method.BLOCKWISE
     return Route(method, Placement.OWN_REFERENCES if sharded else Placement.OWN_ANCHORS)

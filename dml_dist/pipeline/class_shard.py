@@ -1,8 +1,12 @@
 """A loss's class weights, of which each rank keeps a run of columns."""
 
 from typing import Any, NoReturn
+from weakref import WeakSet
+
+from torch import nn
 
 from ..base.cuts import Cut
+from ..base.hooks import keep_out_of_copies
 from ..base.random_state import own_draws
 from ..comm import wrappers
 from ..comm.agreement import agreement
@@ -13,8 +17,12 @@ from ..comm.pieces import CUT, GROUP, own_part
 from ..errors import InputError, UnsupportedError
 from .optimizer_state import fit_live_optimizers, watch_optimizer_steps
 
-HOOKED = "_dml_dist_hooked"  # an attribute of the loss, as are CUT and GROUP. They are copied with it
 SCORE_ALL_CLASSES = ("get_logits", "get_cosine", "get_outliers")
+
+loaded_shards: WeakSet[nn.Module] = (
+    WeakSet()
+)  # the losses that were loaded since the ranks last compared them
+_hooked: WeakSet[nn.Module] = WeakSet()
 
 
 def cut_of(loss: Any) -> Cut | None:
@@ -63,10 +71,10 @@ def mark(loss: Any, group: Group) -> None:
     vars(loss)[GROUP] = save_group(group)
     mark_weights(loss)
     watch_optimizer_steps()
-    if not vars(loss).get(HOOKED):
-        vars(loss)[HOOKED] = True
-        loss.register_state_dict_post_hook(_after_save)
-        loss.register_load_state_dict_pre_hook(_before_load)
+    if loss not in _hooked:
+        _hooked.add(loss)
+        keep_out_of_copies(loss.register_state_dict_post_hook(_mark_saved_weights))
+        keep_out_of_copies(loss.register_load_state_dict_pre_hook(_slice_loaded_weights))
         vars(loss).update({name: refuse_partial_result for name in SCORE_ALL_CLASSES if hasattr(loss, name)})
 
 
@@ -109,7 +117,7 @@ def _require_own_columns(loss: Any, cut: Cut) -> None:
         )
 
 
-def _after_save(loss: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+def _mark_saved_weights(loss: Any, state: dict[str, Any], prefix: str, _: object) -> None:
     cut, group = vars(loss)[CUT], restore_group(vars(loss)[GROUP])
     _require_own_columns(loss, cut)
     mark_weights(loss)
@@ -117,6 +125,7 @@ def _after_save(loss: Any, state: dict[str, Any], prefix: str, _: object) -> Non
     state[f"{prefix}W"] = for_state_dict(state[f"{prefix}W"].detach(), cut, group)
 
 
-def _before_load(loss: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _slice_loaded_weights(loss: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+    loaded_shards.add(loss)
     if (key := f"{prefix}W") in state:
         state[key] = own_part(vars(loss)[CUT], state[key], key)

@@ -15,7 +15,6 @@ from ..queues.ring import OwnRing
 from ..queues.sharded import ShardedRing
 from .call import Call, Inputs, QueueWrite, Term, Timing
 from .module import DistributedModule
-from .settling import watch_loads
 
 
 def _of_queue(name: str, doc: str) -> Any:
@@ -42,9 +41,6 @@ class HasQueue(DistributedModule):
         require_positive_int("embedding_size", embedding_size)
         require_positive_int("memory_size", memory_size)
         self.queue = (ShardedRing if sharded else OwnRing)(memory_size, embedding_size)
-        self.register_load_state_dict_pre_hook(_before_load)
-        if sharded:
-            watch_loads(self.queue)
 
     @property
     def embedding_size(self) -> int:
@@ -67,6 +63,11 @@ class HasQueue(DistributedModule):
                 state[key] = for_state_dict(state[key], queue.cut, self.group)
         return state
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.memory_size:
+            state |= checked_state(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *args)
+
     def _assigned_queue(self) -> OwnRing:
         if isinstance(self.queue, ShardedRing):
             self.queue.assign(*rank_and_size(self.group))
@@ -78,10 +79,6 @@ class HasQueue(DistributedModule):
             self._assigned_queue(), Timing.UNCONDITIONALLY, tuple(inputs.rows), tuple(inputs.tags)
         )
         return Call(inputs, [Term(Enqueue(f"{type(self).__name__}.enqueue"), queue=write)])
-
-
-def _before_load(module: HasQueue, state: dict[str, Any], prefix: str, *_: object) -> None:
-    state |= checked_state(module, state, prefix)
 
 
 def checked_state(module: HasQueue, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number, without_autocast
 from ..base.checks import read_temperature
+from ..base.migration import Migrating
 from ..base.padding import is_padding_only
 from ..base.settings import without_tensor_values
 from ..comm.agreement import agreement
@@ -28,7 +29,7 @@ UNSETTLED = "the module's state may have changed"
 WHICH_MODULE = "the module's first call (do the ranks call different modules?), counted in collectives"
 
 
-class DistributedModule(nn.Module):
+class DistributedModule(Migrating, nn.Module):
     """Holds no connection: the process group is looked up at each call.
 
     A subclass's `forward` makes a Call inside `_reading`, and passes it to `_run`.

@@ -1,20 +1,20 @@
 """Making sure that the ranks hold the same state: on the first call, and whenever some may have changed."""
 
 from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
+from ..base.hooks import keep_out_of_copies
 from ..base.settings import tensor_values
 from ..comm.agreement import agree
 from ..comm.channel import Channel
 from ..comm.payload import copy_from_first_rank
 from ..queues.ring import Ring
-from .class_shard import cut_of
+from .class_shard import cut_of, loaded_shards
 
 Marks = list[tuple[int, ...]]
-# Attributes of a module: how often it was loaded, and whether that was since the ranks last compared it.
-LOADS = "_dml_dist_loads"
-UNSEEN_LOAD = "_dml_dist_unseen_load"
+_load_counts: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
 def marks_of(module: nn.Module) -> Marks:
@@ -22,7 +22,7 @@ def marks_of(module: nn.Module) -> Marks:
     marks = []
     for part in (module, *_holders(module)):
         parameters = vars(part)["_parameters"].values()
-        marks.append((id(part), vars(part).get(LOADS, -1), *map(id, parameters)))
+        marks.append((id(part), _load_counts.get(part, -1), *map(id, parameters)))
     return marks
 
 
@@ -46,7 +46,9 @@ def settle(channel: Channel, module: nn.Module, settings: Mapping[str, Tensor]) 
     facts: dict[str, object] = {
         "state of the loss": [(tuple(tensor.shape), tensor.dtype, tensor.device.type) for tensor in state],
         "queue contents (was it restored on some ranks only?)": ", ".join(ring.checksum() for ring in rings),
-        "shards restored since the last call": [vars(part).get(UNSEEN_LOAD, False) for part in shards],
+        "shards restored since the last call": [
+            getattr(part, "was_loaded", part in loaded_shards) for part in shards
+        ],
     }
     copied = set(map(id, state))
     facts |= {name: tensor_values(value) for name, value in settings.items() if id(value) not in copied}
@@ -55,20 +57,17 @@ def settle(channel: Channel, module: nn.Module, settings: Mapping[str, Tensor]) 
         # Through .data, as the tensor may already be in this step's graph.
         tensor.data.copy_(copy_from_first_rank(channel, tensor))
     for part in (module, *_holders(module)):
-        watch_loads(part)  # on each part, since it may be loaded by itself
-        vars(part)[UNSEEN_LOAD] = False
+        if part not in _load_counts:  # on each part, since it may be loaded by itself
+            _load_counts[part] = 0
+            keep_out_of_copies(part.register_load_state_dict_post_hook(_count_load))
+        loaded_shards.discard(part)
+    for ring in rings:
+        ring.was_loaded = False
     return marks_of(module)
 
 
-def watch_loads(module: nn.Module) -> None:
-    if LOADS not in vars(module):
-        vars(module)[LOADS] = 0
-        module.register_load_state_dict_post_hook(count_load)
-
-
-def count_load(module: nn.Module, _: object) -> None:
-    vars(module)[LOADS] += 1
-    vars(module)[UNSEEN_LOAD] = True
+def _count_load(module: nn.Module, _: object) -> None:
+    _load_counts[module] += 1
 
 
 def _holders(module: nn.Module) -> list[nn.Module]:

@@ -7,7 +7,7 @@ from ..base.tally import Tally
 from ..base.tuples import Indices
 from ..objectives.batch import FIRST_TRAINING_CALL, Batch
 from ..objectives.objective import Learned
-from .anchor_function import AnchorFunction
+from .anchor_loss import AnchorLoss
 from .catalog import samples_triplets
 from .comparison import Comparison
 from .mining import mine
@@ -23,7 +23,7 @@ class LossByRows(SplitLoss):
         if own.is_empty:
             return Tally()
         code = OwnCode(self.loss, self.description, own, self.miner, mined)
-        if not isinstance(self.loss, AnchorFunction):
+        if not isinstance(self.loss, AnchorLoss):
             return code.tally(learned, other_ranks_add=batch.is_shared)
         with require_stateless(self.name, self.loss.function, {}, batch.flags[FIRST_TRAINING_CALL]):
             return code.tally(learned, other_ranks_add=batch.is_shared)

@@ -14,7 +14,7 @@ from ..base.settings import Settings, flatten_settings
 from ..errors import InputTypeError
 from ..objectives.objective import Draws
 from ..pipeline.class_shard import refuse_partial_result
-from .anchor_function import AnchorFunction
+from .anchor_loss import AnchorLoss
 
 # pml ships no type information.
 Loss = Any
@@ -194,7 +194,7 @@ def splitting_of(loss: Loss) -> Splitting | None:
         return SPLITS[type(loss)]
     if not opted_in(loss) or type(loss).forward is not losses.BaseMetricLossFunction.forward:
         return None
-    if isinstance(loss, AnchorFunction):
+    if isinstance(loss, AnchorLoss):
         return Splitting(Unit.ANCHOR)
     ancestor = pml_ancestor(loss)
     generic = {
@@ -256,7 +256,7 @@ def dot_product_ntxent() -> Loss:
 
 def settings_of(name: str, module: nn.Module | None) -> Settings:
     """The constructor arguments of a loss or miner, and of its distance, reducers and regularizers."""
-    return flatten_settings(name, module, ("pytorch_metric_learning.", "dml_dist."))
+    return flatten_settings(name, module, ("pytorch_metric_learning.", "dml_dist"))
 
 
 def takes_class_indices(loss: Loss) -> bool:

@@ -14,7 +14,7 @@ from ..base.tally import Tally
 from ..base.tuples import Indices, in_runs
 from ..fused.grid import References
 from ..objectives.objective import Learned
-from .anchor_function import AnchorFunction
+from .anchor_loss import AnchorLoss
 from .comparison import Comparison
 
 
@@ -29,7 +29,7 @@ def chunks_of(comparison: Comparison, *workers: nn.Module | None) -> Iterator[Ch
     """Runs of anchors that keep each loss or miner in `workers` within the budget, with the user's tuples."""
     budget = cell_budget(comparison.anchors)
     is_given = comparison.indices is not None and not comparison.is_queue
-    if is_given or isinstance(workers[0], AnchorFunction):
+    if is_given or isinstance(workers[0], AnchorLoss):
         budget *= 4  # no list of all pairs is made, which takes several times the room of their scores
     cells_per_anchor = len(comparison.refs) * max(_cells_per_pair(worker, comparison) for worker in workers)
     step = max(1, budget // max(cells_per_anchor, 1))

@@ -9,7 +9,7 @@ from ..base.tally import Tally
 from ..base.tuples import Indices
 from ..objectives.batch import Batch
 from ..objectives.objective import TUPLES, Learned
-from .anchor_function import LossDict
+from .anchor_loss import LossDict
 from .chunking import Chunk, tally_chunks
 from .comparison import Comparison
 from .objective import SplitLoss

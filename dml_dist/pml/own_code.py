@@ -14,7 +14,7 @@ from ..base.overrides import Attributes, overriding, runs
 from ..base.tally import Tally
 from ..base.tuples import Indices, as_pairs, as_triplets, between
 from ..objectives.objective import Learned
-from .anchor_function import AnchorFunction
+from .anchor_loss import AnchorLoss
 from .catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Splitting, Unit
 from .chunking import Chunk, chunks_of, tally_chunks
 from .comparison import Comparison, joined
@@ -70,7 +70,7 @@ class OwnCode:
     def _takes_labels(self, chunk: Chunk) -> bool:
         """An AnchorLoss makes its masks from the labels, and needs no list of all pairs."""
         has_tuples = self.miner is not None or self.mined is not None or chunk.indices is not None
-        return not has_tuples and runs(self.loss, AnchorFunction.compute_loss)
+        return not has_tuples and runs(self.loss, AnchorLoss.compute_loss)
 
     def _chosen(self, chunk: Chunk) -> Indices:
         if self.mined is not None:

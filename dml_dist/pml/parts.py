@@ -8,10 +8,10 @@ from torch import nn
 
 from ..base.autograd import Number
 from ..objectives.objective import Draws
-from ..pipeline.module import DistributedModule
 from ..queues.ring import Ring
 from .catalog import Loss, Miner, draws_of, is_stock
 from .comparison import View
+from .miner import DistributedMinerWrapper
 
 
 class Part(NamedTuple):
@@ -46,8 +46,7 @@ def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _:
 
 def unwrap_miner(miner: Miner | None) -> Miner | None:
     """Inside a wrapped loss, a miner sees the global batch already, and needs no wrapper of its own."""
-    is_wrapper = isinstance(miner, DistributedModule) and not hasattr(miner, "loss")
-    return getattr(miner, "miner", miner) if is_wrapper else miner
+    return miner.miner if isinstance(miner, DistributedMinerWrapper) else miner
 
 
 def _each_can_mine(loss: Loss, miner: Miner) -> bool:

@@ -19,7 +19,7 @@ from ..fused.score import COSINE
 from ..objectives.batch import Batch
 from ..objectives.objective import Learned
 from ..pipeline.class_shard import centres_of, cut_of, mark_weights
-from .anchor_function import of_anchors
+from .anchor_loss import of_anchors
 from .classifiers import Classifier
 from .tallies import tally_terms
 

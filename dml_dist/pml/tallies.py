@@ -12,7 +12,7 @@ from ..base.tally import Tally
 from ..base.tuples import Indices
 from ..errors import UnsupportedError
 from ..fused.pairs import Direction, Outcome
-from .anchor_function import LossDict
+from .anchor_loss import LossDict
 from .catalog import MINED_COUNTS, Loss, Unit, name_of
 from .description import Description
 from .reducers import Reducer, is_constant, reducers_of

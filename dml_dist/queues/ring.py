@@ -20,6 +20,7 @@ class Ring(nn.Module):
     """
 
     is_sharded = False
+    was_loaded = False  # since the ranks last compared their queues
 
     @property
     def store(self) -> Any:
@@ -124,6 +125,7 @@ class Ring(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         _, position, filled = state.tolist()
+        self.was_loaded = True
         self.store.queue_idx, self.store.has_been_filled = position, filled == self.size
 
     def _held_below(self, slot: int) -> int:

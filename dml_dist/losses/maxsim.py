@@ -1,7 +1,7 @@
-"""MaxSim, one block of token scores at a time. Backward needs only each query token's winning position.
+"""ColBERT's late interaction (Khattab and Zaharia, 2020), one block of token scores at a time.
 
-A group is some queries with the documents that they all meet. Queries are (groups, n, s, width), and
-documents (groups, m, t, width).
+Backward needs only the position of each query token's best match. Internally, queries are
+(groups, n, s, width) and documents (groups, m, t, width): a group's queries meet all of its documents.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,52 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, max_pool2d
 
-from ..base.autograd import Context, refuse_double_backward, widened
+from ..base.autograd import Context, refuse_double_backward, widened, without_autocast
 from ..base.by_rows import cell_budget
+from ..base.checks import read_embeddings, require_tensor
 from ..base.cuts import spans
+from ..errors import InputError
 
 
-def grouped_maxsim(queries: Tensor, documents: Tensor, mask: Tensor | None) -> Tensor:
+@torch.compiler.disable
+def maxsim(
+    queries: Tensor, documents: Tensor, query_mask: Tensor | None = None, document_mask: Tensor | None = None
+) -> Tensor:
+    """For each query token the largest dot product with a token of the document, summed over the query.
+
+    (n, s, width), (m, t, width) -> (n, m). Documents of (n, m, t, width) are each query's own m candidates.
+    A mask has its tensor's shape without the width, and is true or 1 for real tokens. A masked token never
+    counts, and a document without tokens scores 0. Half precision is computed and returned in float32.
+
+    Neither pass holds all the token scores. Collectives: none.
+    """
+    read_embeddings("queries", queries)
+    read_embeddings("documents", documents)
+    has_own = documents.ndim == 4 and len(documents) == len(queries)
+    if queries.ndim != 3 or not (documents.ndim == 3 or has_own) or queries.shape[-1] != documents.shape[-1]:
+        raise InputError(
+            "queries must be (n, s, width), and documents (m, t, width) or (n, m, t, width), but they are "
+            f"{tuple(queries.shape)} and {tuple(documents.shape)}"
+        )
+    if query_mask is not None:
+        queries = queries.where(_read_mask("query_mask", query_mask, queries)[..., None], 0)
+    mask = None if document_mask is None else _read_mask("document_mask", document_mask, documents)
+    with without_autocast(queries.device):
+        if has_own:
+            return _grouped_maxsim(queries[:, None], documents, mask)[:, 0]
+        return _grouped_maxsim(queries[None], documents[None], None if mask is None else mask[None])[0]
+
+
+def _read_mask(name: str, mask: Tensor, tokens: Tensor) -> Tensor:
+    require_tensor(name, mask)
+    if mask.shape != tokens.shape[:-1]:
+        raise InputError(
+            f"{name} has shape {tuple(mask.shape)}, but its tokens are {tuple(tokens.shape[:-1])}"
+        )
+    return mask.to(tokens.device, torch.bool)
+
+
+def _grouped_maxsim(queries: Tensor, documents: Tensor, mask: Tensor | None) -> Tensor:
     """-> (groups, n, m). `mask` is that of the documents' tokens."""
     dtype = widened(torch.promote_types(queries.dtype, documents.dtype))
     if 0 in (*queries.shape, *documents.shape):  # zeros, but in the graph of both

@@ -22,7 +22,18 @@ def of_anchors(terms: Tensor) -> LossDict:
     return {"loss": {"losses": terms, "indices": rows, "reduction_type": "element"}}
 
 
-class AnchorFunction(losses.BaseMetricLossFunction):
+class AnchorLoss(losses.BaseMetricLossFunction):
+    """The mean over all anchors of `function(scores, positive, negative)`, for use like any pml loss.
+
+    Args:
+        function: (anchors, references) three times -> (anchors,). The masks are boolean, and an anchor's own
+            copy is in neither; with a miner or an `indices_tuple` they hold the chosen pairs. It sees any
+            subset of the anchors, with all the references. To learn anything, it must be a module.
+        distance: the pml distance that gives the scores. None is cosine similarity.
+
+    Collectives: none of its own.
+    """
+
     splits_by_anchor = True
 
     def __init__(

@@ -4,14 +4,19 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .base.autograd import Number, as_scalar
-from .base.checks import LabelsLike, check_number
-from .fused.backends import RowType
-from .fused.score import COSINE
-from .objectives.routes import own_route
-from .objectives.siglip import SigLIP
-from .pipeline.call import Call, Term, read_two_towers
-from .pipeline.module import DistributedModule
+from ..base.autograd import Number, as_scalar
+from ..base.checks import LabelsLike, check_number
+from ..base.tally import Tally
+from ..fused.backends import RowType
+from ..fused.reductions import Softplus
+from ..fused.relations import Partners, Relation, SameLabel, Side
+from ..fused.score import COSINE, Score
+from ..objectives.batch import Batch
+from ..objectives.objective import Learned, Objective
+from ..objectives.routes import Route, own_route
+from ..objectives.row_numbers import refuse_row_numbers
+from ..pipeline.call import Call, Term, read_two_towers
+from ..pipeline.module import DistributedModule
 
 
 class SigLIPLoss(DistributedModule):
@@ -64,3 +69,29 @@ class SigLIPLoss(DistributedModule):
 
     def _terms(self, rows: RowType | None = None, scale: Number = 1.0, bias: Number = 0.0) -> list[Term]:
         return [Term(SigLIP(own_route("SigLIPLoss", self.backend, rows), self._score, scale, bias))]
+
+
+class SigLIP(Objective):
+    """Of "a" and "b", and "labels" if there are any."""
+
+    name = "SigLIP"
+    references = ("b", "labels")
+
+    def __init__(self, route: Route, score: Score, scale: Number, bias: Number) -> None:
+        self.route = route
+        self.score = score
+        self.learned = {"scale": scale, "bias": bias}
+
+    def check_labels(self, batch: Batch) -> None:
+        refuse_row_numbers(batch, fewest_views=1)
+
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
+        scale, bias = learned["scale"], learned["bias"]
+        relation: Relation = Partners(batch.starts["a"])
+        if "labels" in batch.own:
+            relation = SameLabel(batch.own["labels"], batch.all["labels"])
+        pairs = batch.pairs(batch.own["a"], batch.all["b"], self.score, relation)
+        positives, negatives = pairs.times(scale).reduce(
+            Softplus(Side.POSITIVES, -1.0, -bias), Softplus(Side.NEGATIVES, 1.0, bias)
+        )
+        return pairs.mean(positives.value + negatives.value)

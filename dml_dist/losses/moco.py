@@ -5,14 +5,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import normalize
 
-from .base.autograd import Number, widened
-from .base.checks import read_matrix, read_temperature, require_aligned
-from .fused.backends import RowType
-from .objectives.moco import MoCo
-from .objectives.routes import own_route
-from .objectives.stats import STATS
-from .pipeline.call import Call, Inputs, QueueWrite, Term, Timing
-from .pipeline.has_queue import HasQueue
+from ..base.autograd import Number, widened
+from ..base.checks import read_matrix, read_temperature, require_aligned
+from ..base.tally import Tally
+from ..fused.backends import RowType
+from ..fused.reductions import Largest, LogSumExp, softplus
+from ..fused.relations import AllNegative, Side
+from ..fused.score import Score
+from ..objectives.batch import Batch
+from ..objectives.objective import Learned, Objective
+from ..objectives.routes import Route, own_route
+from ..pipeline.call import Call, Inputs, QueueWrite, Term, Timing
+from ..pipeline.has_queue import HasQueue
+from .stats import STATS, summed_stats
 
 
 class MoCoLoss(HasQueue):
@@ -28,8 +33,6 @@ class MoCoLoss(HasQueue):
         group: the ranks that share the queue. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
     """
-
-    collect_stats = False  # for pickles from before there was one
 
     def __init__(
         self,
@@ -94,3 +97,30 @@ class MoCoLoss(HasQueue):
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}, {super().extra_repr()}"
+
+
+COSINE_WITH_KEYS = Score(normalized=True, unit_references=True)
+
+
+class MoCo(Objective):
+    """Of "queries", and "keys" that are normalised already."""
+
+    name = "InfoNCE"
+
+    def __init__(self, route: Route, temperature: Number) -> None:
+        self.route = route
+        self.learned = {"temperature": temperature}
+
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
+        assert batch.queue is not None
+        queries, keys = batch.own["queries"], batch.own["keys"]
+        gain = 1 / learned["temperature"]
+        pairs = batch.pairs(queries, batch.queue.rows, COSINE_WITH_KEYS, AllNegative(), stored=True)
+        for_stats = [Largest(Side.NEGATIVES)] if self.stats else []
+        wrong, *largest = pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES), *for_stats)
+        right = gain * COSINE_WITH_KEYS.aligned(queries, keys)
+        tally = pairs.mean(softplus(wrong.value - right))
+        if self.stats:
+            hardest = (largest[0].value / gain).detach()
+            tally.stats = summed_stats(COSINE_WITH_KEYS, queries, keys, hardest, pairs.directions[0])
+        return tally

@@ -1,0 +1,1 @@
+"""Our own losses. Each file holds one, from its signature to its formula."""

@@ -1,0 +1,338 @@
+"""InfoNCE for retrieval: queries, their documents, and hard negatives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn.functional import pad
+
+from ..base.autograd import Number
+from ..base.checks import (
+    check_number,
+    read_embeddings,
+    read_matrix,
+    read_temperature,
+    require_aligned,
+    require_positive_int,
+)
+from ..base.ids import NO_ID, read_ids
+from ..base.tally import Tally
+from ..errors import InputError
+from ..fused.backends import RowType
+from ..fused.cells import MASKED
+from ..fused.grid import Band, Layout
+from ..fused.pairs import Pairs
+from ..fused.reductions import Largest, LogSumExp, Sum, softplus
+from ..fused.relations import AllNegative, Partners, Relation, SameLabel, Side
+from ..fused.score import COSINE, DOT, Score
+from ..objectives.batch import Batch
+from ..objectives.objective import Learned, Objective
+from ..objectives.routes import Method, Route, own_route
+from ..pipeline.call import Call, Inputs, QueueWrite, Term, Timing
+from ..pipeline.has_queue import HasQueue
+from .matryoshka import AtWidth, sum_over_widths
+from .stats import STATS, rounding_error, summed_stats
+
+Ids = Tensor | Sequence[Any]
+
+
+class InfoNCELoss(HasQueue):
+    """The mean cross-entropy of score / temperature over all queries. Document i is right for query i.
+
+    The other candidates are every rank's documents and negatives, and the queue.
+
+    Args:
+        temperature: a positive number, or a Parameter with one element to learn it.
+        symmetric: the mean of that and its mirror image, in which each document picks its query.
+        normalize: scores are cosines, or else dot products.
+        false_negative_margin: a candidate whose score is above the right answer's plus this is left out.
+        dims: Matryoshka widths. The loss is summed over these leading widths, each normalised anew.
+        embedding_size, memory_size: the width and rows of a queue of earlier documents and negatives.
+        collect_stats: leave `accuracy`, `positive_score` and `hardest_negative_score` in `.stats`.
+        backend: "auto", "blockwise" or "triton".
+        group: the ranks that make up the batch. None is all of them, on a side group.
+        timeout: how many seconds to wait for the other ranks. None is 540.
+    """
+
+    def __init__(
+        self,
+        temperature: float | Tensor = 0.05,
+        *,
+        symmetric: bool = False,
+        normalize: bool = True,
+        false_negative_margin: float | None = None,
+        dims: Sequence[int] | None = None,
+        embedding_size: int | None = None,
+        memory_size: int = 0,
+        collect_stats: bool = False,
+        backend: str = "auto",
+        group: ProcessGroup | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(group, timeout)
+        read_temperature(temperature, may_wait=True)
+        self.temperature = temperature
+        self.symmetric = symmetric
+        self.normalize = normalize
+        self.false_negative_margin = false_negative_margin
+        self.dims = dims
+        self.collect_stats = collect_stats
+        self.backend = backend
+        if memory_size != 0:
+            self._make_queue(embedding_size, memory_size)  # type: ignore[arg-type]
+        self._terms()
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        queries: Tensor,
+        documents: Tensor,
+        negatives: Tensor | None = None,
+        *,
+        ids: Ids | None = None,
+        negative_ids: Ids | None = None,
+        temperature: float | Tensor | None = None,
+    ) -> Tensor:
+        """(rows, width) twice -> the global loss, a scalar. Rows may differ between ranks.
+
+        `negatives` is (rows, n, width) or (any count, width); ranks may have different counts, or none.
+        `ids` and `negative_ids` are integers or strings, shaped like the rows: a candidate with document i's
+        id is neither right nor wrong for query i. `temperature` replaces the module's for this call.
+        In training mode, the documents and then the negatives are enqueued after scoring.
+
+        Collectives: two headers and one gather forward; one header, one reduce-scatter each for documents
+        and negatives, and one all-reduce if the temperature is learned, backward. `symmetric` adds two
+        headers and two all-reduces of a few numbers for each document forward; or with `dims`, a
+        reduce-scatter for the queries backward.
+        """
+        with self._reading(queries) as channel:
+            inputs = self._read(queries, documents, negatives, ids, negative_ids)
+            inputs.settings["temperature"] = self.temperature if temperature is None else temperature
+            checked = self._checked_temperature(inputs.settings["temperature"])
+            call = Call(inputs, self._terms(inputs.type, checked))
+        return self._run(channel, call)
+
+    @torch.compiler.disable
+    def enqueue(self, documents: Tensor, ids: Ids | None = None) -> None:
+        """Write every rank's documents (rows, embedding_size), in any mode.
+
+        Collectives: one header and one gather.
+        """
+        with self._reading(documents, method=".enqueue") as channel:
+            if self.memory_size == 0:
+                raise InputError("this InfoNCELoss has no queue: give it embedding_size and memory_size")
+            rows = read_matrix("documents", documents).detach()
+            tags = {"ids": read_ids("ids", ids, (len(rows),), rows.device)}
+            call = self._enqueueing(Inputs({"documents": rows}, tags))
+        self._run(channel, call)
+
+    def _read(
+        self,
+        queries: Tensor,
+        documents: Tensor,
+        negatives: Tensor | None,
+        ids: Ids | None,
+        negative_ids: Ids | None,
+    ) -> Inputs:
+        require_aligned(
+            "queries and documents", read_matrix("queries", queries), read_matrix("documents", documents)
+        )
+        device, width = queries.device, queries.shape[1]
+        if negatives is None:
+            negatives = documents.new_empty(0, width)
+        read_embeddings("negatives", negatives)
+        if negatives.ndim > 3 or negatives.shape[-1] != width:
+            raise InputError(f"negatives has shape {tuple(negatives.shape)}, but queries has width {width}")
+        if self.dims and max(self.dims) > width:
+            raise InputError(f"dims has {max(self.dims)}, but queries has width {width}")
+        rows = {
+            "queries": queries,
+            "documents": documents.to(device),
+            "negatives": negatives.flatten(0, -2).to(device),
+        }
+        tags = {
+            "ids": read_ids("ids", ids, documents.shape[:-1], device),
+            "negative_ids": read_ids("negative_ids", negative_ids, negatives.shape[:-1], device),
+        }
+        return Inputs(rows, tags, flags={"has ids": ids is not None})
+
+    def _options(self) -> dict[str, object]:
+        names = "symmetric", "normalize", "false_negative_margin", "dims", "memory_size", "backend"
+        return {name: getattr(self, name) for name in names}
+
+    def _terms(self, rows: RowType | None = None, temperature: Number = 1.0) -> list[Term]:
+        write = None
+        if self.memory_size:
+            write = QueueWrite(
+                self.queue, Timing.AFTER_SCORING, ("documents", "negatives"), ("ids", "negative_ids")
+            )
+        objective = self._objective(rows, temperature)
+        objective.stats = STATS if self.collect_stats else ()
+        return [Term(objective, queue=write)]
+
+    def _objective(self, rows: RowType | None, temperature: Number) -> Objective:
+        margin = self.false_negative_margin
+        if margin is not None:
+            check_number("false_negative_margin", margin)
+            margin = float(margin)
+        if self.dims is not None and (not isinstance(self.dims, Sequence) or not self.dims):
+            raise InputError(f"dims must be a sequence of widths, not {self.dims!r}")
+        for width in self.dims or ():
+            require_positive_int("each of dims", width)
+        not_triton = "the kernels take no dims and no margin" if self.dims or margin is not None else None
+        route = own_route("InfoNCELoss", self.backend, rows, not_triton=not_triton)
+        return InfoNCE(
+            route=route._replace(method=Method.BY_ROWS) if self.dims else route,
+            learned={"temperature": temperature},
+            score=COSINE if self.normalize else DOT,
+            symmetric=bool(self.symmetric),
+            margin=margin,
+            widths=sorted(self.dims or ()),
+        )
+
+
+class Candidates(NamedTuple):
+    """Some possible answers, from all the ranks."""
+
+    rows: Tensor
+    ids: Tensor  # read only if some rank has given ids
+    has_answers: bool = False  # True if they begin with every rank's right answers, in order
+    is_queue: bool = False
+
+
+@dataclass
+class InfoNCE(Objective):
+    """For each query: softplus(log-sum-exp of the wrong answers' logits - the right answer's logit)."""
+
+    route: Route
+    learned: Learned
+    score: Score
+    symmetric: bool
+    margin: float | None
+    widths: list[int]  # ascending, for Matryoshka. Empty without `dims`
+
+    name = "InfoNCE"
+
+    def __post_init__(self) -> None:
+        self.references = ["documents", "negatives", "ids", "negative_ids"]
+        if self.symmetric and self.widths:
+            self.references.append("queries")
+        elif self.symmetric and self.margin is not None:
+            self.constants = ["queries"]
+
+    def tally(self, batch: Batch, learned: Learned) -> Tally:
+        gain = 1 / learned["temperature"]
+        tally = self._matryoshka(batch, gain) if self.widths else self._fused(batch, gain)
+        if self.stats:
+            tally.stats = self._stats(batch)
+        return tally
+
+    def _fused(self, batch: Batch, gain: Number) -> Tally:
+        queries = batch.own["queries"]
+        limits = self._margin_limits(queries, batch.own["documents"])
+        if self.symmetric and self.margin is not None:
+            of_documents = self._margin_limits(batch.all["queries"], batch.all["documents"])
+            limits = torch.cat([limits, of_documents])  # type: ignore[list-item]
+        first, *others = _candidates(batch, separate_negatives=self.symmetric)
+        # With `symmetric`, the documents are anchors too. Their results follow those of the queries.
+        layout = Layout.BOTH if self.symmetric else Layout.ROWS
+        pairs = self._pairs(batch, queries, first, limits, layout).times(gain)
+        negatives, right = pairs.reduce(LogSumExp(Side.NEGATIVES), Sum(Side.POSITIVES))
+        wrong = negatives.value
+        for candidates in others:
+            (more,) = (
+                self._pairs(batch, queries, candidates, limits).times(gain).reduce(LogSumExp(Side.NEGATIVES))
+            )
+            wrong = torch.logaddexp(wrong, pad(more.value, (0, len(wrong) - len(queries)), value=MASKED))
+        return pairs.mean(softplus(wrong - right.value))
+
+    def _matryoshka(self, batch: Batch, gain: Number) -> Tally:
+        queries, documents = batch.own["queries"], batch.own["documents"]
+        candidates, *queues = _candidates(batch, separate_negatives=False)
+        widths = []
+        for width in self.widths:
+            pair = queries[:, :width], documents[:, :width]
+            limits, queued = self._margin_limits(*pair), None
+            if queues:  # fused, which does not copy the queue
+                pairs = self._pairs(batch, pair[0], queues[0], limits)
+                queued = pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES))[0].value
+            widths.append(AtWidth(width, self.score.aligned(*pair), limits, queued))
+        directions = [(queries, candidates, widths)]
+        if self.symmetric:
+            all_queries = Candidates(batch.all["queries"], _document_ids(batch), has_answers=True)
+            directions.append((documents, all_queries, [each._replace(queued=None) for each in widths]))
+        options = {"normalize": self.score.normalized, "other_ranks_add": batch.is_shared}
+        total = sum(
+            sum_over_widths(anchors, others.rows, _relation(batch, others), at_widths, gain, **options)
+            for anchors, others, at_widths in directions
+        )
+        return Tally({"loss": total}, {"loss": len(directions) * len(queries)})
+
+    @torch.no_grad()
+    def _stats(self, batch: Batch) -> dict[str, Number]:
+        """These take a pass of their own, since the margin does not apply to them."""
+        width = max(self.widths, default=None)
+        queries, documents = (batch.own[name][:, :width].detach() for name in ("queries", "documents"))
+        by_set = [
+            self._pairs(batch, queries, each, None) for each in _candidates(batch, separate_negatives=True)
+        ]
+        hardest = torch.stack([pairs.reduce(Largest(Side.NEGATIVES))[0].value for pairs in by_set]).amax(0)
+        return summed_stats(self.score, queries, documents, hardest, by_set[0].directions[0])
+
+    def _pairs(
+        self,
+        batch: Batch,
+        queries: Tensor,
+        candidates: Candidates,
+        limits: Tensor | None,
+        layout: Layout = Layout.ROWS,
+    ) -> Pairs:
+        """The queries with the candidates, cut to the queries' width, less those above the `limits`."""
+        rows, width = candidates.rows, queries.shape[1]
+        rows = rows if rows.shape[1] == width else rows[:, :width]
+        pairs = batch.pairs(
+            queries, rows, self.score, _relation(batch, candidates), layout, stored=candidates.is_queue
+        )
+        return pairs if limits is None else pairs.within(Band(negatives_up_to=limits[: pairs.grid.size]))
+
+    @torch.no_grad()
+    def _margin_limits(self, queries: Tensor, documents: Tensor) -> Tensor | None:
+        """For each pair, the highest score that a wrong answer may have and still count."""
+        if self.margin is None:
+            return None
+        return self.score.aligned(queries, documents) + (
+            rounding_error(self.score, queries, documents) + self.margin
+        )
+
+
+def _candidates(batch: Batch, separate_negatives: bool) -> list[Candidates]:
+    """The documents, then the negatives, then the queue. The first two are joined where they may be."""
+    documents = Candidates(batch.all["documents"], _document_ids(batch), has_answers=True)
+    negatives = Candidates(batch.all["negatives"], batch.all["negative_ids"])
+    sets = [documents, negatives] if len(negatives.rows) else [documents]
+    if len(sets) == 2 and not separate_negatives:
+        ids = torch.cat([documents.ids, negatives.ids]) if batch.flags["has ids"] else documents.ids
+        sets = [Candidates(torch.cat([documents.rows, negatives.rows]), ids, has_answers=True)]
+    if batch.queue is not None and len(batch.queue.rows):
+        sets.append(Candidates(batch.queue.rows[:], batch.queue.labels, is_queue=True))
+    return sets
+
+
+def _relation(batch: Batch, candidates: Candidates) -> Relation:
+    """Which candidates are right for this rank's rows, which are wrong, and which share the answer's id."""
+    start, same_id = batch.starts["queries"], None
+    if batch.flags["has ids"]:
+        ids = _document_ids(batch)[start : start + len(batch.own["queries"])]
+        same_id = SameLabel(ids, candidates.ids)
+    return Partners(start, same_id) if candidates.has_answers else same_id or AllNegative()
+
+
+def _document_ids(batch: Batch) -> Tensor:
+    """A document without an id gets a unique one, which matches its own query and nothing else."""
+    ids = batch.all["ids"]
+    if not batch.flags["has ids"]:
+        return ids
+    return ids.where(ids != NO_ID, torch.arange(1, len(ids) + 1, device=ids.device) + NO_ID)
