@@ -1,6 +1,7 @@
 """A symmetric loss between the aligned rows of two encoders."""
 
 import torch
+from pytorch_metric_learning import losses
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -8,7 +9,7 @@ from .base.checks import LabelsLike
 from .errors import InputError, InputTypeError, UnsupportedError
 from .pipeline.call import read_two_towers
 from .pml.arguments import Form
-from .pml.catalog import PLAIN_LOSS, SUM_OF_LOSSES, compares_with_references, name_of
+from .pml.catalog import compares_with_references, name_of
 from .pml.comparison import View
 from .pml.module import PmlModule
 from .pml.parts import Part, parts_of
@@ -37,7 +38,7 @@ class TwoTowerLoss(PmlModule):
         timeout: float | None = None,
     ) -> None:
         super().__init__(efficient, backend, group, timeout)
-        if not isinstance(loss, (PLAIN_LOSS, SUM_OF_LOSSES)):
+        if not isinstance(loss, (losses.BaseMetricLossFunction, losses.MultipleLosses)):
             raise InputTypeError(f"loss must be a pml pair or triplet loss, not a {name_of(loss)}")
         self.loss = loss
         for part in self._parts():

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from pytorch_metric_learning import losses
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -25,10 +26,10 @@ from .queues.checkpoint import Keys, check_shapes, prepare_queue
 from .queues.ring import BorrowedRing, Ring
 
 WRAPPABLE = (
-    catalog.PLAIN_LOSS,
-    catalog.QUEUE,
-    catalog.SUM_OF_LOSSES,
-    catalog.SELF_SUPERVISED,
+    losses.BaseMetricLossFunction,
+    losses.CrossBatchMemory,
+    losses.MultipleLosses,
+    losses.SelfSupervisedLoss,
     CrossBatchMemory,
 )
 
@@ -114,7 +115,7 @@ class DistributedLossWrapper(PmlModule):
             labels, ref_emb = None, labels
         with self._reading(embeddings, labels, ref_labels) as channel:
             self._check_loss(labels)
-            per_row = isinstance(self.loss, catalog.TAKES_INDICES_PER_ROW)
+            per_row = isinstance(self.loss, losses.ManifoldLoss)
             inputs, form = read_arguments(
                 embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask, indices_per_row=per_row
             )
@@ -157,7 +158,7 @@ class DistributedLossWrapper(PmlModule):
         super()._settle(channel, settings)
 
     def _check_loss(self, labels: object) -> None:
-        if isinstance(self.loss, catalog.SELF_SUPERVISED) and labels is not None:
+        if isinstance(self.loss, losses.SelfSupervisedLoss) and labels is not None:
             raise InputError("SelfSupervisedLoss takes two views, and no labels")
         if self._shards_classes or class_shard.cut_of(self.loss) is not None:
             class_shard.check(self.loss, *rank_and_size(self.group), self.sharded)
@@ -183,18 +184,20 @@ class DistributedLossWrapper(PmlModule):
 
     def _parts(self) -> list[Part]:
         is_sharded_queue = isinstance(self.loss, CrossBatchMemory) and self.loss.queue.is_sharded
-        if self.sharded and not (isinstance(self.loss, catalog.PLAIN_LOSS) or is_sharded_queue):
+        if self.sharded and not (isinstance(self.loss, losses.BaseMetricLossFunction) or is_sharded_queue):
             raise UnsupportedError(
                 f"sharded=True cannot serve a {type(self.loss).__name__}: wrap one classification loss, "
                 "or use dml_dist.CrossBatchMemory(..., sharded=True)"
             )
         if self.miner is not None:
             catalog.require_miner(unwrap_miner(self.miner))
-            if any(isinstance(part, (catalog.QUEUE, CrossBatchMemory)) for part in self.loss.modules()):
+            if any(
+                isinstance(part, (losses.CrossBatchMemory, CrossBatchMemory)) for part in self.loss.modules()
+            ):
                 raise UnsupportedError(
                     "a queue would read the miner's rows as slots: give `miner=` to the queue"
                 )
-            if isinstance(self.loss, catalog.SELF_SUPERVISED) or getattr(self.loss, "miners", None):
+            if isinstance(self.loss, losses.SelfSupervisedLoss) or getattr(self.loss, "miners", None):
                 raise UnsupportedError(f"this {type(self.loss).__name__} takes no tuples, and so no miner")
         whole = Part(self.loss, miner=self.miner, sample_rate=self._sample_rate_now())
         return list(parts_of(whole, self._ring_of))
@@ -222,7 +225,9 @@ class DistributedLossWrapper(PmlModule):
             )
         stepped = [part.queue.store for part in parts if isinstance(part.queue, BorrowedRing)]
         stores = list(
-            dict.fromkeys([*stepped, *(module for module in inside if isinstance(module, catalog.QUEUE))])
+            dict.fromkeys(
+                [*stepped, *(module for module in inside if isinstance(module, losses.CrossBatchMemory))]
+            )
         )
         if stores != [ring.store for ring in rings]:
             for number in range(len(rings)):
@@ -234,7 +239,7 @@ class DistributedLossWrapper(PmlModule):
 
 def _queues_in(module: nn.Module) -> list[nn.Module]:
     """pml's, and any module of ours. This runs in every call, and is quicker than `modules()`."""
-    found = [module] if isinstance(module, (catalog.QUEUE, DistributedModule)) else []
+    found = [module] if isinstance(module, (losses.CrossBatchMemory, DistributedModule)) else []
     for child in vars(module)["_modules"].values():
         found += () if child is None else _queues_in(child)
     return found

@@ -6,7 +6,7 @@ import re
 from pytorch_metric_learning import losses, miners
 
 import dml_dist
-from dml_dist.pml import catalog, fusable
+from dml_dist.pml import catalog
 from tests.helpers.files import ROOT
 from tests.helpers.ranks import RankTestCase
 from tests.helpers.zoo import exported, make_loss, make_miner
@@ -22,15 +22,15 @@ def loss_rows():
     for name in exported(losses):
         if name not in CONTAINERS:
             loss = make_loss(name)
-            reason = catalog.WHOLE_BECAUSE.get(type(loss), "")
+            reason = catalog.LOSSES[type(loss)].whole_because or ""
             yield f"| {name} | {route(dml_dist.DistributedLossWrapper(loss, True))} | {reason} |"
 
 
 def miner_rows():
     for name in exported(miners):
         miner = make_miner(name)
-        fused = "yes" if type(miner) in fusable.FUSED_MINERS else "no"
-        reason = catalog.MINED_WHOLE_BECAUSE.get(type(miner), "")
+        fused = "yes" if catalog.MINERS[type(miner)].is_fused else "no"
+        reason = catalog.MINERS[type(miner)].whole_because or ""
         yield f"| {name} | {route(dml_dist.DistributedMinerWrapper(miner, True))} | {fused} | {reason} |"
 
 

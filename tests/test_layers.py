@@ -66,7 +66,7 @@ class TestLayers(RankTestCase):
             }
             return found - {"examples"}  # which are users
 
-        self.assertEqual(importers("pytorch_metric_learning"), {"pml"})
+        self.assertEqual(importers("pytorch_metric_learning"), {"pml", "wrapper", "two_tower"})
         self.assertEqual(importers("torch.distributed"), {"comm", "clipping"})
 
     def test_no_files_import_each_other_in_a_circle(self):

@@ -1,7 +1,6 @@
 """The contract between a loss and the pipeline."""
 
 from collections.abc import Collection, Mapping, Sequence
-from enum import Enum, auto
 from types import MappingProxyType
 from typing import Any
 
@@ -18,14 +17,6 @@ Learned = Mapping[Any, Number]  # under any keys that the objective likes
 TUPLES = "the given tuples"  # a name for `Objective.constants`, which fills `Batch.all_indices`
 
 
-class Draws(Enum):
-    """Whether an objective draws random numbers. If it does, all ranks must make the same draw."""
-
-    NEVER = auto()
-    PERHAPS = auto()  # a user's function of some anchors, which can be run again if it is seen to draw
-    ALWAYS = auto()
-
-
 class Objective:
     """What a loss computes: a tally over some anchors, and a value from the tally over all of them."""
 
@@ -40,7 +31,8 @@ class Objective:
     shards: Sequence[Tensor] = ()
     # What else must be equal on all ranks, by the name that an error gives it.
     facts: Mapping[str, object] = MappingProxyType({})
-    draws = Draws.NEVER
+    # Whether it may draw random numbers. All ranks then make the draw of rank 0.
+    uses_rng = False
     # The keys of its tally's `stats`, if they are known in advance.
     stats: Collection[str] = ()
 

@@ -23,7 +23,7 @@ from ..objectives.batch import FIRST_TRAINING_CALL
 from .admission import Census, admit
 from .call import Call, Term
 from .settling import Marks, has_state, marks_of, settle
-from .step import SEEN_TO_DRAW, take_step
+from .step import take_step
 
 UNSETTLED = "the module's state may have changed"
 WHICH_MODULE = "the module's first call (do the ranks call different modules?), counted in collectives"
@@ -37,7 +37,6 @@ class DistributedModule(Migrating, nn.Module):
 
     _called = False  # some checks wait for the device, and so are made on the first call alone
     _settled: Marks | None = None  # its state when the ranks last compared it
-    _seen_to_draw = False
     _has_trained = False
     _compared_tensors: frozenset[str] = frozenset()  # the names of the settings whose values were compared
     stats: Mapping[str, Tensor] = MappingProxyType({})  # of the last call, if the loss keeps any
@@ -104,8 +103,6 @@ class DistributedModule(Migrating, nn.Module):
             self._called = True
         if step.checked_labels:
             self._has_trained = True
-        if step.drew:
-            self._seen_to_draw = True
         if step.stats or self.stats:
             self.stats = step.stats or {}
         for message in (call.warning, *step.advice):
@@ -115,10 +112,7 @@ class DistributedModule(Migrating, nn.Module):
     def _agree(self, channel: Channel, call: Call) -> Census:
         """Check that all ranks make the same call, and bring their states into line."""
         facts = self._options() | {"mode": "train()" if self.training else "eval()"}
-        flags = {
-            FIRST_TRAINING_CALL: self.training and call.inputs.needs_grad and not self._has_trained,
-            SEEN_TO_DRAW: self._seen_to_draw,
-        }
+        flags = {FIRST_TRAINING_CALL: self.training and call.inputs.needs_grad and not self._has_trained}
         if channel.size == 1:
             return admit(channel, call, facts, flags, not self._called)
 

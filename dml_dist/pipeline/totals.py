@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Context, Number, needs_grad
-from ..base.random_state import RandomState, has_drawn_since
 from ..base.tally import Tally
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
@@ -21,29 +20,28 @@ from .placement import ADDING_UP, Placed
 class Totals(NamedTuple):
     tallies: list[Tally]  # one for each term
     probe: Tensor | None  # if the host has not looked: a scalar that is finite only if all ranks' rows are
-    drew: bool  # whether any rank has drawn a random number since `watched`
 
 
-def evaluate(channel: Channel, call: Call, placed: Placed, watched: RandomState | None = None) -> Totals:
+def evaluate(channel: Channel, call: Call, placed: Placed) -> Totals:
     """Tally, check and add up. If a tally raises on some ranks, all raise.
 
     Collectives: one header, and on a GPU one all-reduce. None if all ranks compute the same, with no queue.
     """
     if not _needs_header(channel, call, placed.batches):
         channel.is_halfway = False
-        return _of_this_rank(call, placed, watched)
+        return _of_this_rank(call, placed)
     with agreement(channel, ADDING_UP) as header:
-        own = _of_this_rank(call, placed, watched)
+        own = _of_this_rank(call, placed)
         numbers = _numbers(own, placed.batches)
         header.facts["keys of the result"] = [name for tally in own.tallies for name in tally.stats]
-        header.numbers = own.drew, *described(numbers)
-    sums = iter(add_up(channel, numbers, [row[1:] for row in header.by_rank]))
+        header.numbers = described(numbers)
+    sums = iter(add_up(channel, numbers, header.by_rank))
     channel.is_halfway = False
     tallies = list(own.tallies)
     for number, batch in enumerate(placed.batches):
         if batch.is_shared:
             tallies[number] = _global_tally(tallies[number], sums, batch.dtype, channel.device)
-    return Totals(tallies, next(sums, None), drew=any(row[0] for row in header.by_rank))
+    return Totals(tallies, next(sums, None))
 
 
 def _needs_header(channel: Channel, call: Call, batches: Sequence[Batch]) -> bool:
@@ -52,14 +50,14 @@ def _needs_header(channel: Channel, call: Call, batches: Sequence[Batch]) -> boo
     return channel.size > 1 and (has_queue or any(batch.is_shared for batch in batches))
 
 
-def _of_this_rank(call: Call, placed: Placed, watched: RandomState | None) -> Totals:
+def _of_this_rank(call: Call, placed: Placed) -> Totals:
     work = zip(call.objectives, placed.batches, placed.learned, strict=True)
     tallies = [objective.tally(batch, learned) for objective, batch, learned in work]
     probe = None
     if call.inputs.must_be_finite and not finite.host_looks(call):
         batch = placed.batches[0]
         probe = finite.probe((batch.own[name] for name in call.inputs.rows), batch.dtype)
-    return Totals(tallies, probe, drew=watched is not None and has_drawn_since(watched))
+    return Totals(tallies, probe)
 
 
 def _numbers(own: Totals, batches: Sequence[Batch]) -> list[Number]:

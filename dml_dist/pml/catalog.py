@@ -1,9 +1,8 @@
-"""What is known about each of pml's losses, miners and distances. Look-ups are by exact type."""
+"""What is known about each of pml's losses and miners. A subclass is not assumed to behave like its base."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytorch_metric_learning import distances, losses, miners, reducers
 from torch import Tensor, nn
@@ -12,7 +11,15 @@ from ..base.autograd import Number
 from ..base.overrides import runs
 from ..base.settings import Settings, flatten_settings
 from ..errors import InputTypeError
-from ..objectives.objective import Draws
+from ..fused.losses import listed
+from ..fused.losses.circle import circle
+from ..fused.losses.contrastive import contrastive
+from ..fused.losses.multi_similarity import multi_similarity
+from ..fused.losses.ntxent import ntxent
+from ..fused.losses.supcon import supcon
+from ..fused.losses.triplet import triplet_margin
+from ..fused.pairs import Outcome
+from ..fused.score import Score
 from ..pipeline.class_shard import refuse_partial_result
 from .anchor_loss import AnchorLoss
 
@@ -21,19 +28,16 @@ Loss = Any
 Miner = Any
 
 OPT_IN = "splits_by_anchor"
+NOT_OPTED_IN = f"is not known to treat each anchor on its own (a subclass says so with `{OPT_IN} = True`)"
 MINED_COUNTS = ("num_triplets", "num_pos_pairs", "num_neg_pairs")  # what every miner records
-
-# For the public modules, which tell these apart.
-PLAIN_LOSS = losses.BaseMetricLossFunction
-SUM_OF_LOSSES = losses.MultipleLosses
-QUEUE = losses.CrossBatchMemory
-SELF_SUPERVISED = losses.SelfSupervisedLoss
 TAKES_TWO_VIEWS = (losses.SelfSupervisedLoss, losses.VICRegLoss)
-TAKES_INDICES_PER_ROW = losses.ManifoldLoss
-
 HAVE_CLASS_WEIGHTS = (losses.WeightRegularizerMixin, losses.P2SGradLoss, reducers.ClassWeightedReducer)
-# Those that divide their logits by an attribute `temperature`.
-HAVE_A_TEMPERATURE = (losses.NTXentLoss, losses.SupConLoss, losses.NormalizedSoftmaxLoss)
+ROW_WISE_DISTANCES = (
+    distances.CosineSimilarity,
+    distances.DotProductSimilarity,
+    distances.LpDistance,
+    distances.SNRDistance,
+)
 
 
 class Gate(Enum):
@@ -63,77 +67,184 @@ class Unit(Enum):
     ROW = auto()  # a row against the loss's own class weights: no other row is involved
 
 
-@dataclass(frozen=True)
-class Splitting:
-    """How a loss splits by anchor."""
+class Formula(NamedTuple):
+    """A loss's fused form, in fused/losses/."""
 
-    unit: Unit
+    function: Callable[..., Outcome]
+    arguments: tuple[str, ...]  # the attributes of the loss that it takes, in order
+    # For given tuples, if a repeated one counts again. Otherwise `function` serves, through masks.
+    listed: Callable[..., dict[str, Tensor]] | None = None
+    counts_nonzero: bool = True  # False if it cannot serve AvgNonZeroReducer
+    takes_tensors: bool = True  # False if its arguments cannot be learned
+    needs_whole_rows: bool = False  # True if it compares each negative with all of its anchor's positives
+
+
+class LossInfo(NamedTuple):
+    """A loss either has a `unit`, and can be split by anchor, or says why it is evaluated whole."""
+
+    unit: Unit | None = None
     gate: Gate = Gate.NEVER
-    column_terms: bool = False  # its terms have shape (n, 1)
+    whole_because: str | None = None
+    column_terms: bool = False  # True if its terms have shape (n, 1)
+    formula: Formula | None = None
+    is_shardable: bool = False  # by class
+    has_temperature: bool = False
+    uses_rng: bool = False
 
 
-SPLITS: dict[type, Splitting] = {
-    losses.ContrastiveLoss: Splitting(Unit.PAIR, Gate.FEW_PAIRS),
-    losses.SignalToNoiseRatioContrastiveLoss: Splitting(Unit.PAIR, Gate.FEW_PAIRS),
-    losses.NTXentLoss: Splitting(Unit.POSITIVE, Gate.EITHER),
-    losses.TupletMarginLoss: Splitting(Unit.POSITIVE, Gate.EITHER, column_terms=True),
-    losses.AngularLoss: Splitting(Unit.POSITIVE, Gate.ONE_SIDED, column_terms=True),
-    losses.SupConLoss: Splitting(Unit.ANCHOR, Gate.EITHER),
-    losses.MultiSimilarityLoss: Splitting(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
-    losses.CircleLoss: Splitting(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
-    losses.GeneralizedLiftedStructureLoss: Splitting(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
-    losses.TripletMarginLoss: Splitting(Unit.TRIPLET),
-    losses.MarginLoss: Splitting(Unit.TRIPLET),
-    losses.ArcFaceLoss: Splitting(Unit.ROW),
-    losses.SubCenterArcFaceLoss: Splitting(Unit.ROW),
-    losses.CosFaceLoss: Splitting(Unit.ROW),
-    losses.SphereFaceLoss: Splitting(Unit.ROW),
-    losses.LargeMarginSoftmaxLoss: Splitting(Unit.ROW),
-    losses.NormalizedSoftmaxLoss: Splitting(Unit.ROW),
-    losses.SoftTripleLoss: Splitting(Unit.ROW),
-    losses.ProxyNCALoss: Splitting(Unit.ROW),
+class MinerInfo(NamedTuple):
+    whole_because: str | None = None  # None if it treats each anchor on its own
+    is_fused: bool = False
+    uses_rng: bool = False
+    # The method that must not see an anchor's own copy. None if such tuples can be dropped afterwards.
+    selects_in: str | None = None
+
+
+LOSSES: dict[type, LossInfo] = {
+    losses.NTXentLoss: LossInfo(
+        Unit.POSITIVE,
+        Gate.EITHER,
+        formula=Formula(ntxent, ("temperature",), listed.ntxent, counts_nonzero=False),
+        has_temperature=True,
+    ),
+    losses.SupConLoss: LossInfo(
+        Unit.ANCHOR, Gate.EITHER, formula=Formula(supcon, ("temperature",)), has_temperature=True
+    ),
+    losses.ContrastiveLoss: LossInfo(
+        Unit.PAIR,
+        Gate.FEW_PAIRS,
+        formula=Formula(contrastive, ("pos_margin", "neg_margin"), listed.contrastive),
+    ),
+    losses.MultiSimilarityLoss: LossInfo(
+        Unit.ANCHOR,
+        Gate.FEW_PAIRS,
+        column_terms=True,
+        formula=Formula(multi_similarity, ("alpha", "beta", "base"), counts_nonzero=False),
+    ),
+    losses.CircleLoss: LossInfo(
+        Unit.ANCHOR,
+        Gate.FEW_PAIRS,
+        column_terms=True,
+        formula=Formula(circle, ("gamma", "op", "on", "delta_p", "delta_n"), takes_tensors=False),
+    ),
+    losses.TripletMarginLoss: LossInfo(
+        Unit.TRIPLET,
+        formula=Formula(triplet_margin, ("margin",), listed.triplet_margin, needs_whole_rows=True),
+    ),
+    losses.SignalToNoiseRatioContrastiveLoss: LossInfo(Unit.PAIR, Gate.FEW_PAIRS),
+    losses.TupletMarginLoss: LossInfo(Unit.POSITIVE, Gate.EITHER, column_terms=True),
+    losses.AngularLoss: LossInfo(Unit.POSITIVE, Gate.ONE_SIDED, column_terms=True),
+    losses.GeneralizedLiftedStructureLoss: LossInfo(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
+    losses.MarginLoss: LossInfo(Unit.TRIPLET),
+    losses.ArcFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
+    losses.SubCenterArcFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
+    losses.CosFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
+    losses.NormalizedSoftmaxLoss: LossInfo(Unit.ROW, is_shardable=True, has_temperature=True),
+    losses.SphereFaceLoss: LossInfo(Unit.ROW),
+    losses.LargeMarginSoftmaxLoss: LossInfo(Unit.ROW),
+    losses.SoftTripleLoss: LossInfo(Unit.ROW),
+    losses.ProxyNCALoss: LossInfo(Unit.ROW),
+    losses.DynamicSoftMarginLoss: LossInfo(
+        whole_because="it weighs its terms by a histogram of the whole batch"
+    ),
+    losses.FastAPLoss: LossInfo(whole_because="pml's implementation takes no references"),
+    losses.HistogramLoss: LossInfo(whole_because="it compares two histograms of the whole batch"),
+    losses.InstanceLoss: LossInfo(whole_because="it depends on the order of all the rows"),
+    losses.IntraPairVarianceLoss: LossInfo(whole_because="its terms depend on the mean over all pairs"),
+    losses.LiftedStructureLoss: LossInfo(
+        whole_because="a pair's term depends on the negatives of both its rows"
+    ),
+    losses.ManifoldLoss: LossInfo(whole_because="it inverts a matrix over the whole batch", uses_rng=True),
+    losses.NCALoss: LossInfo(
+        whole_because="pml's implementation masks an anchor's own row only in a square matrix"
+    ),
+    losses.NPairsLoss: LossInfo(whole_because="it takes the first pair of each class in the whole batch"),
+    losses.P2SGradLoss: LossInfo(whole_because="it reduces its terms itself"),
+    losses.PNPLoss: LossInfo(whole_because="it reduces its terms itself, and takes no references"),
+    losses.ProxyAnchorLoss: LossInfo(whole_because="its terms belong to proxies and span all the rows"),
+    losses.RankedListLoss: LossInfo(whole_because="pml's implementation takes no references"),
+    losses.SmoothAPLoss: LossInfo(whole_because="it depends on the order of all the rows"),
+    losses.ThresholdConsistentMarginLoss: LossInfo(whole_because="it reduces its terms itself"),
+    losses.VICRegLoss: LossInfo(whole_because="its variance and covariance span the whole batch"),
+    # The bases of subclasses that opt in to splitting.
+    AnchorLoss: LossInfo(Unit.ANCHOR),
+    losses.GenericPairLoss: LossInfo(Unit.PAIR, Gate.FEW_PAIRS),
+    losses.BaseMetricLossFunction: LossInfo(Unit.PAIR),
 }
 
-WHOLE_BECAUSE: dict[type, str] = {
-    losses.DynamicSoftMarginLoss: "it weighs its terms by a histogram of the whole batch",
-    losses.FastAPLoss: "pml's implementation takes no references",
-    losses.HistogramLoss: "it compares two histograms of the whole batch",
-    losses.InstanceLoss: "it depends on the order of all the rows",
-    losses.IntraPairVarianceLoss: "its terms depend on the mean over all pairs",
-    losses.LiftedStructureLoss: "a pair's term depends on the negatives of both its rows",
-    losses.ManifoldLoss: "it inverts a matrix over the whole batch",
-    losses.NCALoss: "pml's implementation masks an anchor's own row only in a square matrix",
-    losses.NPairsLoss: "it takes the first pair of each class in the whole batch",
-    losses.P2SGradLoss: "it reduces its terms itself",
-    losses.PNPLoss: "it reduces its terms itself, and takes no references",
-    losses.ProxyAnchorLoss: "its terms belong to proxies and span all the rows",
-    losses.RankedListLoss: "pml's implementation takes no references",
-    losses.SmoothAPLoss: "it depends on the order of all the rows",
-    losses.ThresholdConsistentMarginLoss: "it reduces its terms itself",
-    losses.VICRegLoss: "its variance and covariance span the whole batch",
+MINERS: dict[type, MinerInfo] = {
+    miners.AngularMiner: MinerInfo(),
+    miners.PairMarginMiner: MinerInfo(is_fused=True),
+    miners.TripletMarginMiner: MinerInfo(is_fused=True),
+    miners.MultiSimilarityMiner: MinerInfo(is_fused=True, selects_in="mine"),
+    miners.BatchHardMiner: MinerInfo(is_fused=True, selects_in="get_positives"),
+    miners.BatchEasyHardMiner: MinerInfo(selects_in="get_positives"),
+    miners.DistanceWeightedMiner: MinerInfo("it makes one random draw for the whole batch", uses_rng=True),
+    miners.EmbeddingsAlreadyPackagedAsTriplets: MinerInfo("its triplets are positions in the whole batch"),
+    miners.HDCMiner: MinerInfo("it keeps a share of all the pairs in the batch", selects_in="set_idx"),
+    miners.UniformHistogramMiner: MinerInfo(
+        "it draws from a histogram of all the pairs",
+        uses_rng=True,
+        selects_in="get_uniformly_distributed_pairs",
+    ),
 }
 
-# Miners that judge each tuple alone, so that an anchor's own copy can be dropped afterwards.
-TUPLE_WISE_MINERS = (miners.PairMarginMiner, miners.TripletMarginMiner, miners.AngularMiner)
-ROW_WISE_MINERS = (
-    *TUPLE_WISE_MINERS,
-    miners.BatchEasyHardMiner,
-    miners.BatchHardMiner,
-    miners.MultiSimilarityMiner,
-)
-MINED_WHOLE_BECAUSE: dict[type, str] = {
-    miners.DistanceWeightedMiner: "it makes one random draw for the whole batch",
-    miners.EmbeddingsAlreadyPackagedAsTriplets: "its triplets are positions in the whole batch",
-    miners.HDCMiner: "it keeps a share of all the pairs in the batch",
-    miners.UniformHistogramMiner: "it draws from a histogram of all the pairs",
-}
 
-ROW_WISE_DISTANCES = (
-    distances.CosineSimilarity,
-    distances.DotProductSimilarity,
-    distances.LpDistance,
-    distances.SNRDistance,
-)
+def loss_info(loss: Loss) -> LossInfo:
+    ancestor = AnchorLoss if isinstance(loss, AnchorLoss) else pml_ancestor(loss)
+    base = LOSSES.get(ancestor or object, LossInfo())
+    if type(loss) in LOSSES and is_pml_type(type(loss)):
+        return base
+    if (
+        base.unit is not None
+        and opted_in(loss)
+        and type(loss).forward is losses.BaseMetricLossFunction.forward
+    ):
+        return LossInfo(base.unit, base.gate, column_terms=base.column_terms)
+    return LossInfo(whole_because=f"it {NOT_OPTED_IN}")
+
+
+def miner_info(miner: Miner) -> MinerInfo:
+    return MINERS.get(type(miner)) or MinerInfo(None if opted_in(miner) else f"it {NOT_OPTED_IN}")
+
+
+def uses_rng(modules: Iterable[nn.Module]) -> bool:
+    """Whether any of these parts of a loss or miner may draw random numbers. A user's code always may."""
+    for module in modules:
+        kind = type(module)
+        info = LOSSES.get(kind) or MINERS.get(kind)
+        is_users = not (is_pml_type(kind) or kind.__module__.startswith("torch.nn.")) or replaced_methods(
+            module
+        )
+        if is_users or samples_triplets(module) or (info is not None and info.uses_rng):
+            return True
+    return False
+
+
+def fused_score(owner: Loss | Miner) -> Score | None:
+    """The fused form of the owner's distance, if it has one."""
+    distance = owner.distance
+    if distance.p != 2:
+        return None
+    if type(distance) in (distances.CosineSimilarity, distances.DotProductSimilarity) and distance.power == 1:
+        return Score(distance.normalize_embeddings)
+    if type(distance) is distances.LpDistance and distance.power in (1, 2):
+        return Score(distance.normalize_embeddings, int(distance.power))
+    return None
+
+
+def score_of(owner: Loss | Miner) -> Score:
+    """`fused_score`, for an owner that is known to have one."""
+    score = fused_score(owner)
+    assert score is not None
+    return score
+
+
+def formula_of(loss: Loss) -> Formula:
+    """For a loss that is known to be fused."""
+    formula = LOSSES[type(loss)].formula
+    assert formula is not None
+    return formula
 
 
 def name_of(module: object) -> str:
@@ -157,7 +268,7 @@ def replaced_methods(module: nn.Module) -> list[str]:
     kind = type(module)
     names = []
     for name, value in vars(module).items():
-        if not callable(value) or name == "weight_init_func":  # an argument that only the constructor calls
+        if not callable(value) or name == "weight_init_func" or value is refuse_partial_result:
             continue
         hides_a_method = callable(getattr(kind, name, None))
         # pml keeps some of its own functions in attributes, such as GenericPairLoss.loss_method.
@@ -165,17 +276,6 @@ def replaced_methods(module: nn.Module) -> list[str]:
         if hides_a_method or (is_pml_type(kind) and is_foreign and not name.startswith("_")):
             names.append(name)
     return names
-
-
-def why_replaced(owner: nn.Module, honoured: Iterable[str] = ()) -> str | None:
-    """Nothing is known of a method that was replaced on `owner` or on a part of it, as of a subclass."""
-    for part in owner.modules():
-        if isinstance(part, reducers.PerAnchorReducer):
-            honoured = (*honoured, "aggregation_func")  # an argument, which reducers.py looks at
-        replaced = {name for name in replaced_methods(part) if vars(part)[name] is not refuse_partial_result}
-        if names := sorted(replaced - set(honoured)):
-            return f"{name_of(part)}.{names[0]} has been replaced"
-    return None
 
 
 def is_stock(module: nn.Module, kind: type) -> bool:
@@ -189,59 +289,15 @@ def compares_with_references(loss: Loss) -> bool:
     return ancestor is not None and ancestor.__name__ in known
 
 
-def splitting_of(loss: Loss) -> Splitting | None:
-    if type(loss) in SPLITS:
-        return SPLITS[type(loss)]
-    if not opted_in(loss) or type(loss).forward is not losses.BaseMetricLossFunction.forward:
-        return None
-    if isinstance(loss, AnchorLoss):
-        return Splitting(Unit.ANCHOR)
-    ancestor = pml_ancestor(loss)
-    generic = {
-        losses.GenericPairLoss: Splitting(Unit.PAIR, Gate.FEW_PAIRS),
-        losses.BaseMetricLossFunction: Splitting(Unit.PAIR),
-    }
-    return (SPLITS | generic).get(ancestor)
-
-
-def why_distance_is_whole(owner: Loss | Miner) -> str | None:
-    distance = owner.distance
-    if type(distance) in ROW_WISE_DISTANCES or opted_in(distance):
-        return None
-    return f"its distance {name_of(distance)} {not_opted_in()}"
-
-
-def why_mined_whole(miner: Miner) -> str | None:
-    if type(miner) in ROW_WISE_MINERS or opted_in(miner):
-        return why_replaced(miner) or why_distance_is_whole(miner)
-    return MINED_WHOLE_BECAUSE.get(type(miner), f"it {not_opted_in()}")
-
-
-def not_opted_in() -> str:
-    return f"is not known to treat each anchor on its own (a subclass says so with `{OPT_IN} = True`)"
-
-
 def samples_triplets(loss: Loss) -> bool:
     return getattr(loss, "triplets_per_anchor", "all") != "all"
 
 
-def draws_of(modules: Iterable[nn.Module], is_row_wise: bool) -> Draws:
-    """Of a loss or miner with all its parts. A user's code may draw."""
-    random = (losses.ManifoldLoss, miners.DistanceWeightedMiner, miners.UniformHistogramMiner)
-    found = Draws.NEVER
-    for module in modules:
-        if isinstance(module, random) or samples_triplets(module):
-            return Draws.ALWAYS
-        is_known = is_pml_type(type(module)) or type(module).__module__.startswith("torch.nn.")
-        if not is_known or replaced_methods(module):
-            found = Draws.PERHAPS if is_row_wise else Draws.ALWAYS
-    return found
-
-
 def is_plain_queue(module: nn.Module) -> bool:
     """Whether this is pml's CrossBatchMemory, or a subclass that leaves its step alone."""
+    queue = losses.CrossBatchMemory
     steps = ("forward", "add_to_memory", "create_indices_tuple")
-    return isinstance(module, QUEUE) and all(runs(module, getattr(QUEUE, name)) for name in steps)
+    return isinstance(module, queue) and all(runs(module, getattr(queue, name)) for name in steps)
 
 
 def require_miner(miner: object) -> None:

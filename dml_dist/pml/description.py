@@ -3,25 +3,48 @@
 from dataclasses import dataclass
 
 import numpy as np
-from pytorch_metric_learning import losses
+from pytorch_metric_learning import losses, miners, reducers
+from pytorch_metric_learning.reducers.per_anchor_reducer import aggregation_func
 from torch import Tensor, nn
 
 from ..base.autograd import Number
-from ..objectives.objective import Draws
-from . import catalog, fusable, reducers
-from .catalog import MINED_COUNTS, Loss, Miner, Splitting, Unit, name_of
+from ..fused.score import COSINE
+from .catalog import (
+    LOSSES,
+    MINED_COUNTS,
+    NOT_OPTED_IN,
+    OPT_IN,
+    ROW_WISE_DISTANCES,
+    Formula,
+    Loss,
+    LossInfo,
+    Miner,
+    Unit,
+    compares_with_references,
+    fused_score,
+    loss_info,
+    miner_info,
+    name_of,
+    opted_in,
+    replaced_methods,
+    samples_triplets,
+    score_of,
+    uses_rng,
+)
+from .reducers import ADDITIVE_REDUCERS, reducers_of, reduces_per_anchor, sub_losses
 
 REMEMBERED = 256
+MUST_BE_POSITIVE = ("temperature", "beta", "gamma")  # among the arguments of a fused formula
 
 
 @dataclass(frozen=True, eq=False)
 class Description:
     name: str
     miner: str | None  # its name
-    splitting: Splitting | None
+    info: LossInfo
     sub_losses: dict[str, type]  # with the type of each one's innermost reducer
     learned: tuple[tuple[str, str], ...]  # tensors that may be learned: the owner's path, and the attribute
-    draws: Draws
+    uses_rng: bool
     keeps_statistics: bool  # True if any part has collect_stats on
     records_in_forward: bool  # True if some of those statistics come only from the loss's own forward
     fused_reads_device: bool  # True if the fused loss makes the host wait for a GPU
@@ -37,7 +60,7 @@ class Description:
     @property
     def is_classifier(self) -> bool:
         """Whether a row's term depends only on that row and on class weights."""
-        return self.splitting is not None and self.splitting.unit is Unit.ROW
+        return self.info.unit is Unit.ROW
 
 
 _PLAIN = {bool, float, int, str, type(None)}
@@ -62,7 +85,7 @@ def describe(loss: Loss, miner: Miner | None) -> tuple[Description, dict[tuple[n
 def _add_settings(module: nn.Module, settings: list[object]) -> None:
     """All that a description may depend on, as values. This runs in every call, so it is kept plain."""
     attributes = vars(module)
-    settings += type(module), getattr(type(module), catalog.OPT_IN, None)
+    settings += type(module), getattr(type(module), OPT_IN, None)
     recorded = attributes.get("_record_these_stats", ())
     for name in attributes.keys() - _NOT_SETTINGS:
         if name not in recorded:
@@ -84,34 +107,47 @@ def _summary(value: object) -> object:
 
 
 def _read(loss: Loss, miner: Miner | None) -> Description:
-    splitting = catalog.splitting_of(loss)
-    cannot_split = _why_it_cannot_split(loss, splitting)
-    whole_because = cannot_split or catalog.why_replaced(loss)
-    mined_whole_because = None if miner is None else catalog.why_mined_whole(miner)
-    not_fused = fusable.why_not_fused(loss, miner) or whole_because or mined_whole_because
-
+    info = loss_info(loss)
+    cannot_split = info.whole_because or _why_options_prevent_splitting(loss, info)
+    whole_because = cannot_split or _find_replaced_method(loss)
+    mined_whole_because = None if miner is None else why_mined_whole(miner)
+    not_fused = _why_not_fused(loss, info.formula, miner) or whole_because or mined_whole_because
+    needs_whole_rows = info.formula is not None and info.formula.needs_whole_rows
     parts = [*loss.modules(), *([] if miner is None else miner.modules())]
     keeps_statistics = any(getattr(part, "collect_stats", False) for part in parts)
-    is_classifier = splitting is not None and splitting.unit is Unit.ROW
-    has_own_statistics = is_classifier or bool(getattr(loss, "_record_these_stats", ()))
-    needs_all = "collect_stats needs all the references" if keeps_statistics else None
+    has_own_statistics = info.unit is Unit.ROW or bool(getattr(loss, "_record_these_stats", ()))
+    owners = [] if not_fused else [owner for owner in (loss, miner) if owner is not None]
+
+    not_triton = not_fused
+    not_sharded = "collect_stats needs all the references" if keeps_statistics else None
+    not_sharded_in_queue = not_fused
+    if not not_fused and needs_whole_rows:
+        not_triton = "it has no Triton kernel"
+        not_sharded_in_queue = (
+            "each negative is compared with all of its anchor's positives, which other ranks hold"
+        )
+    elif not not_fused and miner is not None:
+        not_triton = "the Triton kernels do not mine"
+        if isinstance(miner, miners.BatchHardMiner):
+            not_sharded_in_queue = "BatchHardMiner picks rows, which other ranks hold"
     return Description(
         name=name_of(loss),
         miner=None if miner is None else name_of(miner),
-        splitting=splitting,
-        sub_losses={} if cannot_split else reducers.sub_losses(loss),
+        info=info,
+        sub_losses={} if cannot_split else sub_losses(loss),
         learned=_learned(loss, with_attributes=not cannot_split),
-        draws=catalog.draws_of(parts, is_row_wise=not (whole_because or mined_whole_because)),
+        uses_rng=uses_rng(parts),
         keeps_statistics=keeps_statistics,
         records_in_forward=keeps_statistics and has_own_statistics,
-        fused_reads_device=not_fused is None and fusable.reads_device(loss, miner),
+        # To find the size of a class, or duplicate rows.
+        fused_reads_device=needs_whole_rows or any(score_of(owner).euclidean for owner in owners),
         whole_because=whole_because,
         mined_whole_because=mined_whole_because,
         not_in_queue=_why_not_in_queue(loss, whole_because),
         not_fused=not_fused,
-        not_triton=not_fused or fusable.why_not_triton(loss, miner),
-        not_sharded_in_queue=not_fused or fusable.why_not_merged(loss, miner) or needs_all,
-        not_sharded_by_class=fusable.why_classes_are_not_sharded(loss) or cannot_split or needs_all,
+        not_triton=not_triton,
+        not_sharded_in_queue=not_sharded_in_queue or not_sharded,
+        not_sharded_by_class=_why_not_sharded_by_class(loss, info) or cannot_split or not_sharded,
     )
 
 
@@ -127,29 +163,102 @@ def _learned(loss: Loss, with_attributes: bool) -> tuple[tuple[str, str], ...]:
     return tuple(found)
 
 
-def _why_it_cannot_split(loss: Loss, splitting: Splitting | None) -> str | None:
-    if splitting is None:
-        return catalog.WHOLE_BECAUSE.get(type(loss), f"it {catalog.not_opted_in()}")
+def why_mined_whole(miner: Miner) -> str | None:
+    return miner_info(miner).whole_because or _find_replaced_method(miner) or _find_unknown_distance(miner)
+
+
+def _find_replaced_method(owner: nn.Module, allowed: tuple[str, ...] = ()) -> str | None:
+    """A method that was replaced on `owner`, or on a part of it, is as unknown as that of a subclass."""
+    for part in owner.modules():
+        arguments = ["aggregation_func"] if isinstance(part, reducers.PerAnchorReducer) else []
+        if names := sorted(set(replaced_methods(part)) - {*allowed, *arguments}):
+            return f"{name_of(part)}.{names[0]} has been replaced"
+    return None
+
+
+def _find_unknown_distance(owner: Loss | Miner) -> str | None:
+    is_row_wise = type(owner.distance) in ROW_WISE_DISTANCES or opted_in(owner.distance)
+    return None if is_row_wise else f"its distance {name_of(owner.distance)} {NOT_OPTED_IN}"
+
+
+def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
     if getattr(loss, "swap", False):
         return "swap=True needs the distances from positives to negatives"
-    has_cross_entropy = type(loss) in catalog.SPLITS and hasattr(loss, "cross_entropy")
-    if has_cross_entropy and not _is_per_row(loss.cross_entropy):
+    entropy = getattr(loss, "cross_entropy", None) if type(loss) in LOSSES else None
+    if entropy is not None and (type(entropy) is not nn.CrossEntropyLoss or entropy.reduction != "none"):
         return 'its cross_entropy is not a CrossEntropyLoss with reduction="none"'
-    return catalog.why_distance_is_whole(loss) or reducers.why_reducer_is_whole(loss, splitting)
+    if reason := _find_unknown_distance(loss):
+        return reason
+    for name in loss.sub_loss_names():
+        *per_anchor, reducer = reducers_of(loss, name)
+        if any(outer.aggregation_func is not aggregation_func for outer in per_anchor):
+            return "its PerAnchorReducer has its own aggregation_func"
+        if per_anchor and (info.unit is Unit.TRIPLET or (info.unit is Unit.POSITIVE and info.column_terms)):
+            return "pml's PerAnchorReducer cannot reduce its terms"
+        if type(reducer) not in ADDITIVE_REDUCERS:
+            return f"its reducer {name_of(reducer)} is not a sum over a count"
+    return None
 
 
-def _is_per_row(cross_entropy: nn.Module) -> bool:
-    return type(cross_entropy) is nn.CrossEntropyLoss and cross_entropy.reduction == "none"
+def _why_not_fused(loss: Loss, formula: Formula | None, miner: Miner | None) -> str | None:
+    if formula is None:
+        names = ", ".join(kind.__name__ for kind, info in LOSSES.items() if info.formula)
+        return f"only {names} are fused, and no subclass of them"
+    if getattr(loss, "swap", False) or getattr(loss, "smooth_loss", False) or samples_triplets(loss):
+        return "swap, smooth_loss and triplets_per_anchor are not fused"
+    if miner is not None and not miner_info(miner).is_fused:
+        return f"the miner {name_of(miner)} is not fused"
+    if getattr(miner, "allowed_pos_range", None) or getattr(miner, "allowed_neg_range", None):
+        return "a miner's allowed ranges are not fused"
+    for owner in (loss, miner):
+        if owner is not None and fused_score(owner) is None:
+            return f"the distance of {name_of(owner)} is not cosine, a dot product, or L2 with power 1 or 2"
+    is_triplet_loss = type(loss) is losses.TripletMarginLoss
+    if type(miner) is miners.TripletMarginMiner and not (
+        is_triplet_loss and score_of(miner) == score_of(loss)
+    ):
+        return "TripletMarginMiner is fused only with a TripletMarginLoss that has the same distance"
+    served = [reducers.MeanReducer, reducers.SumReducer]
+    if formula.counts_nonzero:
+        served.append(reducers.AvgNonZeroReducer)
+    for name in sub_losses(loss):
+        if type(reducer := reducers_of(loss, name)[0]) not in served:
+            return f"it is not fused with {name_of(reducer)}"
+    for name in formula.arguments:
+        value = getattr(loss, name)
+        if isinstance(value, Tensor):
+            if value.numel() != 1 or not formula.takes_tensors:
+                return f"it is not fused with a tensor of shape {tuple(value.shape)} as {name}"
+        elif name in MUST_BE_POSITIVE and not value > 0:
+            return f"it is not fused with {name}={value}"
+    return None
+
+
+def _why_not_sharded_by_class(loss: Loss, info: LossInfo) -> str | None:
+    if not info.is_shardable:
+        names = ", ".join(kind.__name__ for kind, each in LOSSES.items() if each.is_shardable)
+        return f"the wrapper shards {names}, and our queues shard themselves"
+    if fused_score(loss) != COSINE:
+        return "its distance is not the cosine"
+    if loss.weight_regularizer is not None:
+        return "a weight_regularizer needs all the classes"
+    # The sharded softmax is ours. Of the loss's own code it calls only the margin.
+    reason = _find_replaced_method(loss, allowed=("modify_cosine_of_target_classes",))
+    entropy = loss.cross_entropy
+    is_plain = isinstance(entropy, nn.CrossEntropyLoss) and entropy.weight is None
+    if not is_plain or entropy.label_smoothing != 0 or entropy.ignore_index >= 0:
+        reason = reason or "its cross_entropy has been changed"
+    return reason and f"{reason}, which the sharded softmax would ignore. Undo that, or pass sharded=False"
 
 
 def _why_not_in_queue(loss: Loss, whole_because: str | None) -> str | None:
     misread = "pml reads a positive's queue slot as a row of the batch, which gives a wrong value"
-    if not catalog.compares_with_references(loss):
+    if not compares_with_references(loss):
         return "it does not compare anchors with labelled references"
     if getattr(loss, "swap", False):
         return f"with swap=True, {misread}"
     if isinstance(loss, losses.LiftedStructureLoss):
         return misread
-    if whole_because and reducers.reduces_per_anchor(loss):
+    if whole_because and reduces_per_anchor(loss):
         return f"pml's PerAnchorReducer assumes a square matrix, and {whole_because}"
     return None

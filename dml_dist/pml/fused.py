@@ -21,10 +21,9 @@ from ..fused.relations import Partners, Relation, SameLabel
 from ..objectives.batch import Batch
 from ..objectives.objective import Learned
 from ..objectives.routes import Placement
-from .catalog import Loss, Miner
+from .catalog import Loss, Miner, formula_of, score_of
 from .chunking import Chunk, tally_chunks
 from .comparison import Comparison, View
-from .fusable import FORMULAS, score_of
 from .objective import SplitLoss
 from .tallies import tally_outcome
 
@@ -38,7 +37,7 @@ class FusedLoss(SplitLoss):
         relation, layout = _relation(comparison), self._layout(comparison)
         pairs = batch.pairs(anchors, refs, score_of(self.loss), relation, layout, stored=comparison.is_queue)
         keeps_all_positives = not isinstance(self.miner, miners.BatchHardMiner)
-        needs_whole_rows = FORMULAS[type(self.loss)].needs_whole_rows and keeps_all_positives
+        needs_whole_rows = formula_of(self.loss).needs_whole_rows and keeps_all_positives
         if needs_whole_rows and not pairs.backend.has_whole_rows:
             return self._tally_by_rows(batch, comparison, pairs.grid, learned)
         return self._tally_pairs(pairs, learned)
@@ -76,7 +75,7 @@ class FusedLoss(SplitLoss):
         return self._tally_pairs(Pairs(grid, backends.with_whole_rows), learned)
 
     def _tally_pairs(self, pairs: Pairs, learned: Learned) -> Tally:
-        formula = FORMULAS[type(self.loss)].function
+        formula = formula_of(self.loss).function
         arguments = arguments_of(self.loss, learned, pairs.grid.anchors)
         if isinstance(self.miner, miners.TripletMarginMiner):
             outcome = formula(pairs, *arguments, _window(self.miner))
@@ -94,7 +93,7 @@ class FusedLoss(SplitLoss):
 def arguments_of(loss: Loss, learned: Learned, like: Tensor) -> list[Number]:
     """The attributes of `loss` that its formula takes."""
     arguments = []
-    for name in FORMULAS[type(loss)].arguments:
+    for name in formula_of(loss).arguments:
         value = learned.get((loss, name), getattr(loss, name))
         if isinstance(value, Tensor):
             value = moved(value, like.device, like.dtype)

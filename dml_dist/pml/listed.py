@@ -10,9 +10,9 @@ from ..base.tuples import Indices, as_pairs
 from ..fused.listed import listed_pairs, listed_scores
 from ..objectives.batch import Batch
 from ..objectives.objective import Learned
+from .catalog import formula_of, score_of
 from .chunking import Chunk, chunks_of, tally_chunks
 from .comparison import Comparison
-from .fusable import FORMULAS, score_of
 from .fused import arguments_of
 from .objective import SplitLoss
 from .tallies import tally_outcome
@@ -22,16 +22,16 @@ class ListedLoss(SplitLoss):
     def tally_own(self, batch: Batch, learned: Learned) -> Tally:
         comparison = self.compare(batch)
         indices = comparison.indices
-        assert indices is not None and self.description.splitting is not None
+        assert indices is not None
         _, positives, _, negatives = map(len, as_pairs(indices))
         is_alone = not batch.is_shared
         # pml returns zero for too few tuples, as a miner often gives late in training.
-        is_open = self.description.splitting.gate.is_open(positives, negatives)
+        is_open = self.description.info.gate.is_open(positives, negatives)
         gives_up = positives + negatives == 0 or not is_open
         if comparison.is_empty or (is_alone and gives_up):
             return Tally()
 
-        formula = FORMULAS[type(self.loss)].listed
+        formula = formula_of(self.loss).listed
         if formula is None:
             chunks = chunks_of(comparison, self.loss)
             tally = tally_chunks(
@@ -60,5 +60,5 @@ class ListedLoss(SplitLoss):
     def _through_masks(self, part: Comparison, chunk: Chunk, learned: Learned) -> Tally:
         assert chunk.indices is not None
         pairs = listed_pairs(score_of(self.loss), part.anchors, part.ref_rows, chunk.indices)
-        outcome = FORMULAS[type(self.loss)].function(pairs, *arguments_of(self.loss, learned, part.anchors))
+        outcome = formula_of(self.loss).function(pairs, *arguments_of(self.loss, learned, part.anchors))
         return tally_outcome(outcome, pairs.directions, self.description)

@@ -17,7 +17,7 @@ from ..objectives.row_numbers import refuse_row_numbers
 from ..pipeline.call import Call, Term
 from ..pipeline.module import DistributedModule
 from .arguments import MINED, PLAIN_CALL, Form, read_arguments
-from .catalog import Miner, draws_of, name_of, require_miner, settings_of
+from .catalog import Miner, name_of, require_miner, settings_of, uses_rng
 from .comparison import Comparison, View, compare
 from .mining import mine, mine_in_chunks
 from .routes import choose_miner_route
@@ -89,7 +89,7 @@ class PmlMiner(Objective):
         self.learned = {}
         self.name = name_of(miner)
         self.route = choose_miner_route(miner, efficient, form)
-        self.draws = draws_of(miner.modules(), is_row_wise=self.route.method is Method.BY_ROWS)
+        self.uses_rng = uses_rng(miner.modules())
 
     def settings(self) -> Settings:
         return settings_of("miner", self.miner)

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from ..base.overrides import overriding, runs
 from ..base.tuples import Indices, concatenated, groups, no_tuples, shifted
-from .catalog import TUPLE_WISE_MINERS, Miner, pml_ancestor
+from .catalog import MINERS, Miner, pml_ancestor
 from .chunking import chunks_of
 from .comparison import Comparison
 from .own_copy import HidingLabels
-
-Methods = dict[str, Callable[..., object]]  # stand-ins for a miner's own, by name
 
 
 def mine(miner: Miner, comparison: Comparison) -> Indices:
@@ -53,11 +51,32 @@ def _call(miner: Miner, comparison: Comparison) -> Indices:
 
 def _mine_without(own: Tensor, miner: Miner, comparison: Comparison) -> Indices:
     known: Miner = pml_ancestor(miner)
-    if known not in _HIDE_OWN_COPY or not runs(miner, known.mine):
+    if known not in MINERS or not runs(miner, known.mine) or MINERS[known].selects_in == "mine":
         return _mine_with_hiding_labels(own, miner, comparison) or _mine_one_by_one(own, miner, comparison)
-    methods = _HIDE_OWN_COPY[known](miner, own)
-    with overriding({(miner, name): method for name, method in methods.items()}):
+    name = MINERS[known].selects_in
+    with overriding({} if name is None else {(miner, name): _hiding_own_copies(miner, name, own)}):
         return comparison.without_own(_call(miner, comparison))
+
+
+def _hiding_own_copies(miner: Miner, name: str, own: Tensor) -> Callable[..., object]:
+    """A stand-in for the miner's method `name`, which drops each anchor's pair with its own copy."""
+    method = getattr(miner, name)
+
+    def get_positives(matrix: Tensor, a: Tensor, p: Tensor, *thresholds: Tensor) -> object:
+        keep = own[a] != p
+        return method(matrix, a[keep], p[keep], *thresholds)
+
+    def set_idx(labels: Tensor, ref_labels: Tensor) -> None:
+        method(labels, ref_labels)
+        keep = own[miner.a1] != miner.p
+        miner.a1, miner.p = miner.a1[keep], miner.p[keep]
+
+    def draw_pairs(values: Tensor, a: Tensor, others: Tensor, count: int) -> object:
+        keep = own[a] != others
+        return method(values[keep], a[keep], others[keep], count) if keep.any() else (a[keep], others[keep])
+
+    stand_ins: dict[str, Callable[..., object]] = {"get_positives": get_positives, "set_idx": set_idx}
+    return stand_ins.get(name, draw_pairs)
 
 
 def _mine_with_hiding_labels(own: Tensor, miner: Miner, comparison: Comparison) -> Indices | None:
@@ -105,50 +124,3 @@ def _by_masks(
     a1, by_anchor = a1[order].sort(stable=True)
     a2, n = torch.where(~same & (scores + miner.epsilon > hardest_positive))
     return a1, p[order[by_anchor]], a2.contiguous(), n.contiguous()
-
-
-def _in_easy_hard(miner: Miner, own: Tensor) -> Methods:
-    choose = miner.get_positives
-
-    def get_positives(matrix: Tensor, a: Tensor, p: Tensor, *thresholds: Tensor) -> object:
-        keep = own[a] != p
-        return choose(matrix, a[keep], p[keep], *thresholds)
-
-    return {"get_positives": get_positives}
-
-
-def _in_hdc(miner: Miner, own: Tensor) -> Methods:
-    list_pairs = miner.set_idx
-
-    def set_idx(labels: Tensor, ref_labels: Tensor) -> None:
-        list_pairs(labels, ref_labels)
-        keep = own[miner.a1] != miner.p
-        miner.a1, miner.p = miner.a1[keep], miner.p[keep]
-
-    return {"set_idx": set_idx}
-
-
-def _in_histogram(miner: Miner, own: Tensor) -> Methods:
-    draw = miner.get_uniformly_distributed_pairs
-
-    def get_pairs(values: Tensor, a: Tensor, others: Tensor, count: int) -> object:
-        keep = own[a] != others
-        return draw(values[keep], a[keep], others[keep], count) if keep.any() else (a[keep], others[keep])
-
-    return {"get_uniformly_distributed_pairs": get_pairs}
-
-
-def _afterwards(miner: Miner, own: Tensor) -> Methods:
-    """Nothing to hide: dropping a tuple leaves the choice of the others as it would have been."""
-    return {}
-
-
-_HIDE_OWN_COPY: dict[type, Callable[[Miner, Tensor], Methods]] = {
-    **dict.fromkeys(TUPLE_WISE_MINERS, _afterwards),
-    miners.DistanceWeightedMiner: _afterwards,
-    miners.EmbeddingsAlreadyPackagedAsTriplets: _afterwards,
-    miners.BatchEasyHardMiner: _in_easy_hard,
-    miners.BatchHardMiner: _in_easy_hard,
-    miners.HDCMiner: _in_hdc,
-    miners.UniformHistogramMiner: _in_histogram,
-}

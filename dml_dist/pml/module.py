@@ -8,11 +8,15 @@ from ..objectives.routes import check_backend
 from ..pipeline.call import Call, Inputs, Term
 from ..pipeline.module import DistributedModule
 from .arguments import PLAIN_CALL, Form
-from .catalog import HAVE_A_TEMPERATURE, Loss
 from .description import describe
 from .parts import Part
-from .routes import Options
-from .terms import check_call, route_of, terms_of, warning_for
+from .routes import Options, choose_route
+from .terms import check_call, terms_of
+
+MINER_BESIDE_A_QUEUE = (
+    "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a queue reads "
+    "them as its own slots, as pml's does. Give the miner to the queue, as `miner=`."
+)
 
 
 class PmlModule(DistributedModule):
@@ -34,36 +38,31 @@ class PmlModule(DistributedModule):
         return {"efficient": efficient, "backend": backend} | ({"sharded": True} if sharded else {})
 
     def _terms(self) -> list[Term]:
-        options = self._route_options()
-        check_backend(options.backend)
-        terms = []
-        for part in self._parts():
-            description, learned = describe(part.loss, part.miner)
-            route = route_of(part, description, PLAIN_CALL, options, None)
-            terms += terms_of(part, description, route, learned, ("embeddings",), PLAIN_CALL)
-        return terms
+        return self._terms_for(PLAIN_CALL)
 
     def _call_of(self, inputs: Inputs, form: Form, temperature: Number | None = None) -> Call:
         """`temperature`, if given, stands in for that of each loss that has one."""
+        terms = self._terms_for(form, inputs, temperature)
+        is_misread = form.mined and any(term.indexes_slots for term in terms)
+        return Call(inputs, terms, MINER_BESIDE_A_QUEUE if is_misread else None)
+
+    def _terms_for(
+        self, form: Form, inputs: Inputs | None = None, temperature: Number | None = None
+    ) -> list[Term]:
         options = self._route_options()
         check_backend(options.backend)
         terms = []
-        warning = None
         for part in self._parts():
             description, learned = describe(part.loss, part.miner)
-            if temperature is not None and hasattr(part.loss, "temperature"):
-                learned[part.loss, "temperature"] = temperature
-            elif _has_a_tensor_temperature(part.loss):
-                learned[part.loss, "temperature"] = self._checked_temperature(part.loss.temperature)
-            route = route_of(part, description, form, options, inputs.type)
-            check_call(part, route, inputs, form)
-            terms += terms_of(part, description, route, learned, tuple(inputs.rows), form)
-            warning = warning or warning_for(part, form)
-        return Call(inputs, terms, warning)
-
-
-def _has_a_tensor_temperature(loss: Loss) -> bool:
-    """Only of pml's own classes is it known what that attribute means."""
-    if type(loss) not in HAVE_A_TEMPERATURE:
-        return False
-    return isinstance(loss.temperature, Tensor) and loss.temperature.numel() == 1
+            of_part = options if part.queue is None else options._replace(sharded=part.queue.is_sharded)
+            route = choose_route(description, part.view, form, of_part, inputs.type if inputs else None)
+            if inputs is not None:
+                check_call(part, route, inputs, form)
+                own = part.loss.temperature if description.info.has_temperature else None
+                if temperature is not None and hasattr(part.loss, "temperature"):
+                    learned[part.loss, "temperature"] = temperature
+                elif isinstance(own, Tensor) and own.numel() == 1:
+                    learned[part.loss, "temperature"] = self._checked_temperature(own)
+            names = tuple(inputs.rows) if inputs else ("embeddings",)
+            terms += terms_of(part, description, route, learned, names, form)
+        return terms

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pytorch_metric_learning import losses
 from torch import Tensor
 
 from ..base.autograd import Number
@@ -13,11 +14,11 @@ from ..objectives.objective import TUPLES, Learned, Objective
 from ..objectives.routes import Route
 from ..objectives.row_numbers import refuse_row_numbers
 from .arguments import MINED, Form
-from .catalog import MINED_COUNTS, QUEUE, Loss, Miner, samples_triplets, settings_of, takes_class_indices
+from .catalog import MINED_COUNTS, Loss, Miner, samples_triplets, settings_of, takes_class_indices
 from .comparison import Comparison, View, compare
 from .description import Description
 from .mining import mine, mine_in_chunks
-from .routes import why_mined_whole
+from .routes import why_call_is_mined_whole
 from .statistics import record_statistics
 from .tallies import completed, value_of
 
@@ -32,20 +33,21 @@ class PmlLoss(Objective):
     description: Description
     route: Route
     learned: Learned
+    sample_rate: float  # the share of its classes that a sharded head takes in this call
 
     def __post_init__(self) -> None:
         description = self.description
         self.name = description.name
-        self.draws = description.draws
+        self.uses_rng = description.uses_rng
         self.facts = {"compared": self.view.name}
-        self.mines_whole = why_mined_whole(description, self.view, self.form) is not None
+        self.mines_whole = why_call_is_mined_whole(description, self.view, self.form) is not None
 
     def settings(self) -> Settings:
         return settings_of("loss", self.loss) | settings_of("miner", self.miner)
 
     def check_labels(self, batch: Batch) -> None:
         # Tuples that the user has chosen stand in for the labels, except in a queue, which adds its own.
-        has_queue = self.view is View.QUEUE or isinstance(self.loss, QUEUE)
+        has_queue = self.view is View.QUEUE or isinstance(self.loss, losses.CrossBatchMemory)
         compares_labels = has_queue or not self.form.indices or batch.flags[MINED]
         if compares_labels and not takes_class_indices(self.loss):
             refuse_row_numbers(batch, fewest_views=1 if len(self.names) > 1 else 2)

@@ -15,7 +15,7 @@ from ..base.tally import Tally
 from ..base.tuples import Indices, as_pairs, as_triplets, between
 from ..objectives.objective import Learned
 from .anchor_loss import AnchorLoss
-from .catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Splitting, Unit
+from .catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Unit
 from .chunking import Chunk, chunks_of, tally_chunks
 from .comparison import Comparison, joined
 from .description import Description
@@ -46,11 +46,6 @@ class OwnCode:
                 other_ranks_add=other_ranks_add,
             )
 
-    @property
-    def _splitting(self) -> Splitting:
-        assert self.description.splitting is not None
-        return self.description.splitting
-
     def _chunks(self) -> Iterator[Chunk]:
         """The tuples are listed for one chunk at a time."""
         for chunk in chunks_of(self.comparison, self.loss, self.miner):
@@ -60,7 +55,7 @@ class OwnCode:
             chosen = self._chosen(chunk)
             counts = mined_counts(chosen)
             indices = joined(chosen, chunk.indices) if self.comparison.is_queue else chosen
-            if self._splitting.unit is not Unit.TRIPLET:
+            if self.description.info.unit is not Unit.TRIPLET:
                 indices = as_pairs(indices)
                 counts |= {"positives": len(indices[0]), "negatives": len(indices[2])}
             for rows, tuples in self._within_budget(chunk.rows, indices):
@@ -98,7 +93,7 @@ class OwnCode:
 
     def _cells(self, indices: Indices) -> int:
         """The size of the positives x negatives matrix that pml makes for these pairs, if it makes one."""
-        unit = self._splitting.unit
+        unit = self.description.info.unit
         if len(indices) == 3 or unit not in (Unit.POSITIVE, Unit.TRIPLET):
             return 0
         _, positives, _, negatives = map(len, indices)
@@ -114,9 +109,9 @@ class OwnCode:
             if indices is None:
                 found = self.loss.of_labels(part.anchors, part.labels, part.refs, part.ref_labels, part.own)
             else:
-                of_triplets = self._splitting.unit is Unit.TRIPLET
+                of_triplets = self.description.info.unit is Unit.TRIPLET
                 shown = part.anchors, part.labels, as_triplets(indices) if of_triplets else indices
-                padded = self._splitting.gate is not Gate.NEVER and len(indices[2]) < 2
+                padded = self.description.info.gate is not Gate.NEVER and len(indices[2]) < 2
                 if padded:
                     shown = _with_padding_anchor(*shown)
                 found = self.loss.compute_loss(*shown, part.refs, part.ref_labels)

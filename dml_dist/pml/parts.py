@@ -7,9 +7,8 @@ from pytorch_metric_learning import losses
 from torch import nn
 
 from ..base.autograd import Number
-from ..objectives.objective import Draws
 from ..queues.ring import Ring
-from .catalog import Loss, Miner, draws_of, is_stock
+from .catalog import Loss, Miner, is_stock, uses_rng
 from .comparison import View
 from .miner import DistributedMinerWrapper
 
@@ -54,4 +53,4 @@ def _each_can_mine(loss: Loss, miner: Miner) -> bool:
     for part in loss.modules():
         if isinstance(part, losses.CrossBatchMemory) or getattr(part, "miners", None):
             return False
-    return draws_of(miner.modules(), is_row_wise=False) is Draws.NEVER
+    return not uses_rng(miner.modules())

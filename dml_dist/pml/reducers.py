@@ -3,9 +3,8 @@
 from typing import Any
 
 from pytorch_metric_learning import losses, reducers
-from pytorch_metric_learning.reducers.per_anchor_reducer import aggregation_func
 
-from .catalog import Loss, Splitting, Unit, name_of
+from .catalog import Loss
 
 Reducer = Any  # pml ships no type information
 
@@ -39,19 +38,6 @@ def sub_losses(loss: Loss) -> dict[str, type]:
             innermost = type(reducers_of(loss, name)[-1])
             found[name] = reducers.MeanReducer if is_constant(loss, name) else innermost
     return found
-
-
-def why_reducer_is_whole(loss: Loss, splitting: Splitting) -> str | None:
-    for name in loss.sub_loss_names():
-        *per_anchor, reducer = reducers_of(loss, name)
-        if any(outer.aggregation_func is not aggregation_func for outer in per_anchor):
-            return "its PerAnchorReducer has its own aggregation_func"
-        has_pair_columns = splitting.unit is Unit.POSITIVE and splitting.column_terms
-        if per_anchor and (splitting.unit is Unit.TRIPLET or has_pair_columns):
-            return "pml's PerAnchorReducer cannot reduce its terms"
-        if type(reducer) not in ADDITIVE_REDUCERS:
-            return f"its reducer {name_of(reducer)} is not a sum over a count"
-    return None
 
 
 def reduces_per_anchor(loss: Loss) -> bool:

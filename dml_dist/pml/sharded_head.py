@@ -30,8 +30,6 @@ SMALLEST_TERM = 2.0**-53
 class ShardedClassifier(Classifier):
     """Every rank scores all the rows against its own columns of `W`, and the results are merged."""
 
-    sample_rate = 1.0  # the share of its classes that a rank takes in this call
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self.learned = {key: value for key, value in self.learned.items() if key != (self.loss, "W")}

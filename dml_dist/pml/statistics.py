@@ -2,7 +2,7 @@
 
 import torch
 
-from ..objectives.objective import Draws, Learned
+from ..objectives.objective import Learned
 from .catalog import Loss, Miner
 from .comparison import Comparison
 from .description import Description
@@ -20,7 +20,7 @@ def record_statistics(
         return
     with torch.random.fork_rng([whole.anchors.device] if whole.anchors.is_cuda else []):
         # The miner records its own statistics as it runs.
-        mined = mine(miner, whole) if miner is not None and description.draws is Draws.NEVER else None
+        mined = mine(miner, whole) if miner is not None and not description.uses_rng else None
         if any(getattr(part, "collect_stats", False) for part in loss.reducer.modules()):
             _record_in_reducers(OwnCode(loss, description, whole, miner, mined), learned)
     if loss.distance.collect_stats:
@@ -29,9 +29,8 @@ def record_statistics(
 
 
 def _record_in_reducers(code: OwnCode, learned: Learned) -> None:
-    assert code.description.splitting is not None
     counts = code.tally(learned, other_ranks_add=False).counts
-    is_open = code.description.splitting.gate.is_open(counts.get("positives", 0), counts.get("negatives", 0))
+    is_open = code.description.info.gate.is_open(counts.get("positives", 0), counts.get("negatives", 0))
     for name in code.description.sub_losses:
         for depth, reducer in enumerate(reducers_of(code.loss, name)):
             reducer.reset_stats()

@@ -110,7 +110,6 @@ def completed(found: Tally, description: Description, directions: int) -> Tally:
 
 def value_of(tally: Tally, description: Description, directions: int) -> Number:
     """The loss of the global batch, summed over its directions. Counts on a GPU stay there."""
-    assert description.splitting is not None
     counts = {name: _on_host_if_free(count) for name, count in tally.counts.items()}
     values = []
     for name, kind in description.sub_losses.items():
@@ -118,7 +117,7 @@ def value_of(tally: Tally, description: Description, directions: int) -> Number:
         for suffix in DIRECTIONS[:directions]:
             values.append(_value_of_sub_loss(kind, tally.sums[name + suffix], counts[name + suffix], excess))
     value = sum(values[1:], values[0])
-    is_open = description.splitting.gate.is_open(counts["positives"], counts["negatives"])
+    is_open = description.info.gate.is_open(counts["positives"], counts["negatives"])
     return value if is_open is True else value * is_open
 
 
@@ -143,12 +142,11 @@ def _value_of_sub_loss(kind: type, total: Number, count: Number, excess: Number)
 def _elements(
     loss: Loss, description: Description, name: str, found: LossDict, anchors: Tensor, padded: bool
 ) -> Elements | None:
-    assert description.splitting is not None
     entry = found[name]
     terms = entry["losses"]
     if not isinstance(terms, Tensor):
         # pml gave up on this chunk. Had it seen the whole batch, a mean over anchors would count these as 0.
-        is_over_anchors = description.splitting.unit is Unit.ANCHOR or len(reducers_of(loss, name)) > 1
+        is_over_anchors = description.info.unit is Unit.ANCHOR or len(reducers_of(loss, name)) > 1
         rows = torch.arange(len(anchors), device=anchors.device)
         return Elements(anchors.new_zeros(len(anchors)), rows) if is_over_anchors else None
     if entry["reduction_type"] == "already_reduced":

@@ -3,13 +3,12 @@
 from pytorch_metric_learning import losses
 
 from ..base.checks import require_aligned, require_matrix, whole_labels
-from ..errors import InputError, UnsupportedError
-from ..fused.backends import RowType, why_triton_cannot_run
+from ..errors import InputError
 from ..objectives.objective import Learned
 from ..objectives.routes import Method, Route
 from ..pipeline.call import Inputs, QueueWrite, Term, Timing
 from ..pipeline.enqueueing import refuse_activation_checkpoint
-from . import catalog, fusable
+from . import catalog
 from .arguments import Form
 from .by_rows import LossByRows
 from .classifiers import ClassifierByRows
@@ -19,7 +18,6 @@ from .fused import FusedLoss
 from .listed import ListedLoss
 from .objective import PmlLoss
 from .parts import Part
-from .routes import Case, Options, choose_route
 from .sharded_head import ShardedClassifier
 from .whole import Regularization, WholeLoss
 
@@ -33,17 +31,6 @@ OBJECTIVES: dict[Method, tuple[type[PmlLoss], type[PmlLoss]]] = {
 }
 
 
-def route_of(
-    part: Part, description: Description, form: Form, options: Options, rows: RowType | None
-) -> Route:
-    if part.queue is not None:
-        options = options._replace(sharded=part.queue.is_sharded)
-    route = choose_route(Case(description, part.view, form, options))
-    if route.method is Method.TRITON and (reason := why_triton_cannot_run(rows)):
-        raise UnsupportedError(f"backend='triton' cannot serve {description.name}: {reason}")
-    return route
-
-
 def terms_of(
     part: Part, description: Description, route: Route, learned: Learned, names: tuple[str, ...], form: Form
 ) -> list[Term]:
@@ -52,8 +39,8 @@ def terms_of(
     directions, weight = [part.view], part.weight
     if part.view is View.BOTH:
         directions, weight = [View.FORWARD, View.BACKWARD], weight / 2
-    is_fused_pair_loss = route.method.is_fused and not description.is_classifier
-    is_one_pass = is_fused_pair_loss and fusable.has_one_pass_for_both_directions(loss, part.miner)
+    formula = description.info.formula if route.method.is_fused else None
+    is_one_pass = formula is not None and not formula.needs_whole_rows and part.miner is None
 
     write = None
     if part.queue is not None:
@@ -63,13 +50,11 @@ def terms_of(
     kind = OBJECTIVES[route.method][description.is_classifier]
     terms = []
     for view in [part.view] if is_one_pass else directions:
-        objective = kind(loss, part.miner, view, names, form, description, route, learned)
-        if isinstance(objective, ShardedClassifier):
-            objective.sample_rate = part.sample_rate
+        objective = kind(loss, part.miner, view, names, form, description, route, learned, part.sample_rate)
         terms.append(Term(objective, weight, write, indexes_slots))
     if route.method is not Method.WHOLE and loss.embedding_regularizer is not None:
         for view in directions:
-            regularization = Regularization(loss, view, names, objective.learned, description.draws)
+            regularization = Regularization(loss, view, names, objective.learned, description.uses_rng)
             terms.append(Term(regularization, weight, indexes_slots=indexes_slots))
     return terms
 
@@ -104,23 +89,13 @@ def check_call(part: Part, route: Route, inputs: Inputs, form: Form) -> None:
         raise InputError(f"labels is None, but {catalog.name_of(part.loss)} needs labels here")
 
 
-def warning_for(part: Part, form: Form) -> str | None:
-    if form.mined and (part.view is View.QUEUE or isinstance(part.loss, losses.CrossBatchMemory)):
-        return (
-            "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a "
-            "queue reads them as its own slots, as pml's does. Give the miner to the queue, as `miner=`."
-        )
-    return None
-
-
 def _needs_labels(part: Part, is_whole: bool, form: Form) -> bool:
     """Given tuples stand in for the labels of a pair or triplet loss, but not for a classifier's."""
     if part.miner is not None:
         return True
     if is_whole:
         return False  # the loss's own forward decides
-    splitting = catalog.splitting_of(part.loss)
-    return not form.indices or (splitting is not None and splitting.unit is catalog.Unit.ROW)
+    return not form.indices or catalog.loss_info(part.loss).unit is catalog.Unit.ROW
 
 
 def _has_a_training_queue(loss: catalog.Loss) -> bool:

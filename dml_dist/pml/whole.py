@@ -9,7 +9,7 @@ from ..base.overrides import Attributes, overriding
 from ..base.tally import Tally
 from ..base.tuples import Indices
 from ..objectives.batch import Batch
-from ..objectives.objective import Draws, Learned, Objective
+from ..objectives.objective import Learned, Objective
 from ..objectives.routes import Method, Placement, Route
 from .catalog import Loss, name_of
 from .comparison import Comparison, View, anchors_of, joined
@@ -62,7 +62,7 @@ class Regularization(Objective):
     view: View
     names: tuple[str, ...]
     learned: Learned
-    draws: Draws
+    uses_rng: bool
 
     route = Route(Method.WHOLE, Placement.ALL, reads_device=True)
 

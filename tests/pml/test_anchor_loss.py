@@ -125,7 +125,7 @@ class TestAnchorLoss(RankTestCase):
             self.assertTrue(value.isfinite() and theirs.function.temperature.grad != 0)
 
     @on_ranks(2)
-    def test_no_random_state_travels_unless_the_function_draws(self):
+    def test_a_user_s_function_costs_one_small_broadcast(self):
         def traffic(loss, efficient):
             ours = DistributedLossWrapper(loss, efficient, backend="pml")
             for _ in range(2):
@@ -136,7 +136,9 @@ class TestAnchorLoss(RankTestCase):
 
         for efficient in (False, True):
             plain = AnchorLoss(lambda scores, positive, _: (scores * positive).sum(1))
-            self.assertEqual(traffic(plain, efficient), traffic(losses.SupConLoss(), efficient))
+            sizes = [traffic(loss, efficient) for loss in (plain, losses.SupConLoss())]
+            self.assertEqual(len(sizes[0]) - len(sizes[1]), self.size > 1)
+            self.assertLess(sum(sizes[0]) - sum(sizes[1]), 16_000)
 
     @on_ranks(2)
     def test_a_function_that_draws_makes_rank_0_s_draw_from_its_first_draw_on(self):
