@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from .base.interpreter import running_trainer
 from .caching.chunks import Split
 from .caching.replay import Encoders
 from .caching.towers import read_towers
 from .errors import UnsupportedError
+from .pipeline.under_trainer import running_trainer
 
 Encoder = Callable[..., Any]
 Input = Tensor | Mapping[str, Any]
@@ -59,8 +59,8 @@ def cached_backward(
     scaler: GradScaler | None = None,
 ) -> Tensor:
     """`cached_loss` and its backward, scaled by `scaler`. Returns the loss, detached and unscaled."""
-    running = running_trainer() if torch.is_grad_enabled() else None
-    if running is not None and running.trainer.args.gradient_accumulation_steps > 1:
+    trainer = running_trainer() if torch.is_grad_enabled() else None
+    if trainer is not None and trainer.args.gradient_accumulation_steps > 1:
         raise UnsupportedError(
             "the Trainer scales the loss for accumulation: return cached_loss(...) to it instead"
         )

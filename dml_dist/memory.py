@@ -8,17 +8,16 @@ from torch.distributed import ProcessGroup
 
 from .base.checks import LabelsLike, read_labels, read_matrix, whole_labels
 from .errors import InputError, InputTypeError
-from .pipeline.call import Inputs
-from .pipeline.has_queue import HasQueue
 from .pml.arguments import read_arguments
 from .pml.catalog import require_miner
 from .pml.comparison import View
 from .pml.module import PmlModule
 from .pml.parts import Part, unwrap_miner
 from .pml.routes import Options
+from .queues.pml_names import EmbeddingQueueOwner
 
 
-class CrossBatchMemory(PmlModule, HasQueue):
+class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
     """pml's CrossBatchMemory on the global batch: enqueue every rank's rows, then compare with the queue.
 
     Args:
@@ -85,13 +84,15 @@ class CrossBatchMemory(PmlModule, HasQueue):
 
         Collectives: one header and one gather.
         """
-        with self._reading(embeddings, labels, method=".enqueue") as channel:
-            rows = read_matrix("embeddings", embeddings).detach()
+
+        def read() -> dict[str, Tensor]:
+            rows = read_matrix("embeddings", embeddings)
             checked = read_labels("labels", labels, "embeddings", rows)
             if checked is None:
                 raise InputError("labels is None, but a CrossBatchMemory needs labels")
-            call = self._enqueueing(Inputs({"embeddings": rows}, {"labels": whole_labels(checked)}))
-        self._run(channel, call)
+            return {"rows": rows, "labels": whole_labels(checked)}
+
+        self._enqueue(embeddings, read)
 
     def _route_options(self) -> Options:
         return Options(bool(self.efficient), self.backend, self.queue.is_sharded)

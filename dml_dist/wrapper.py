@@ -10,20 +10,20 @@ from torch.distributed import ProcessGroup
 
 from .base.checks import LabelsLike, require_positive_int
 from .comm.channel import Channel
-from .comm.groups import rank_and_size
+from .comm.groups import Group, rank_and_size
 from .comm.pieces import own_part
 from .errors import InputError, InputTypeError, UnsupportedError
 from .memory import CrossBatchMemory
 from .pipeline import class_shard
-from .pipeline.has_queue import checked_state
 from .pipeline.module import DistributedModule
 from .pml import catalog
 from .pml.arguments import read_arguments
 from .pml.module import PmlModule
 from .pml.parts import Part, parts_of, unwrap_miner
 from .pml.routes import Options
-from .queues.checkpoint import Keys, check_shapes, prepare_queue
-from .queues.ring import BorrowedRing, Ring
+from .queues.checkpoint import check_shapes
+from .queues.pml_names import PmlStorage
+from .queues.storage import QueueStorage
 
 WRAPPABLE = (
     losses.BaseMetricLossFunction,
@@ -83,7 +83,7 @@ class DistributedLossWrapper(PmlModule):
             require_positive_int("num_classes", num_classes)
             self._require_sharded_head("num_classes")
         if self._shards_classes:
-            with self._channel(None, "") as channel:
+            with self._channel(None) as channel:
                 if num_classes is None:
                     class_shard.deal(channel, loss, group)
                 else:
@@ -163,7 +163,7 @@ class DistributedLossWrapper(PmlModule):
         if self._shards_classes or class_shard.cut_of(self.loss) is not None:
             class_shard.check(self.loss, *rank_and_size(self.group), self.sharded)
 
-    def _channel(self, like: object, method: str) -> Channel:
+    def _group_and_timeout(self) -> tuple[Group, float | None]:
         """A queue of ours inside has a say in what the wrapper leaves open."""
         queues = self._adopt()
         groups = {module.group for module in (self, *queues) if module.group is not None}
@@ -174,7 +174,7 @@ class DistributedLossWrapper(PmlModule):
         if groups and any(queue.queue.is_sharded and queue.group is None for queue in queues):
             raise UnsupportedError("a sharded CrossBatchMemory inside needs the wrapper's group as its own")
         timeouts = (module.timeout for module in (self, *queues) if module.timeout is not None)
-        return Channel(type(self).__name__, next(iter(groups), None), next(timeouts, None), like)
+        return next(iter(groups), None), next(timeouts, None)
 
     def _route_options(self) -> Options:
         inherits = self.backend == "auto" and isinstance(self.loss, CrossBatchMemory)
@@ -202,16 +202,16 @@ class DistributedLossWrapper(PmlModule):
         whole = Part(self.loss, miner=self.miner, sample_rate=self._sample_rate_now())
         return list(parts_of(whole, self._ring_of))
 
-    def _ring_of(self, module: nn.Module) -> Ring | None:
+    def _ring_of(self, module: nn.Module) -> QueueStorage | None:
         if isinstance(module, CrossBatchMemory):
             return module.queue
         if not catalog.is_plain_queue(module):
             return None
-        known = [ring for ring in self._borrowed_rings() if ring.store is module]
-        return known[0] if known else BorrowedRing(module)
+        known = [ring for ring in self._borrowed_rings() if ring.memory is module]
+        return known[0] if known else PmlStorage(module)
 
-    def _borrowed_rings(self) -> list[BorrowedRing]:
-        return [child for child in vars(self)["_modules"].values() if isinstance(child, BorrowedRing)]
+    def _borrowed_rings(self) -> list[PmlStorage]:
+        return [child for child in vars(self)["_modules"].values() if isinstance(child, PmlStorage)]
 
     def _adopt(self) -> list[CrossBatchMemory]:
         """Keep a ring, which saves its position, for each pml queue now in the loss. Returns our queues."""
@@ -223,17 +223,17 @@ class DistributedLossWrapper(PmlModule):
             raise UnsupportedError(
                 "the loss holds a dml_dist module, which would gather a second time: unwrap that"
             )
-        stepped = [part.queue.store for part in parts if isinstance(part.queue, BorrowedRing)]
+        stepped = [part.queue.memory for part in parts if isinstance(part.queue, PmlStorage)]
         stores = list(
             dict.fromkeys(
                 [*stepped, *(module for module in inside if isinstance(module, losses.CrossBatchMemory))]
             )
         )
-        if stores != [ring.store for ring in rings]:
+        if stores != [ring.memory for ring in rings]:
             for number in range(len(rings)):
                 delattr(self, f"queue{number}")
             for number, store in enumerate(stores):
-                self.add_module(f"queue{number}", BorrowedRing(store))
+                self.add_module(f"queue{number}", PmlStorage(store))
         return [module for module in inside if isinstance(module, CrossBatchMemory)]
 
 
@@ -250,12 +250,10 @@ def _check_state(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix:
     queues = wrapper._adopt()
     paths = {module: prefix + name for name, module in wrapper.named_modules()}
     for queue in queues:
-        checked_state(queue, state, f"{paths[queue]}.")
+        queue._check_state(state, f"{paths[queue]}.")
     own = {}
     if (cut := class_shard.cut_of(wrapper.loss)) is not None and (key := f"{prefix}loss.W") in state:
         own[key] = own_part(cut, state[key], key)
     for ring in wrapper._borrowed_rings():
-        memory = paths[ring.store]
-        keys = Keys(f"{memory}.embedding_memory", f"{memory}.label_memory", f"{paths[ring]}._extra_state")
-        prepare_queue(ring, state, keys, may_be_pml=True)
+        ring.check_state(state, f"{paths[ring.memory]}.", f"{paths[ring]}.")
     check_shapes(wrapper, state | own, prefix)

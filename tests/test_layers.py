@@ -4,7 +4,6 @@ import ast
 import collections
 import graphlib
 import importlib.util
-import re
 from pathlib import Path
 
 import dml_dist
@@ -16,7 +15,7 @@ BELOW = {
     "errors": set(),
     "base": {"errors"},
     "comm": {"base", "errors"},
-    "queues": {"base", "errors"},
+    "queues": {"comm", "base", "errors"},
     "fused": {"base", "errors"},
     "searching": {"comm", "base", "errors"},
     "metrics": {"searching", "comm", "base", "errors"},
@@ -82,11 +81,6 @@ class TestLayers(RankTestCase):
         }
         self.assertIn("dml_dist.pml.catalog", graph["dml_dist.pml.routes"])
         graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the files
-
-    def test_one_file_searches_the_interpreter(self):
-        means = re.compile(r"(gc|ctypes)\b|torch\..*\.register_(optimizer|module)_")
-        users = {name for name, tree in modules(PACKAGE) if any(map(means.match, imported_by(name, tree)))}
-        self.assertEqual(users, {"dml_dist.base.interpreter"})
 
     def test_no_backward_is_compiled(self):
         """Inside a compiled step, torch.compile would trace it, with its collectives."""

@@ -15,6 +15,11 @@ from typing import Any
 from torch import nn
 
 REMOVED_HOOK = "base.migration:_removed_hook"
+OLD_RINGS = {
+    "OwnRing": "queues.storage:QueueStorage",
+    "BorrowedRing": "queues.pml_names:PmlStorage",
+    "_Unbuffered": "queues.storage:_Column",
+}
 
 # For each old module: what pickles name in it, and where that is now. Both are relative to the package.
 OLD_NAMES = {
@@ -27,14 +32,16 @@ OLD_NAMES = {
     "pipeline.has_queue": {"_before_load": REMOVED_HOOK},
     "pipeline.settling": {"count_load": REMOVED_HOOK},
     "integrations.transformers": {"_follow": REMOVED_HOOK},
-    "ring": {name: f"queues.ring:{name}" for name in ("OwnRing", "BorrowedRing", "_Unbuffered")},
+    "queues.ring": OLD_RINGS,
+    "queues.sharded": {"ShardedRing": "queues.sharded_storage:ShardedStorage"},
+    "ring": OLD_RINGS,
     "row_loss": {"RowLoss": ":RowLoss"},
     "siglip": {"SigLIPLoss": ":SigLIPLoss"},
     "wrapper": {"_before_load": REMOVED_HOOK},
 }
 
 # By the name of a class: its attributes that have been renamed, and those that old pickles lack.
-RENAMED_ATTRIBUTES: dict[str, dict[str, str]] = {}
+RENAMED_ATTRIBUTES = {"QueueStorage": {"queue_idx": "next_slot", "has_been_filled": "is_full", "cut": "spec"}}
 MISSING_ATTRIBUTES: dict[str, dict[str, object]] = {
     "DistributedLossWrapper": {"miner": None, "sharded": False, "sample_rate": 1.0},
     "DistributedMPerClassSampler": {"_is_epoch_set": False},

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.autograd import Context, refuse_double_backward
-from ..base.interpreter import before_every_module_call
 from ..base.overrides import overriding
 from ..comm import wrappers
 from ..comm.agreement import agree
@@ -120,7 +120,7 @@ class Encoders:
             else:
                 if isinstance(owner := getattr(tower.encoder, "__self__", None), nn.Module):
                     add(owner)
-                hooks.enter_context(before_every_module_call(add))
+                hooks.enter_context(register_module_forward_pre_hook(add))  # a function lists no modules
             yield
 
     def _weights(self) -> list[Tensor]:

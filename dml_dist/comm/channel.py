@@ -1,5 +1,6 @@
 """One call's collectives. Each wait ends in a result, or in an error that names the absent ranks."""
 
+import ctypes
 import math
 import os
 import time
@@ -13,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..base.interpreter import never_free
 from ..base.stateless import refuse_inside_a_loss_function
 from ..errors import DmlDistError, InputError, RankFailedError, RankLostError
 from .absence import Attendance, Wait, announce_leaving
@@ -167,7 +167,8 @@ class Channel:
             except BaseException as error:
                 if not work.is_completed() and wait.elapsed < self.timeout:
                     # It cannot be cancelled, and freeing its group, even at exit, waits out its timeout.
-                    never_free(group, work, sent, received)
+                    # So it is leaked.
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, work, sent, received)))
                 group = work = None
                 if not isinstance(error, RuntimeError):
                     raise

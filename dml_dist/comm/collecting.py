@@ -1,12 +1,14 @@
 """Moving whole tensors to and from the first rank."""
 
+import inspect
 from collections.abc import Sequence
+from traceback import walk_stack
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..base.cuts import Cut
-from ..base.interpreter import full_state_options
 from .agreement import agreement
 from .channel import Channel
 from .groups import Group
@@ -36,7 +38,7 @@ def collected(channel: Channel, piece: Piece) -> Tensor | None:
 
 def for_state_dict(local: Tensor, cut: Cut, group: Group) -> Tensor:
     """A Piece; or the whole, for `get_state_dict` with `full_state_dict=True`, which every rank calls."""
-    piece, options = Piece(local, cut), full_state_options()
+    piece, options = Piece(local, cut), _full_state_options()
     if options is None:
         return piece
     with Channel("get_state_dict", group, None, local) as channel:
@@ -55,3 +57,15 @@ def dealt_columns(channel: Channel, matrix: Tensor, cuts: Sequence[Cut]) -> Tens
     send = [cut.held * (channel.rank == 0) for cut in cuts]
     receive = [cuts[channel.rank].held, *[0] * (channel.size - 1)]
     return send_rows(channel, matrix.T[: sum(send)], send, receive).T.contiguous()
+
+
+def _full_state_options() -> Any:
+    """The options of a calling `get_state_dict`, if it wants whole tensors.
+
+    It gathers only torch's own sharded types, and tells a module nothing, so this searches the call stack.
+    """
+    for frame, _ in walk_stack(inspect.currentframe()):
+        is_torchs = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+        if is_torchs and frame.f_code.co_name in ("_get_model_state_dict", "_get_optim_state_dict"):
+            return frame.f_locals["info"] if frame.f_locals["info"].full_state_dict else None
+    return None

@@ -4,6 +4,7 @@ import atexit
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -108,15 +109,19 @@ _side_links: WeakKeyDictionary[dist.ProcessGroup, SideLink] = WeakKeyDictionary(
 _given_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
 
 
-@atexit.register
-def _close_side_links() -> None:
+@cache
+def _close_side_links_at_exit() -> None:
     """gloo's threads take the GIL to free tensors, so they must end before the interpreter does."""
-    for link in _side_links.values():
-        link.close()
+
+    @atexit.register
+    def close_all() -> None:
+        for link in _side_links.values():
+            link.close()
 
 
 def side_link(world: dist.ProcessGroup, call: str, timeout: float) -> Link:
     if world not in _side_links or _side_links[world].broken:
+        _close_side_links_at_exit()
         _side_links[world] = SideLink(world, call, timeout)
     return _side_links[world]
 

@@ -3,7 +3,9 @@
 DDP has no public way to run its module many times within one step, so its two halves are called by name.
 """
 
+import gc
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -12,27 +14,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from ..base.interpreter import LiveModules
-from .groups import find_group, rank_and_size
-from .pieces import is_shard
+from .groups import rank_and_size
 
 SHARDING = (FSDPModule, FullyShardedDataParallel)
-_overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
-
-
-def _spare_frozen_shards(ddp: DistributedDataParallel, module: nn.Module) -> None:
-    """DDP is about to copy rank 0's weights to all ranks, even frozen ones, which it leaves alone later."""
-    for name, weight in module.named_parameters(remove_duplicate=False):
-        if is_shard(weight) and weight.requires_grad:
-            _overwrote_a_shard.add(ddp)
-        elif is_shard(weight):
-            ddp.parameters_to_ignore.add(name)
-
-
-_ddps = LiveModules(DistributedDataParallel, _spare_frozen_shards, may_exist=find_group(None) is not None)
 
 
 def groups_called_in_forward(modules: Iterable[nn.Module]) -> list[ProcessGroup | None]:
@@ -87,7 +75,7 @@ def running_ddp() -> DistributedDataParallel | None:
 
 def is_inside_a_ddp(module: nn.Module) -> bool:
     """Whether some DDP module reduces its gradients."""
-    return rank_and_size()[1] > 1 and _ddps.any(lambda ddp: shares_weights([ddp], module))
+    return rank_and_size()[1] > 1 and any_live_ddp(lambda ddp: shares_weights([ddp], module))
 
 
 def trains_unreduced(model: nn.Module) -> bool:
@@ -98,18 +86,27 @@ def trains_unreduced(model: nn.Module) -> bool:
     return bool(trained) and not any(isinstance(weight, DTensor) for weight in trained)
 
 
-def is_reduced(module: nn.Module) -> bool:
-    """Whether some DDP module averages its gradients, or has overwritten a shard among its weights."""
-    own = set(map(id, module.parameters()))
-
-    def spoils_it(ddp: DistributedDataParallel) -> bool:
-        shared = [weight for weight in ddp._module_parameters if id(weight) in own]
-        return any(weight.requires_grad or ddp in _overwrote_a_shard for weight in shared)
-
-    running = running_ddp()
-    return (running is not None and spoils_it(running)) or _ddps.any(spoils_it)
-
-
 def shares_weights(owners: Iterable[DistributedDataParallel], module: nn.Module) -> bool:
     owned = {id(weight) for owner in owners for weight in owner._module_parameters if weight.requires_grad}
     return any(id(weight) in owned for weight in module.parameters())
+
+
+def any_live_ddp(condition: Callable[[DistributedDataParallel], bool]) -> bool:
+    """Whether any DDP module of this process meets `condition`. A module does not know its parent."""
+    if not any(map(condition, _live_ddps())):
+        return False
+    gc.collect()  # the match may be garbage
+    return any(map(condition, _live_ddps()))
+
+
+@cache
+def _live_ddps() -> WeakSet[DistributedDataParallel]:
+    """The first call searches the heap. From then on, a global hook notes each DDP module as it is built."""
+    known = WeakSet(each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+
+    def note(parent: nn.Module, *_: object) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            known.add(parent)
+
+    register_module_module_registration_hook(note)
+    return known

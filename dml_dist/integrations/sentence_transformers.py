@@ -1,19 +1,20 @@
 """sentence-transformers' trainers: dense, sparse and multi-vector."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..base.checks import require_positive_int
-from ..base.interpreter import RunningTrainer, running_trainer, trainer_that_adopts_a_loss
 from ..base.migration import Migrating
 from ..errors import InputError, InputTypeError, UnsupportedError
 from ..losses.row_loss import RowLoss
 from ..losses.siglip import SigLIPLoss
-from ..pipeline.under_trainer import PREPARED, check_wrapping
-from ..queues.ring import Ring
+from ..pipeline.under_trainer import require_prepared_trainer, running_trainer
+from ..queues.storage import QueueStorage
 from .columns import Features, split_column
 from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrapped
 from .evaluation import count_real_rows
@@ -84,9 +85,10 @@ class Loss(Migrating, nn.Module):
         """
         self._refuse_modifiers()
         columns = list(sentence_features)
-        if (running := running_trainer()) is not None:
-            self._check_trainer(running)
-            if (rows := count_real_rows(running.trainer)) is not None:
+        if (trainer := running_trainer()) is not None:
+            for holder in self._holders():
+                require_prepared_trainer(holder)
+            if (rows := count_real_rows(trainer)) is not None:
                 columns = [split_column(features, max(1, rows))[0] for features in columns]
                 labels = None if labels is None else labels[: max(1, rows)]
         if self._theirs is not None:
@@ -122,9 +124,12 @@ class Loss(Migrating, nn.Module):
         return [own, self.shared] if hasattr(self, "shared") else [own]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Loss":
-        # This is all that a loss hears of its trainer before that builds the data loader.
-        if (trainer := trainer_that_adopts_a_loss()) is not None:
-            self._join(trainer)
+        # The trainer's constructor moves its loss to the device. That is all that a loss hears of its
+        # trainer before the data loader is built.
+        for frame, _ in walk_stack(inspect.currentframe()):
+            is_theirs = frame.f_globals.get("__name__", "").startswith("sentence_transformers.")
+            if is_theirs and frame.f_code.co_name == "prepare_loss":
+                self._join(frame.f_locals["self"])
         return super()._apply(fn, recurse)
 
     def _join(self, trainer: Any) -> None:
@@ -135,16 +140,6 @@ class Loss(Migrating, nn.Module):
             prepared.update()
             if self._theirs is not None:  # so that it adds its callbacks, such as SPLADE's warm-up
                 trainer.prepare_loss(self.loss_fn, trainer.model)
-
-    def _check_trainer(self, running: RunningTrainer) -> None:
-        prepared = getattr(running.trainer, PREPARED, None)
-        if prepared is None or self._holders()[0] not in prepared.all.modules():
-            raise UnsupportedError(
-                "this Loss was not given to the trainer's constructor, so the trainer would neither scale "
-                "nor save it rightly. Pass it as loss=, or call prepare(trainer, loss) before training."
-            )
-        if self._theirs is not None and "training_step" in running.methods:
-            check_wrapping(running)  # as our own losses do
 
     def _refuse_modifiers(self) -> None:
         """Their modifiers replace the model's forward, and call the loss inside several times in a step."""
@@ -157,7 +152,7 @@ class Loss(Migrating, nn.Module):
             )
         if "matryoshka" not in homes:
             return
-        has_queue = any(isinstance(part, Ring) for part in self._holders()[0].modules())
+        has_queue = any(isinstance(part, QueueStorage) for part in self._holders()[0].modules())
         if has_queue or self.chunk_size is not None or self._theirs is not None:
             raise UnsupportedError(
                 "MatryoshkaLoss cannot stand around a Loss with chunk_size, a queue or one of their losses. "

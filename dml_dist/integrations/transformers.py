@@ -2,12 +2,15 @@
 
 from functools import partial, wraps
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
 from ..base.hooks import keep_out_of_copies
-from ..base.interpreter import running_trainer
+from ..comm.wrappers import trains_unreduced
+from ..errors import UnsupportedError
 from ..pipeline.under_trainer import PREPARED
+from ..queues.storage import QueueStorage
 from .checkpoints import load_losses, save_losses
 from .datasets import draw_from_one_dataset_per_step
 from .evaluation import leave_padding_out_of_eval_loss
@@ -45,6 +48,7 @@ class PreparedLosses:
         self.found: list[nn.Module] = []  # in the trainer's sentence-transformers `Loss` modules
         self.all = nn.ModuleList()  # in the order that numbers them in a checkpoint
         self.stats = StatsLog()
+        self._covered: WeakSet[nn.Module] = WeakSet()
 
     def update(self) -> None:
         """Call this after adding to `given` or `found`."""
@@ -53,11 +57,19 @@ class PreparedLosses:
         self.all.extend(dict.fromkeys([*self.given, *(loss for loss in self.found if loss not in covered)]))
         self.stats.watch([*self.trainer.model.modules(), *self.all.modules()])
 
-    def restore(self) -> None:
-        """From the checkpoint that the running Trainer has resumed from, if any."""
-        running = running_trainer()
-        if running is not None and running.checkpoint:
-            load_losses(self.all, running.checkpoint)
+    def covers(self, loss: nn.Module) -> bool:
+        """Whether all of the loss's state, if it has any, is in the Trainer's care."""
+        if loss not in self._covered:
+            known = {id(part) for owner in (self.trainer.model, self.all) for part in _state_of(owner)}
+            if not known.issuperset(map(id, _state_of(loss))):
+                return False
+            self._covered.add(loss)
+        return True
+
+
+def _state_of(module: nn.Module) -> list[object]:
+    trained = [weight for weight in module.parameters() if weight.requires_grad]
+    return [*trained, *(part for part in module.modules() if isinstance(part, QueueStorage))]
 
 
 def prepared_losses(trainer: Any) -> PreparedLosses:
@@ -79,7 +91,7 @@ def prepared_losses(trainer: Any) -> PreparedLosses:
 def _keep_in_checkpoints(trainer: Any, losses: PreparedLosses) -> None:
     from transformers import TrainerCallback
 
-    save_model = trainer.save_model
+    save_model, load_optimizer = trainer.save_model, trainer._load_optimizer_and_scheduler
 
     # A checkpoint that is made on SIGTERM calls no `on_save`.
     @wraps(save_model)
@@ -89,10 +101,16 @@ def _keep_in_checkpoints(trainer: Any, losses: PreparedLosses) -> None:
         if is_checkpoint:
             save_losses(losses.all, str(output_dir), trainer.args.should_save)
 
+    @wraps(load_optimizer)
+    def load_with_losses(checkpoint: str | None) -> None:
+        load_optimizer(checkpoint)
+        if checkpoint is not None:
+            load_losses(losses.all, checkpoint)
+
     class FollowTheModel(TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
             require_trained(trainer, losses.given)
-            losses.restore()
+            _require_gradient_reduction(trainer)
 
         def on_step_end(self, *_: object, **__: object) -> None:
             losses.all.zero_grad()  # the Trainer clears only the model's
@@ -102,6 +120,7 @@ def _keep_in_checkpoints(trainer: Any, losses: PreparedLosses) -> None:
                 load_losses(losses.all, state.best_model_checkpoint)
 
     trainer.save_model = save_with_losses
+    trainer._load_optimizer_and_scheduler = load_with_losses
     trainer.add_callback(FollowTheModel())
 
 
@@ -125,3 +144,12 @@ def _scale_for_accumulation_alone(trainer: Any) -> None:
 def _follow_mode(model: nn.Module, loss: nn.Module, _: object) -> None:
     if loss.training != model.training:
         loss.train(model.training)
+
+
+def _require_gradient_reduction(trainer: Any) -> None:
+    expects_ddp = trainer.args.world_size > 1 and trainer.accelerator.distributed_type.startswith("MULTI_")
+    if expects_ddp and trains_unreduced(trainer.model_wrapped):
+        raise UnsupportedError(
+            "the Trainer has not wrapped the model in DDP, so each rank would train on its own. That happens "
+            "after trainer.evaluate() or predict() before train(): set eval_on_start=True instead."
+        )

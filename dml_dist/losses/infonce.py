@@ -31,15 +31,16 @@ from ..fused.score import COSINE, DOT, Score
 from ..objectives.batch import Batch
 from ..objectives.objective import Learned, Objective
 from ..objectives.routes import Method, Route, own_route
-from ..pipeline.call import Call, Inputs, QueueWrite, Term, Timing
-from ..pipeline.has_queue import HasQueue
+from ..pipeline.call import Call, Inputs, QueueWrite, Term
+from ..pipeline.module import DistributedModule
+from ..queues.pml_names import EmbeddingQueueOwner
 from .matryoshka import AtWidth, sum_over_widths
 from .stats import STATS, rounding_error, summed_stats
 
 Ids = Tensor | Sequence[Any]
 
 
-class InfoNCELoss(HasQueue):
+class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
     """The mean cross-entropy of score / temperature over all queries. Document i is right for query i.
 
     The other candidates are every rank's documents and negatives, and the queue.
@@ -121,13 +122,14 @@ class InfoNCELoss(HasQueue):
 
         Collectives: one header and one gather.
         """
-        with self._reading(documents, method=".enqueue") as channel:
+
+        def read() -> dict[str, Tensor]:
             if self.memory_size == 0:
                 raise InputError("this InfoNCELoss has no queue: give it embedding_size and memory_size")
-            rows = read_matrix("documents", documents).detach()
-            tags = {"ids": read_ids("ids", ids, (len(rows),), rows.device)}
-            call = self._enqueueing(Inputs({"documents": rows}, tags))
-        self._run(channel, call)
+            rows = read_matrix("documents", documents)
+            return {"rows": rows, "labels": read_ids("ids", ids, (len(rows),), rows.device)}
+
+        self._enqueue(documents, read)
 
     def _read(
         self,
@@ -167,7 +169,7 @@ class InfoNCELoss(HasQueue):
         write = None
         if self.memory_size:
             write = QueueWrite(
-                self.queue, Timing.AFTER_SCORING, ("documents", "negatives"), ("ids", "negative_ids")
+                self.queue, {"rows": ("documents", "negatives"), "labels": ("ids", "negative_ids")}
             )
         objective = self._objective(rows, temperature)
         objective.stats = STATS if self.collect_stats else ()
@@ -316,8 +318,10 @@ def _candidates(batch: Batch, separate_negatives: bool) -> list[Candidates]:
     if len(sets) == 2 and not separate_negatives:
         ids = torch.cat([documents.ids, negatives.ids]) if batch.flags["has ids"] else documents.ids
         sets = [Candidates(torch.cat([documents.rows, negatives.rows]), ids, has_answers=True)]
-    if batch.queue is not None and len(batch.queue.rows):
-        sets.append(Candidates(batch.queue.rows[:], batch.queue.labels, is_queue=True))
+    if batch.queue is not None and len(batch.queue.columns["rows"]):
+        sets.append(
+            Candidates(batch.queue.columns["rows"][:], batch.queue.columns["labels"][:], is_queue=True)
+        )
     return sets
 
 

@@ -15,12 +15,13 @@ from ..fused.score import Score
 from ..objectives.batch import Batch
 from ..objectives.objective import Learned, Objective
 from ..objectives.routes import Route, own_route
-from ..pipeline.call import Call, Inputs, QueueWrite, Term, Timing
-from ..pipeline.has_queue import HasQueue
+from ..pipeline.call import Call, Inputs, QueueWrite, Term
+from ..pipeline.module import DistributedModule
+from ..queues.pml_names import EmbeddingQueueOwner
 from .stats import STATS, summed_stats
 
 
-class MoCoLoss(HasQueue):
+class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
     """InfoNCE of each query with its own key, against a queue of earlier keys from every rank.
 
     Args:
@@ -81,10 +82,12 @@ class MoCoLoss(HasQueue):
 
         Collectives: one header and one gather.
         """
-        with self._reading(keys, method=".enqueue") as channel:
-            wide = widened(read_matrix("keys", keys).dtype)
-            call = self._enqueueing(Inputs({"keys": normalize(keys.detach().to(wide))}))
-        self._run(channel, call)
+
+        def read() -> dict[str, Tensor]:
+            dtype = widened(read_matrix("keys", keys).dtype)
+            return {"rows": normalize(keys.detach().to(dtype))}
+
+        self._enqueue(keys, read)
 
     def _options(self) -> dict[str, object]:
         return {"backend": self.backend} | ({"sharded": True} if self.queue.is_sharded else {})
@@ -93,7 +96,7 @@ class MoCoLoss(HasQueue):
         route = own_route("MoCoLoss", self.backend, rows, sharded=self.queue.is_sharded)
         objective = MoCo(route, temperature)
         objective.stats = STATS if self.collect_stats else ()
-        return [Term(objective, queue=QueueWrite(self.queue, Timing.AFTER_SCORING, ("keys",)))]
+        return [Term(objective, queue=QueueWrite(self.queue, {"rows": ("keys",)}))]
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}, {super().extra_repr()}"
@@ -115,7 +118,9 @@ class MoCo(Objective):
         assert batch.queue is not None
         queries, keys = batch.own["queries"], batch.own["keys"]
         gain = 1 / learned["temperature"]
-        pairs = batch.pairs(queries, batch.queue.rows, COSINE_WITH_KEYS, AllNegative(), stored=True)
+        pairs = batch.pairs(
+            queries, batch.queue.columns["rows"], COSINE_WITH_KEYS, AllNegative(), stored=True
+        )
         for_stats = [Largest(Side.NEGATIVES)] if self.stats else []
         wrong, *largest = pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES), *for_stats)
         right = gain * COSINE_WITH_KEYS.aligned(queries, keys)

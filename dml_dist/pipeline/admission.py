@@ -10,12 +10,11 @@ from ..base.autograd import needs_grad
 from ..base.checks import label_type, tensor_facts
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
-from ..queues.sharded import ShardedRing
+from ..queues.owner import refuse_recomputation
+from ..queues.sharded_storage import ShardedStorage
 from . import finite
 from .call import Call, Inputs
-from .enqueueing import refuse_activation_checkpoint
 from .given_tuples import Survey, survey
-from .under_trainer import check_trainer
 
 SPOILED = "a row is known to be non-finite"
 
@@ -31,9 +30,7 @@ class Census(NamedTuple):
     surveys: list[Survey]  # empty without an indices_tuple
 
 
-def admit(
-    channel: Channel, call: Call, settings: Mapping[str, object], flags: Mapping[str, bool], is_first: bool
-) -> Census:
+def admit(channel: Channel, call: Call, settings: Mapping[str, object], flags: Mapping[str, bool]) -> Census:
     """Raise on every rank unless all can make this call. Collectives: one header.
 
     The module's `settings` must be equal on all ranks. Its `flags` come back with those of the inputs.
@@ -41,7 +38,6 @@ def admit(
     inputs = call.inputs
     with agreement(channel) as header:
         _check_queues(channel, call)
-        check_trainer(call, is_first)
         own_flags = {**flags, **inputs.flags, SPOILED: finite.is_known_to_be_spoiled(channel, call)}
         header.numbers = [*own_flags.values(), *_sizes(inputs), *_survey(channel, inputs)]
         if channel.size > 1:
@@ -52,11 +48,11 @@ def admit(
 def _check_queues(channel: Channel, call: Call) -> None:
     name, anchors = next(iter(call.inputs.rows.items()))
     for write in call.writes:
-        if isinstance(write.ring, ShardedRing):
-            write.ring.assign(channel.rank, channel.size)
-        write.ring.admit(name, anchors)
-        if write.ring.store.training:
-            refuse_activation_checkpoint()
+        if isinstance(write.storage, ShardedStorage):
+            write.storage.assign(channel.rank, channel.size)
+        write.storage.accept("rows", name, anchors)
+        if write.storage.is_training:
+            refuse_recomputation()
 
 
 def _sizes(inputs: Inputs) -> list[int]:
@@ -118,6 +114,6 @@ def _facts_of_terms(call: Call) -> dict[str, object]:
         suffix = f" of loss {number}" if len(call.terms) > 1 else ""
         own = dict(term.objective.facts)
         if term.queue is not None:
-            own |= term.queue.ring.facts()
+            own |= term.queue.storage.describe()
         facts |= {name + suffix: value for name, value in own.items()}
     return facts

@@ -1,8 +1,7 @@
 """One rank's call as a value: its checked arguments, and what is to be computed from them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import reduce
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from ..base.settings import Settings, flatten_settings
 from ..base.tuples import Indices
 from ..fused.backends import RowType
 from ..objectives.objective import Objective
-from ..queues.ring import Ring
+from ..queues.storage import QueueStorage
 
 
 @dataclass
@@ -63,26 +62,18 @@ class AnyTensors(Inputs):
         return widened(tensor.dtype)
 
 
-class Timing(Enum):
-    """When a queue is written."""
-
-    BEFORE_SCORING = auto()
-    AFTER_SCORING = auto()
-    UNCONDITIONALLY = auto()  # without a loss, and in eval mode too
-
-
 class QueueWrite(NamedTuple):
-    """What a call adds to a queue, by the names of its inputs. Several are written one after the other."""
+    """What a call adds to a queue."""
 
-    ring: Ring
-    timing: Timing
-    rows: tuple[str, ...]
-    labels: tuple[str, ...] = ()
-    mask: str | None = None  # if given, only the rows where it is true
+    storage: QueueStorage
+    sources: Mapping[str, tuple[str, ...]]  # for each column, the names of the inputs that are appended to it
+    before_scoring: bool = False  # True if the loss is to see these rows in the queue already
+    mask: str | None = None  # the name of an input. Only the rows where it is true are written
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return (*self.rows, *self.labels, *([] if self.mask is None else [self.mask]))
+    def names(self) -> list[str]:
+        names = [name for sources in self.sources.values() for name in sources]
+        return names if self.mask is None else [*names, self.mask]
 
 
 class Term(NamedTuple):

@@ -1,21 +1,24 @@
 """A loss's class weights, of which each rank keeps a run of columns."""
 
+from functools import cache
 from typing import Any, NoReturn
 from weakref import WeakSet
 
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from ..base.cuts import Cut
 from ..base.hooks import keep_out_of_copies
 from ..base.random_state import own_draws
-from ..comm import wrappers
 from ..comm.agreement import agreement
 from ..comm.channel import Channel
 from ..comm.collecting import dealt_columns, for_state_dict
 from ..comm.groups import Group, restore_group, save_group
-from ..comm.pieces import CUT, GROUP, own_part
+from ..comm.pieces import CUT, GROUP, is_shard, own_part
+from ..comm.wrappers import any_live_ddp, running_ddp
 from ..errors import InputError, UnsupportedError
-from .optimizer_state import fit_live_optimizers, watch_optimizer_steps
+from .optimizer_state import fit_live_optimizers, watch_optimizers
 
 SCORE_ALL_CLASSES = ("get_logits", "get_cosine", "get_outliers")
 
@@ -23,6 +26,7 @@ loaded_shards: WeakSet[nn.Module] = (
     WeakSet()
 )  # the losses that were loaded since the ranks last compared them
 _hooked: WeakSet[nn.Module] = WeakSet()
+_overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
 
 
 def cut_of(loss: Any) -> Cut | None:
@@ -70,7 +74,8 @@ def mark(loss: Any, group: Group) -> None:
         return
     vars(loss)[GROUP] = save_group(group)
     mark_weights(loss)
-    watch_optimizer_steps()
+    watch_optimizers()
+    _watch_new_ddps()
     if loss not in _hooked:
         _hooked.add(loss)
         keep_out_of_copies(loss.register_state_dict_post_hook(_mark_saved_weights))
@@ -90,7 +95,7 @@ def check(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
         if not sharded or cut != _cut(loss, cut.length // centres_of(loss), rank, ranks):
             cut.require_whole("this loss")
         _require_own_columns(loss, cut)
-    if ranks > 1 and wrappers.is_reduced(loss):
+    if ranks > 1 and _is_reduced_by_ddp(loss):
         raise UnsupportedError(
             "a sharded loss is inside a DDP module, which would broadcast and average different classes. "
             "Keep it outside (in a LightningModule: in a tuple), and give its parameters to the optimizer."
@@ -129,3 +134,30 @@ def _slice_loaded_weights(loss: Any, state: dict[str, Any], prefix: str, *_: obj
     loaded_shards.add(loss)
     if (key := f"{prefix}W") in state:
         state[key] = own_part(vars(loss)[CUT], state[key], key)
+
+
+@cache
+def _watch_new_ddps() -> None:
+    """DDP's constructor copies rank 0's weights to all ranks, even frozen ones, which it ignores later."""
+
+    def spare_frozen_shards(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel) and child is not None:
+            for name, weight in child.named_parameters(remove_duplicate=False):
+                if is_shard(weight) and weight.requires_grad:
+                    _overwrote_a_shard.add(parent)
+                elif is_shard(weight):
+                    parent.parameters_to_ignore.add(name)
+
+    register_module_module_registration_hook(spare_frozen_shards)
+
+
+def _is_reduced_by_ddp(loss: nn.Module) -> bool:
+    """Whether some DDP module averages the loss's gradients, or has overwritten its shard."""
+    weights = set(map(id, loss.parameters()))
+
+    def affects_it(ddp: DistributedDataParallel) -> bool:
+        shared = [weight for weight in ddp._module_parameters if id(weight) in weights]
+        return any(weight.requires_grad or ddp in _overwrote_a_shard for weight in shared)
+
+    running = running_ddp()
+    return (running is not None and affects_it(running)) or any_live_ddp(affects_it)

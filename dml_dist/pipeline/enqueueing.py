@@ -7,11 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..base.interpreter import in_activation_checkpoint
-from ..errors import UnsupportedError
 from ..objectives.batch import Batch
 from ..queues.contents import Contents
-from .call import QueueWrite, Term, Timing
+from .call import QueueWrite, Term
 
 
 @contextmanager
@@ -30,39 +28,34 @@ def enqueued(terms: Sequence[Term], batches: Sequence[Batch]) -> Iterator[list[B
         undo.pop_all()
 
 
-def refuse_activation_checkpoint() -> None:
-    if in_activation_checkpoint():
-        raise UnsupportedError(
-            "a loss with a queue cannot be inside an activation checkpoint, which would enqueue twice. "
-            "Call it outside: it keeps no activations that a checkpoint could save."
-        )
-
-
 def _contents(
     write: QueueWrite, batch: Batch, undo: ExitStack, later: list[Callable[[], object]]
 ) -> Contents:
     """The queue as the loss is to see it. The write is made now and can be undone, or is left for `later`."""
-    ring = write.ring
-    is_kept = ring.store.training or write.timing is Timing.UNCONDITIONALLY
-    if write.timing is Timing.AFTER_SCORING and not is_kept:
-        return ring.contents()
-    rows, labels = _entries(write, batch)
-    ring.require_room(len(rows))
+    storage = write.storage
+    if not write.before_scoring and not storage.is_training:
+        return storage.contents()
+    rows = _new_rows(write, batch)
+    count = len(next(iter(rows.values())))
+    storage.require_room(count)
 
     def write_now() -> Contents:
-        undo.callback(ring.snapshot(len(rows)))
-        return ring.write(rows, labels)
+        undo.callback(storage.snapshot(count))
+        return storage.write(rows)
 
-    if write.timing is Timing.BEFORE_SCORING:
-        return write_now() if is_kept else ring.preview(rows, labels)
+    if write.before_scoring:
+        return write_now() if storage.is_training else storage.preview(rows)
     later.append(write_now)
-    return ring.contents()
+    return storage.contents()
 
 
-def _entries(write: QueueWrite, batch: Batch) -> tuple[Tensor, Tensor | None]:
-    rows = torch.cat([batch.all[name].detach() for name in write.rows]).to(write.ring.dtype)
-    labels = torch.cat([batch.all[name] for name in write.labels]) if write.labels else None
+def _new_rows(write: QueueWrite, batch: Batch) -> dict[str, Tensor]:
+    columns = write.storage.columns
+    rows = {
+        column: torch.cat([batch.all[name].detach() for name in names]).to(columns[column].dtype)
+        for column, names in write.sources.items()
+    }
     if write.mask is None:
-        return rows, labels
+        return rows
     (chosen,) = torch.where(batch.all[write.mask])
-    return rows[chosen], None if labels is None else labels[chosen]
+    return {column: values[chosen] for column, values in rows.items()}

@@ -28,8 +28,9 @@ def is_known_to_be_spoiled(channel: Channel, call: Call) -> bool:
         return False
     rows = list(call.inputs.rows.values())
     for write in call.writes:
-        given = (call.inputs.rows[name] for name in write.rows)
-        rows += [each.detach().to(write.ring.dtype) for each in given if each.dtype != write.ring.dtype]
+        dtype = write.storage.columns["rows"].dtype
+        given = (call.inputs.rows[name] for name in write.sources["rows"])
+        rows += [each.detach().to(dtype) for each in given if each.dtype != dtype]
     channel.await_device()
     return not math.isfinite(probe(rows, call.inputs.compute_dtype).item())
 

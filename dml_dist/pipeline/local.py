@@ -66,7 +66,9 @@ def _own_tuples(channel: Channel, call: Call, census: Census) -> dict[Numbering,
     for term in call.terms:
         references = None if term.indexes_slots else sum(reference_counts)
         if term.queue is not None:
-            references = min(term.queue.ring.size, term.queue.ring.filled + sum(anchor_counts))
+            references = min(
+                term.queue.storage.memory_size, term.queue.storage.num_filled + sum(anchor_counts)
+            )
         given_tuples.check_range(channel, census.surveys, sum(anchor_counts), references)
 
     own = given_tuples.of_own_anchors(

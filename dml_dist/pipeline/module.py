@@ -7,30 +7,30 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number, without_autocast
 from ..base.checks import read_temperature
-from ..base.migration import Migrating
 from ..base.padding import is_padding_only
 from ..base.settings import without_tensor_values
 from ..comm.agreement import agreement
-from ..comm.channel import Channel, check_timeout
-from ..comm.groups import Group, restore_group, save_group
-from ..errors import UnsupportedError, WholeBatchWarning
+from ..comm.channel import Channel
+from ..comm.module import GroupModule
+from ..errors import WholeBatchWarning
 from ..objectives.batch import FIRST_TRAINING_CALL
 from .admission import Census, admit
 from .call import Call, Term
 from .settling import Marks, has_state, marks_of, settle
 from .step import take_step
+from .under_trainer import require_prepared_trainer
 
 UNSETTLED = "the module's state may have changed"
 WHICH_MODULE = "the module's first call (do the ranks call different modules?), counted in collectives"
 
 
-class DistributedModule(Migrating, nn.Module):
-    """Holds no connection: the process group is looked up at each call.
+class DistributedModule(GroupModule):
+    """The base of our losses and wrappers.
 
     A subclass's `forward` makes a Call inside `_reading`, and passes it to `_run`.
     """
@@ -42,18 +42,12 @@ class DistributedModule(Migrating, nn.Module):
     stats: Mapping[str, Tensor] = MappingProxyType({})  # of the last call, if the loss keeps any
 
     def __init__(self, group: ProcessGroup | None = None, timeout: float | None = None) -> None:
-        super().__init__()
-        check_timeout(timeout)
-        self.group: Group = group
-        self.timeout = timeout
+        super().__init__(group, timeout)
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         unchecked = {"_settled": None, "_called": False, "_has_trained": False}
-        return super().__getstate__() | {"group": save_group(self.group)} | unchecked
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"group": restore_group(state["group"])})
+        return super().__getstate__() | unchecked
 
     def extra_repr(self) -> str:
         options = "".join(f"{name}={value!r}, " for name, value in self._options().items())
@@ -70,20 +64,16 @@ class DistributedModule(Migrating, nn.Module):
         raise NotImplementedError
 
     @contextmanager
-    def _reading(self, first: object, *labels: object, method: str = "") -> Iterator[Channel]:
+    def _reading(self, first: object, *labels: object) -> Iterator[Channel]:
         """The body checks this rank's arguments. If it raises on any rank, all raise the same error.
 
         `first` is the first argument, whose device is the call's. Float `labels` are read by the host.
         """
-        channel = self._channel(first, method)
+        channel = self._channel(first)
         if any(isinstance(each, Tensor) and each.is_floating_point() for each in labels):
             channel.await_device()
         try:
-            if getattr(self, "_is_replica", False):
-                raise UnsupportedError(
-                    "inside nn.DataParallel, each replica would see only its part of the batch. Call the "
-                    "loss on the model's gathered output, or use DistributedDataParallel."
-                )
+            require_prepared_trainer(self)
             yield channel
         except Exception:
             with channel, agreement(channel):  # it meets the first header of the other ranks' `_run`
@@ -114,7 +104,7 @@ class DistributedModule(Migrating, nn.Module):
         facts = self._options() | {"mode": "train()" if self.training else "eval()"}
         flags = {FIRST_TRAINING_CALL: self.training and call.inputs.needs_grad and not self._has_trained}
         if channel.size == 1:
-            return admit(channel, call, facts, flags, not self._called)
+            return admit(channel, call, facts, flags)
 
         settings = call.settings()
         tensors = {name: value for name, value in settings.items() if isinstance(value, Tensor)}
@@ -123,7 +113,7 @@ class DistributedModule(Migrating, nn.Module):
         if tensors or has_state(marks):
             facts[WHICH_MODULE] = channel.link.first_calls.get(self, "this call")
         flags[UNSETTLED] = self._settled != marks or not tensors.keys() <= self._compared_tensors
-        census = admit(channel, call, facts, flags, not self._called)
+        census = admit(channel, call, facts, flags)
         channel.link.first_calls.setdefault(self, channel.link.collectives)
         if census.flags[UNSETTLED]:
             channel.await_device()
@@ -136,9 +126,6 @@ class DistributedModule(Migrating, nn.Module):
     def _checked_temperature(self, temperature: object) -> Number:
         """For a module that owns a temperature. Only its first call waits for a GPU to look at it."""
         return read_temperature(temperature, may_wait=not self._called)
-
-    def _channel(self, like: object, method: str) -> Channel:
-        return Channel(type(self).__name__ + method, self.group, self.timeout, like)
 
     def _settle(self, channel: Channel, settings: Mapping[str, Tensor]) -> None:
         self._settled = settle(channel, self, settings)

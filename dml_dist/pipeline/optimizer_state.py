@@ -4,33 +4,47 @@ A checkpoint would take the ranks' states for copies of one, and keep only that.
 which part it is, which survives copying, and stands in the optimizer's state dict as a Piece.
 """
 
+import gc
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache, wraps
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..base.interpreter import after_every_new_param_group, around_every_optimizer_step, live_optimizers
 from ..comm.collecting import for_state_dict
 from ..comm.pieces import CUT, group_of, is_shard, label, own_part, unpacked
 from ..errors import CheckpointError
 
-_has_shards = False  # True once this process has a sharded head
 
-
-def watch_optimizer_steps() -> None:
+@cache
+def watch_optimizers() -> None:
     """From now on, fit each optimizer's state to its shards: as it is built, loaded and stepped."""
-    global _has_shards
-    _has_shards = True
-    around_every_optimizer_step(_fit)
-    after_every_new_param_group(_fit)
+    register_optimizer_step_pre_hook(_fit)
+    register_optimizer_step_post_hook(_fit)
+    add_param_group = Optimizer.add_param_group
+
+    # torch has no hook for a new optimizer, and its state may be loaded before its first step.
+    @wraps(add_param_group)
+    def add_and_fit(self: Optimizer, param_group: dict[str, Any]) -> None:
+        add_param_group(self, param_group)
+        _fit(self)
+
+    Optimizer.add_param_group = add_and_fit  # type: ignore[method-assign]
 
 
 def fit_live_optimizers() -> None:
-    for optimizer in live_optimizers() if _has_shards else ():
-        with suppress(CheckpointError):  # that optimizer's next step raises it
-            _fit(optimizer)
+    """For those that were built or copied earlier.
+
+    A parameter does not know them, so this searches the heap.
+    """
+    has_shards = watch_optimizers.cache_info().currsize > 0
+    for optimizer in gc.get_objects() if has_shards else ():
+        if issubclass(type(optimizer), Optimizer):
+            with suppress(CheckpointError):  # that optimizer's next step raises it
+                _fit(optimizer)
 
 
 def _sharded(optimizer: Optimizer) -> Iterator[tuple[int, nn.Parameter]]:

@@ -10,7 +10,7 @@ from ..base.settings import tensor_values
 from ..comm.agreement import agree
 from ..comm.channel import Channel
 from ..comm.payload import copy_from_first_rank
-from ..queues.ring import Ring
+from ..queues.storage import QueueStorage
 from .class_shard import cut_of, loaded_shards
 
 Marks = list[tuple[int, ...]]
@@ -36,20 +36,17 @@ def settle(channel: Channel, module: nn.Module, settings: Mapping[str, Tensor]) 
 
     Collectives: one header, and one broadcast for each parameter and buffer.
     """
-    rings = [part for part in module.modules() if isinstance(part, Ring)]
-    shards = [
-        part for part in module.modules() if cut_of(part) is not None or getattr(part, "is_sharded", False)
-    ]
-    left_out = {id(tensor) for ring in rings for tensor in ring.store.buffers(recurse=False)}
-    left_out |= {id(part.W) for part in shards if cut_of(part) is not None}
+    queues = [part for part in module.modules() if isinstance(part, QueueStorage)]
+    heads = [part for part in module.modules() if cut_of(part) is not None]
+    left_out = {id(column) for queue in queues for column in queue.columns.values()}
+    left_out |= {id(head.W) for head in heads}
     state = [tensor for tensor in (*module.parameters(), *module.buffers()) if id(tensor) not in left_out]
     facts: dict[str, object] = {
         "state of the loss": [(tuple(tensor.shape), tensor.dtype, tensor.device.type) for tensor in state],
-        "queue contents (was it restored on some ranks only?)": ", ".join(ring.checksum() for ring in rings),
-        "shards restored since the last call": [
-            getattr(part, "was_loaded", part in loaded_shards) for part in shards
-        ],
+        "shards restored since the last call": [head in loaded_shards for head in heads],
     }
+    for number, queue in enumerate(queues):
+        facts |= {f"{name}, queue {number}": value for name, value in queue.describe_contents().items()}
     copied = set(map(id, state))
     facts |= {name: tensor_values(value) for name, value in settings.items() if id(value) not in copied}
     agree(channel, "(comparing state)", facts)
@@ -61,8 +58,8 @@ def settle(channel: Channel, module: nn.Module, settings: Mapping[str, Tensor]) 
             _load_counts[part] = 0
             keep_out_of_copies(part.register_load_state_dict_post_hook(_count_load))
         loaded_shards.discard(part)
-    for ring in rings:
-        ring.was_loaded = False
+    for queue in queues:
+        queue.was_loaded = False
     return marks_of(module)
 
 
@@ -74,6 +71,6 @@ def _holders(module: nn.Module) -> list[nn.Module]:
     """The parts that have state. This runs in every call, and is quicker than `modules()`."""
     found: list[nn.Module] = []
     for part in (child for child in vars(module)["_modules"].values() if child is not None):
-        has_state = isinstance(part, Ring) or vars(part)["_parameters"] or vars(part)["_buffers"]
+        has_state = isinstance(part, QueueStorage) or vars(part)["_parameters"] or vars(part)["_buffers"]
         found += [part, *_holders(part)] if has_state else _holders(part)
     return found

@@ -13,7 +13,7 @@ from ..comm.channel import Channel
 from ..comm.sums import add_up, described
 from ..objectives.batch import Batch
 from . import finite
-from .call import Call, Timing
+from .call import Call
 from .placement import ADDING_UP, Placed
 
 
@@ -46,8 +46,7 @@ def evaluate(channel: Channel, call: Call, placed: Placed) -> Totals:
 
 def _needs_header(channel: Channel, call: Call, batches: Sequence[Batch]) -> bool:
     """A queue is written only once every rank is known to have evaluated its loss."""
-    has_queue = any(write.timing is not Timing.UNCONDITIONALLY for write in call.writes)
-    return channel.size > 1 and (has_queue or any(batch.is_shared for batch in batches))
+    return channel.size > 1 and (bool(call.writes) or any(batch.is_shared for batch in batches))
 
 
 def _of_this_rank(call: Call, placed: Placed) -> Totals:

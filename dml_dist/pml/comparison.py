@@ -137,11 +137,12 @@ def joined(mined: Indices, given: Indices | None) -> Indices:
 def _with_queue(batch: Batch, rows: Tensor, positions: Tensor) -> Comparison:
     queue, labels = batch.queue, batch.own["labels"]
     assert queue is not None
+    refs, ref_labels = queue.columns["rows"], queue.columns["labels"][:]
     if "enqueue_mask" in batch.own:
         (kept,) = torch.where(~batch.own["enqueue_mask"])
-        return Comparison(rows[kept], labels[kept], queue.rows, queue.labels, positions[kept], is_queue=True)
-    own = queue.slots(batch.starts["labels"], len(rows))
-    return Comparison(rows, labels, queue.rows, queue.labels, positions, own, batch.indices, is_queue=True)
+        return Comparison(rows[kept], labels[kept], refs, ref_labels, positions[kept], is_queue=True)
+    own = queue.slots(batch.starts["labels"], len(rows), rows.device)
+    return Comparison(rows, labels, refs, ref_labels, positions, own, batch.indices, is_queue=True)
 
 
 def _stacked(batch: Batch, first: str, second: str, positions: Tensor) -> Comparison:

@@ -7,7 +7,7 @@ from pytorch_metric_learning import losses
 from torch import nn
 
 from ..base.autograd import Number
-from ..queues.ring import Ring
+from ..queues.storage import QueueStorage
 from .catalog import Loss, Miner, is_stock, uses_rng
 from .comparison import View
 from .miner import DistributedMinerWrapper
@@ -20,11 +20,13 @@ class Part(NamedTuple):
     view: View = View.GIVEN
     miner: Miner | None = None
     weight: Number = 1
-    queue: Ring | None = None
+    queue: QueueStorage | None = None
     sample_rate: float = 1.0  # of a sharded head's classes
 
 
-def parts_of(part: Part, ring_of: Callable[[nn.Module], Ring | None] = lambda _: None) -> Iterator[Part]:
+def parts_of(
+    part: Part, ring_of: Callable[[nn.Module], QueueStorage | None] = lambda _: None
+) -> Iterator[Part]:
     """`ring_of` gives the ring of a module that is a queue, and None for any other."""
     loss = part.loss
     part = part._replace(miner=unwrap_miner(part.miner))

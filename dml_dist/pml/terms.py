@@ -6,8 +6,8 @@ from ..base.checks import require_aligned, require_matrix, whole_labels
 from ..errors import InputError
 from ..objectives.objective import Learned
 from ..objectives.routes import Method, Route
-from ..pipeline.call import Inputs, QueueWrite, Term, Timing
-from ..pipeline.enqueueing import refuse_activation_checkpoint
+from ..pipeline.call import Inputs, QueueWrite, Term
+from ..queues.owner import refuse_recomputation
 from . import catalog
 from .arguments import Form
 from .by_rows import LossByRows
@@ -45,7 +45,9 @@ def terms_of(
     write = None
     if part.queue is not None:
         mask = "enqueue_mask" if form.mask else None
-        write = QueueWrite(part.queue, Timing.BEFORE_SCORING, ("embeddings",), ("labels",), mask)
+        write = QueueWrite(
+            part.queue, {"rows": ("embeddings",), "labels": ("labels",)}, before_scoring=True, mask=mask
+        )
     indexes_slots = part.queue is not None or isinstance(loss, losses.CrossBatchMemory)
     kind = OBJECTIVES[route.method][description.is_classifier]
     terms = []
@@ -77,7 +79,7 @@ def check_call(part: Part, route: Route, inputs: Inputs, form: Form) -> None:
         if is_float and (name != "labels" or counts_labels or catalog.takes_class_indices(part.loss)):
             inputs.tags[name] = whole_labels(inputs.tags[name], catalog.name_of(part.loss))
     if is_whole and _has_a_training_queue(part.loss):
-        refuse_activation_checkpoint()  # such a queue runs its own step
+        refuse_recomputation()  # such a queue runs its own step
 
     if is_queue and part.view in (View.QUEUE, View.GIVEN):
         _check_queue_call(part, inputs, form)

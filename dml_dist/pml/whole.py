@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pytorch_metric_learning import losses
 from torch import Tensor
 
-from ..base.overrides import Attributes, overriding
+from ..base.overrides import overriding
 from ..base.tally import Tally
 from ..base.tuples import Indices
 from ..objectives.batch import Batch
 from ..objectives.objective import Learned, Objective
 from ..objectives.routes import Method, Placement, Route
+from ..queues.pml_names import copy_of_state
 from .catalog import Loss, name_of
 from .comparison import Comparison, View, anchors_of, joined
 from .objective import PmlLoss
@@ -21,7 +22,11 @@ class WholeLoss(PmlLoss):
         comparison = self.compare(batch).for_pml()
         if comparison.is_empty:
             return Tally(result=0)
-        with overriding(learned), overriding(_queues_left_alone(self.loss)):
+        stand_ins = dict(learned)
+        for part in self.loss.modules():
+            if isinstance(part, losses.CrossBatchMemory) and not part.training:
+                stand_ins |= copy_of_state(part)  # a queue that runs its own code writes in eval mode too
+        with overriding(stand_ins):
             result = self._forward(batch, comparison)
         for part in self.loss.modules():
             if isinstance(part, losses.DynamicSoftMarginLoss):
@@ -78,15 +83,3 @@ class Regularization(Objective):
 
     def finish(self, tally: Tally) -> object:
         return tally.result
-
-
-def _queues_left_alone(loss: Loss) -> Attributes:
-    """A pml queue that runs its own step writes in eval mode too, so there it gets copies to write to."""
-    copies = {}
-    for part in loss.modules():
-        if isinstance(part, losses.CrossBatchMemory) and not part.training:
-            copies[part, "embedding_memory"] = part.embedding_memory.clone()
-            copies[part, "label_memory"] = part.label_memory.clone()
-            copies[part, "queue_idx"] = part.queue_idx
-            copies[part, "has_been_filled"] = part.has_been_filled
-    return copies

@@ -1,1 +1,1 @@
-"""A queue's storage and saved state. No collectives."""
+"""FIFO queues that hold the same rows on every rank: their storage, their writes and their checkpoints."""

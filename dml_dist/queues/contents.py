@@ -1,39 +1,39 @@
 """A queue as one step sees it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Runs = list[tuple[slice, slice]]  # rows of the storage, each with the step's entries that go there
+Writes = list[tuple[slice, slice]]  # ranges of the storage, each with the range of new rows that go there
 
 
 class Contents(NamedTuple):
-    """The written rows and labels. They carry no gradient, have the queue's dtype, and will soon change."""
+    """The written rows of each column. They have no gradient, and the next write may change them."""
 
-    rows: "Tensor | Overlay"
-    labels: Tensor
-    runs: Runs
+    columns: Mapping[str, "Tensor | Overlay"]
+    writes: Writes  # of this step's rows, if they are among them
 
-    def slots(self, start: int, count: int) -> Tensor:
-        """The rows at which `count` of this step's entries lie, from `start` on. -1 is on another rank."""
-        slots = self.labels.new_full((count,), -1)
-        for rows, entries in self.runs:
-            low, high = max(start, entries.start), min(start + count, entries.stop)
+    def slots(self, start: int, count: int, device: torch.device) -> Tensor:
+        """Where `count` of this step's rows lie, from row `start` on. -1 stands for another rank's shard."""
+        slots = torch.full((count,), -1, device=device)
+        for target, source in self.writes:
+            low, high = max(start, source.start), min(start + count, source.stop)
             if low < high:
-                first = rows.start + low - entries.start
+                first = target.start + low - source.start
                 torch.arange(first, first + high - low, out=slots[low - start : high - start])
         return slots
 
 
 @dataclass
 class Overlay:
-    """`base` as it would be with `entries` written to it. Only what is asked for is copied."""
+    """`base` as it would be after `new_rows` were written to it. Only what is read is copied."""
 
     base: Tensor
-    entries: Tensor
-    runs: Runs
+    new_rows: Tensor
+    writes: Writes
 
     @property
     def dtype(self) -> torch.dtype:
@@ -43,18 +43,17 @@ class Overlay:
         return len(self.base)
 
     def __getitem__(self, slots: slice | Tensor) -> Tensor:
-        block = found = self.base[slots]
-        for rows, entries in self.runs:
+        stored = result = self.base[slots]
+        for target, source in self.writes:
+            new_rows = self.new_rows[source]
             if isinstance(slots, Tensor):
-                inside = (slots >= rows.start) & (slots < rows.stop)
-                fresh = self.entries[entries][(slots - rows.start).clamp_(0, rows.stop - rows.start - 1)]
-                found = torch.where(inside[..., None], fresh, found)
+                is_new = (slots >= target.start) & (slots < target.stop)
+                replacements = new_rows[(slots - target.start).clamp_(0, len(new_rows) - 1)]
+                result = torch.where(is_new[..., None], replacements, result)
                 continue
             start, stop, _ = slots.indices(len(self))
-            low, high = max(start, rows.start), min(stop, rows.stop)
+            low, high = max(start, target.start), min(stop, target.stop)
             if low < high:
-                found = found.clone() if found is block else found
-                found[low - start : high - start] = self.entries[entries][
-                    low - rows.start : high - rows.start
-                ]
-        return found
+                result = result.clone() if result is stored else result
+                result[low - start : high - start] = new_rows[low - target.start : high - target.start]
+        return result

@@ -152,7 +152,7 @@ def adding_losses(folder):
 
     late = st_trainer(folder, PAIRS, InfoNCELoss)
     late.loss = Loss(late.model, learned_with_queue())
-    check.assertRaisesRegex(errors.UnsupportedError, "constructor.*prepare", late.train)
+    check.assertRaisesRegex(errors.UnsupportedError, "not prepared", late.train)
 
 
 def own_parameters(folder):
@@ -241,9 +241,9 @@ def scaling(folder):
     queue = CrossBatchMemory(losses.SupConLoss(), WIDTH, 20)
     unscaled = {"average_tokens_across_devices": False}
     trainer = plain_trainer(folder, queue, kind=OwnPredictions, **unscaled)
-    check.assertRaisesRegex(errors.UnsupportedError, "evaluating.*prepare", trainer.evaluate)
+    check.assertRaisesRegex(errors.UnsupportedError, "not prepared", trainer.evaluate)
     trainer = plain_trainer(folder, queue, gradient_accumulation_steps=2, **unscaled)
-    check.assertRaisesRegex(errors.UnsupportedError, "accumulation.*prepare", trainer.train)
+    check.assertRaisesRegex(errors.UnsupportedError, "not prepared", trainer.train)
     check.assertEqual(queue.queue_idx, 0)
 
     ours = DistributedLossWrapper(losses.SupConLoss())
@@ -253,7 +253,8 @@ def scaling(folder):
         plain_trainer(folder, loss, 16, gradient_accumulation_steps=2, **unscaled)
         for loss in (halved, by_hand, ours)
     ]
-    trainers[0].loss_is_scaled_for_ga = True
+    prepare(trainers[0])
+    trainers[0].loss_is_scaled_for_ga = True  # for a loss that is divided by hand
     prepare(trainers[1])
     with mock.patch.object(Trainer, "loss_is_scaled_for_ga"):
         del Trainer.loss_is_scaled_for_ga  # as before transformers 5, whose rule is that of None
@@ -282,7 +283,7 @@ def accumulating_alone(folder):
     trainer = plain_trainer(
         folder, DistributedLossWrapper(losses.SupConLoss()), gradient_accumulation_steps=2, ddp_backend=None
     )
-    check.assertRaisesRegex(errors.UnsupportedError, "accumulation.*prepare", trainer.train)
+    check.assertRaisesRegex(errors.UnsupportedError, "not prepared", trainer.train)
     print("all is well")
 
 

@@ -20,6 +20,19 @@ from tests.helpers.ranks import RankTestCase, starts_ranks
 from tests.helpers.trainers import assert_took_an_sgd_step, plain_trainer, st_trainer, texts, tiny_model
 
 check = unittest.TestCase()
+IMPORTING = """
+import sys, torch, torch.distributed.fsdp
+
+def hooks():
+    registries = vars(sys.modules["torch.nn.modules.module"]) | vars(sys.modules["torch.optim.optimizer"])
+    sizes = [len(registries[key]) for key in registries if key.startswith("_global") and "hooks" in key]
+    return sizes, torch.optim.Optimizer.add_param_group, len(sys.meta_path)
+
+before = hooks()
+import dml_dist
+assert hooks() == before and len(before[0]) > 5
+assert not {"transformers", "sentence_transformers"} & set(sys.modules)
+"""
 
 
 def under_sentence_transformers(folder):
@@ -67,7 +80,7 @@ def under_sentence_transformers(folder):
 def under_the_plain_trainer(folder):
     wrapper, batch, reference = DistributedLossWrapper(losses.SupConLoss()), labelled(8), encoder()
     check.assertRaisesRegex(
-        errors.UnsupportedError, "average_tokens.*prepare", plain_trainer(folder, wrapper).train
+        errors.UnsupportedError, "not prepared.*prepare", plain_trainer(folder, wrapper).train
     )
     trainer = plain_trainer(folder, wrapper)
     prepare(trainer, wrapper)
@@ -92,9 +105,11 @@ def under_the_plain_trainer(folder):
         [resumed.model.state_dict(), queues[1].state_dict()],
         [whole.model.state_dict(), queues[0].state_dict()],
     )
-    check.assertRaisesRegex(errors.UnsupportedError, "evaluating.*prepare", unprepared.evaluate)
+    prepare(unprepared)  # but not for its queue
+    check.assertRaisesRegex(errors.UnsupportedError, "not prepared.*prepare", unprepared.evaluate)
+    unprepared = plain_trainer(folder, queues[2], **saving)
     check.assertRaisesRegex(
-        errors.UnsupportedError, "resumed.*prepare", unprepared.train, f"{folder}/checkpoint-2"
+        errors.UnsupportedError, "not prepared.*prepare", unprepared.train, f"{folder}/checkpoint-2"
     )
 
     def caching(*_):
@@ -121,8 +136,5 @@ class TestTrainers(RankTestCase):
         self.assert_matches(under_the_plain_trainer)
 
     @starts_ranks
-    def test_no_framework_is_imported_before_it_is_used(self):
-        program = (
-            "import sys, dml_dist; assert not {'transformers', 'sentence_transformers'} & set(sys.modules)"
-        )
-        self.assertEqual(subprocess.run([sys.executable, "-c", program]).returncode, 0)
+    def test_importing_loads_no_framework_and_installs_no_global_hook(self):
+        self.assertEqual(subprocess.run([sys.executable, "-c", IMPORTING]).returncode, 0)

@@ -99,7 +99,7 @@ class TestBudgets(RankTestCase):
         with (
             mock.patch.object(Channel, "_run", run),
             mock.patch("torch.is_autocast_enabled", return_value=False),
-            mock.patch("dml_dist.queues.ring.Ring.checksum", lambda _: ""),
+            mock.patch("dml_dist.queues.storage.checksum", lambda _: ""),
         ):
             for name, (step, alone, several, products, reads) in cases().items():
                 for _ in range(2):

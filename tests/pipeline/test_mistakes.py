@@ -73,9 +73,10 @@ class TestNumbers(RankTestCase):
         for reentrant, call in itertools.product(
             (False, True), ((queue, rows, labels), (moco, rows, rows), (opaque, rows, labels))
         ):
-            with self.assertRaisesRegex(errors.UnsupportedError, "checkpoint.*Call it outside"):
-                checkpoint(*call, use_reentrant=reentrant)
-        self.assertEqual((queue.queue_idx, moco.queue_idx), (0, 0))
+            queue.reset_queue(), moco.reset_queue(), opaque.loss.reset_queue()
+            value = checkpoint(*call, use_reentrant=reentrant)
+            self.assertRaisesRegex(errors.UnsupportedError, "checkpoint.*Call it outside", value.backward)
+            self.assertEqual(queue.queue_idx + moco.queue_idx + opaque.loss.queue_idx, 18)  # written once
         ours = DistributedLossWrapper(losses.SupConLoss(), True)
         inside = lambda embeddings, labels: checkpoint(ours, embeddings, labels, use_reentrant=False)  # noqa: E731
         assert_same_step(self, ours, ours.loss, labelled(), call_ours=inside)
@@ -112,7 +113,9 @@ class TestNumbers(RankTestCase):
             theirs(**labelled())
             self.assertEqual(state(ours), state(theirs), reentrant)
         with self.assertRaisesRegex(errors.UnsupportedError, "checkpoint"):
-            checkpoint(ours.enqueue, rows, labels, use_reentrant=False)
+            checkpoint(
+                lambda x: ours.enqueue(x, labels) or x.exp().sum(), rows, use_reentrant=False
+            ).backward()
 
     @on_ranks(2)
     def test_two_likely_mistakes_are_warned_of_once(self):

@@ -131,7 +131,7 @@ class TestQueues(RankTestCase):
             join_group(self, "later")
             for rows in (5, 100, 6000 // self.size):  # the global batch stays smaller than a shard
                 ours.enqueue(randn(rows, 8).float())
-                held = everyones(len(ours.queue.contents().rows))
+                held = everyones(len(ours.queue.contents().columns["rows"]))
                 self.assertEqual(sum(held), ours.queue_idx)
                 self.assertLessEqual(max(held), 1.15 * sum(held) / self.size + 1)
         self.assertLessEqual(used.largest, 4 * 8 * (30001 // self.size + 1))

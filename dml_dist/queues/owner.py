@@ -1,0 +1,122 @@
+"""What all modules with a queue share: saving and loading it, and enqueueing every rank's rows."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.cuts import Cut
+from ..base.padding import is_padding_only
+from ..comm.agreement import agree, agreement
+from ..comm.collecting import for_state_dict
+from ..comm.groups import rank_and_size
+from ..comm.module import GroupModule
+from ..comm.payload import Shard, gather_rows
+from ..comm.pieces import Piece, own_part, unpacked
+from ..errors import UnsupportedError
+from .checkpoint import check_saved_queue, check_shapes
+from .sharded_storage import ShardedStorage
+from .storage import QueueStorage
+
+
+class QueueOwner(GroupModule):
+    """A module whose submodule `queue` holds the same rows on every rank, or its share of them."""
+
+    queue: QueueStorage
+
+    @property
+    def memory_size(self) -> int:
+        return self.queue.memory_size if "queue" in vars(self)["_modules"] else 0
+
+    def reset_queue(self) -> None:
+        """Empty the queue in place. Call it on every rank. Collectives: none."""
+        if self.memory_size:
+            self.queue.reset()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        storage = self._storage() if self.memory_size else None
+        state = super().state_dict(*args, **kwargs)
+        if isinstance(storage, ShardedStorage) and not storage.spec.is_whole:
+            for key in self._column_keys(kwargs.get("prefix", "".join(args[1:2]))).values():
+                state[key] = for_state_dict(state[key], storage.spec, self.group)
+        return state
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.memory_size:
+            state |= self._check_state(state, prefix)
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _check_state(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+        """Raise unless `state` fits this module.
+
+        Returns the part of each column that this rank is to load.
+        """
+        storage, keys = self._storage(), self._column_keys(prefix)
+        saved = [key for key in keys.values() if key in state]
+        for key in saved:
+            saved_spec, values = unpacked(state[key])
+            if saved_spec is not None:
+                state[key] = Piece(values, saved_spec)
+        check_saved_queue(storage, state, keys, f"{prefix}queue._extra_state")
+        check_shapes(self, state, prefix)
+        spec = (
+            storage.spec
+            if isinstance(storage, ShardedStorage)
+            else Cut.evenly(0, 0, storage.memory_size, 0, 1)
+        )
+        return {key: own_part(spec, state[key], key) for key in saved}
+
+    def _column_keys(self, prefix: str) -> dict[str, str]:
+        return {name: f"{prefix}queue.{name}._extra_state" for name in self.queue.columns}
+
+    def _storage(self) -> QueueStorage:
+        """`queue`, after a sharded one has allocated this rank's share."""
+        if isinstance(self.queue, ShardedStorage):
+            self.queue.assign(*rank_and_size(self.group))
+        return self.queue
+
+    def _enqueue(self, like: object, read: Callable[[], dict[str, Tensor]]) -> None:
+        """Write every rank's rows, in rank order. `like` is one of this rank's tensors.
+
+        `read` checks the arguments and returns them by column. If it raises on any rank, all ranks raise.
+        """
+        with self._channel(like, ".enqueue") as channel:
+            channel.await_device()
+            with agreement(channel) as header:
+                given = read()
+                refuse_recomputation()
+                storage = self._storage()
+                for name, values in given.items():
+                    storage.accept(name, name, values)
+                rows = {
+                    name: values.detach().to(storage.columns[name].dtype) for name, values in given.items()
+                }
+                count = 0 if is_padding_only() else len(next(iter(rows.values())))
+                is_finite = all(
+                    values.isfinite().all() for values in rows.values() if values.is_floating_point()
+                )
+                is_new = channel.size > 1 and storage not in channel.link.first_calls
+                header.facts |= storage.describe()
+                header.numbers = count, is_finite, is_new or storage.was_loaded
+            counts, are_finite, may_differ = header.integer_columns()
+            if channel.size > 1 and any(may_differ):
+                agree(channel, "(comparing state)", storage.describe_contents())
+                channel.link.first_calls[storage], storage.was_loaded = channel.link.collectives, False
+            if not all(are_finite):
+                warnings.warn(f"{channel.call} wrote nothing: some rank has a non-finite row.", stacklevel=2)
+                return
+            storage.require_room(sum(counts))
+            gathered = gather_rows(channel, [Shard(values[:count], counts) for values in rows.values()])
+            storage.write(dict(zip(rows, gathered, strict=True)))
+
+
+def refuse_recomputation() -> None:
+    """Raise while an activation checkpoint repeats a forward pass, which would enqueue its rows again."""
+    is_in_backward = torch._C._current_graph_task_id() != -1
+    if is_in_backward and torch.is_grad_enabled():  # a backward hook, which may enqueue, builds no graph
+        raise UnsupportedError(
+            "a queue cannot be written inside an activation checkpoint, which would enqueue twice. "
+            "Call it outside: it keeps no activations that a checkpoint could save."
+        )
