@@ -8,7 +8,7 @@ from pytorch_metric_learning import losses
 from pytorch_metric_learning.utils import distributed as pml_distributed
 
 import dml_dist
-from dml_dist.comm.channel import Channel
+from dml_dist.comm.communicator import Channel
 
 from .contenders import Shape
 from .measure import assert_agree, median_seconds, on_ranks

@@ -10,7 +10,7 @@ from pytorch_metric_learning import losses
 from torch.nn.functional import normalize
 
 import dml_dist
-from dml_dist.comm.channel import Channel
+from dml_dist.comm.communicator import Channel
 
 from . import across_ranks, report
 from .contenders import Shape

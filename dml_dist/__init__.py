@@ -2,24 +2,24 @@
 
 from . import errors, integrations
 from .base import migration
-from .clipping import clip_grad_norm_
-from .gather import all_gather, global_arange
-from .grad_cache import cached_backward, cached_loss
+from .caching.cached_loss import cached_backward, cached_loss
+from .comm.gather import all_gather, global_arange
+from .comm.shuffle import shuffle_batch
 from .losses.infonce import InfoNCELoss
 from .losses.maxsim import maxsim
 from .losses.moco import MoCoLoss
 from .losses.row_loss import RowLoss
 from .losses.siglip import SigLIPLoss
-from .memory import CrossBatchMemory
-from .neighbours import search
 from .pml.anchor_loss import AnchorLoss
+from .pml.memory import CrossBatchMemory
 from .pml.miner import DistributedMinerWrapper
-from .retrieval import evaluate_retrieval
-from .sampler import DistributedMPerClassSampler
-from .sharding import gather_state
-from .shuffle import shuffle_batch
-from .two_tower import TwoTowerLoss
-from .wrapper import DistributedLossWrapper
+from .pml.two_tower import TwoTowerLoss
+from .pml.wrapper import DistributedLossWrapper
+from .retrieval.evaluate import evaluate_retrieval
+from .retrieval.sampler import DistributedMPerClassSampler
+from .retrieval.search import search
+from .sharding.clipping import clip_grad_norm_
+from .sharding.gather import gather_state
 
 __all__ = [
     "AnchorLoss",

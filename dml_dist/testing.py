@@ -13,13 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from .base.checks import require_positive_int
-from .comm.groups import rank_and_size
-from .comm.local_ranks import local_group
+from .comm.gather import all_gather
+from .comm.groups import local_group, rank_and_size
 from .errors import InputTypeError, WholeBatchWarning
-from .gather import all_gather
-from .pml.catalog import TAKES_TWO_VIEWS, opted_in
 from .pml.miner import DistributedMinerWrapper
-from .wrapper import DistributedLossWrapper
+from .pml.routing.catalog import TAKES_TWO_VIEWS, opted_in
+from .pml.wrapper import DistributedLossWrapper
 
 __all__ = ["assert_matches_single_process"]
 

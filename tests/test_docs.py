@@ -6,7 +6,7 @@ import re
 from pytorch_metric_learning import losses, miners
 
 import dml_dist
-from dml_dist.pml import catalog
+from dml_dist.pml.routing import catalog
 from tests.helpers.files import ROOT
 from tests.helpers.ranks import RankTestCase
 from tests.helpers.zoo import exported, make_loss, make_miner

@@ -1,4 +1,4 @@
-"""Imports point down the layers, pml has one door, and only `comm` talks to other ranks."""
+"""Imports point down the layers, and only `comm` issues collectives."""
 
 import ast
 import collections
@@ -11,21 +11,10 @@ from tests.helpers.files import ROOT
 from tests.helpers.ranks import RankTestCase
 
 PACKAGE = Path(dml_dist.__file__).parent
-BELOW = {
-    "errors": set(),
-    "base": {"errors"},
-    "comm": {"base", "errors"},
-    "queues": {"comm", "base", "errors"},
-    "fused": {"base", "errors"},
-    "searching": {"comm", "base", "errors"},
-    "metrics": {"searching", "comm", "base", "errors"},
-    "caching": {"comm", "base", "errors"},
-    "objectives": {"fused", "queues", "base", "errors"},
-    "pipeline": {"objectives", "fused", "queues", "comm", "base", "errors"},
-    "losses": {"pipeline", "objectives", "fused", "queues", "base", "errors"},
-    "pml": {"pipeline", "objectives", "fused", "queues", "base", "errors"},
-}
-TYPES_ALONE = {"torch.distributed.ProcessGroup"}
+LAYERS = (
+    *("errors", "base", "comm", "sharding", "queues", "fused", "pipeline", "losses", "pml"),
+    *("caching", "retrieval", "integrations", "testing"),
+)
 
 
 def modules(folder):
@@ -55,18 +44,21 @@ def imports():
 class TestLayers(RankTestCase):
     def test_imports_point_down(self):
         for layer, name in imports():
-            if layer in BELOW and name.startswith("dml_dist."):
-                self.assertIn(name.split(".")[1], {layer, *BELOW[layer]}, f"{layer} imports {name}")
+            if layer in LAYERS and name.startswith("dml_dist."):
+                self.assertIn(
+                    name.split(".")[1], LAYERS[: LAYERS.index(layer) + 1], f"{layer} imports {name}"
+                )
 
-    def test_who_imports_pml_and_torch_distributed(self):
-        def importers(package):
-            found = {
-                layer for layer, name in imports() if name.startswith(package) and name not in TYPES_ALONE
-            }
-            return found - {"examples"}  # which are users
+    def test_the_top_of_the_package_has_three_files_and_the_layers(self):
+        files = {file.stem for file in PACKAGE.glob("*.py")}
+        folders = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
+        self.assertEqual(files, {"__init__", "errors", "testing"})
+        self.assertEqual(files | folders, {"__init__", "examples", *LAYERS})
 
-        self.assertEqual(importers("pytorch_metric_learning"), {"pml", "wrapper", "two_tower"})
-        self.assertEqual(importers("torch.distributed"), {"comm", "clipping"})
+    def test_who_imports_pml_and_the_collectives(self):
+        of_pml = {layer for layer, name in imports() if name.startswith("pytorch_metric_learning")}
+        of_collectives = {layer for layer, name in imports() if name == "torch.distributed"}
+        self.assertEqual((of_pml, of_collectives), ({"pml", "examples"}, {"comm", "examples"}))
 
     def test_no_files_import_each_other_in_a_circle(self):
         trees = dict(modules(PACKAGE))
@@ -79,7 +71,7 @@ class TestLayers(RankTestCase):
             }
             for name, tree in trees.items()
         }
-        self.assertIn("dml_dist.pml.catalog", graph["dml_dist.pml.routes"])
+        self.assertIn("dml_dist.pml.routing.catalog", graph["dml_dist.pml.routing.routes"])
         graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the files
 
     def test_no_backward_is_compiled(self):

@@ -13,10 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dml_dist
 from dml_dist.fused import backends
-from dml_dist.fused.grid import Grid
 from dml_dist.fused.pairs import Pairs
 from dml_dist.fused.relations import AllNegative, Side
 from dml_dist.fused.score import DOT
+from dml_dist.fused.score_matrix import Grid
 from tests.helpers.formulas import by_hand, number, plain_infonce, plain_siglip
 from tests.helpers.launching import launch, launch_with_folder
 from tests.helpers.models import assert_same_gradients, encoder

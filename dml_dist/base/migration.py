@@ -24,20 +24,29 @@ OLD_RINGS = {
 # For each old module: what pickles name in it, and where that is now. Both are relative to the package.
 OLD_NAMES = {
     "anchor_loss": {"AnchorLoss": ":AnchorLoss"},
+    "base.cuts": {"Cut": "sharding.spec:Cut"},
     "has_queue": {"_before_load": REMOVED_HOOK},
     "infonce": {"InfoNCELoss": ":InfoNCELoss"},
+    "integrations.their_losses": {"TheirLoss": "integrations.sentence_transformers.their_losses:TheirLoss"},
+    "integrations.transformers": {"_follow": REMOVED_HOOK},
+    "memory": {"CrossBatchMemory": ":CrossBatchMemory"},
     "miner": {"DistributedMinerWrapper": ":DistributedMinerWrapper"},
     "moco": {"MoCoLoss": ":MoCoLoss"},
-    "pipeline.class_shard": {"_after_save": REMOVED_HOOK, "_before_load": REMOVED_HOOK},
+    "pipeline.class_shard": {
+        "_after_save": REMOVED_HOOK,
+        "_before_load": REMOVED_HOOK,
+        "refuse_partial_result": "sharding.class_weights:refuse_partial_result",
+    },
     "pipeline.has_queue": {"_before_load": REMOVED_HOOK},
     "pipeline.settling": {"count_load": REMOVED_HOOK},
-    "integrations.transformers": {"_follow": REMOVED_HOOK},
     "queues.ring": OLD_RINGS,
     "queues.sharded": {"ShardedRing": "queues.sharded_storage:ShardedStorage"},
     "ring": OLD_RINGS,
     "row_loss": {"RowLoss": ":RowLoss"},
+    "sampler": {"DistributedMPerClassSampler": ":DistributedMPerClassSampler"},
     "siglip": {"SigLIPLoss": ":SigLIPLoss"},
-    "wrapper": {"_before_load": REMOVED_HOOK},
+    "two_tower": {"TwoTowerLoss": ":TwoTowerLoss"},
+    "wrapper": {"DistributedLossWrapper": ":DistributedLossWrapper", "_before_load": REMOVED_HOOK},
 }
 
 # By the name of a class: its attributes that have been renamed, and those that old pickles lack.

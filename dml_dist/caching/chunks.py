@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ..base.cuts import spans
+from ..base.slices import spans
 from ..errors import InputError, InputTypeError
 
 Split = Callable[[Any, int], Iterable[Any]]

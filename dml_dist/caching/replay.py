@@ -16,11 +16,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..base.autograd import Context, refuse_double_backward
 from ..base.overrides import overriding
-from ..comm import wrappers
-from ..comm.agreement import agree
-from ..comm.channel import Channel
+from ..comm.communicator import Channel
+from ..comm.ddp import is_inside_a_ddp, running_ddp, shares_weights
 from ..comm.groups import rank_and_size
+from ..comm.handshake import agree
 from ..errors import RankFailedError, UnsupportedError
+from .parallel import (
+    SHARDING,
+    as_output_of,
+    expect_every_weight,
+    groups_called_in_forward,
+    without_collectives,
+)
 from .towers import Tower, keep_own_gradient
 
 CHUNKS = "chunks of an input (FSDP and SyncBatchNorm need equally many: give the ranks equal rows)"
@@ -52,7 +59,7 @@ class Encoders:
             anything = torch.empty(0, device="cpu", requires_grad=True)  # a function may hide its weights
             tensors = _Replay.apply(self, tensors, anything, *inputs, *self._weights())
             for ddp in self.ddps:
-                tensors = wrappers.as_output_of(ddp, tensors)
+                tensors = as_output_of(ddp, tensors)
             self.reducing = [ddp for ddp in self.ddps if ddp.require_backward_grad_sync]
         return [tower.rebuilt(own) for tower, own in self.by_tower(tensors)]
 
@@ -64,7 +71,7 @@ class Encoders:
     def replay(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of the inputs' tensors, then of the weights."""
         stand_ins = {id(weight): keep_own_gradient(nn.Parameter(weight.detach())) for weight in self.weights}
-        changes: dict[Any, Any] = {(ddp, "forward"): wrappers.without_collectives(ddp) for ddp in self.ddps}
+        changes: dict[Any, Any] = {(ddp, "forward"): without_collectives(ddp) for ddp in self.ddps}
         for module in self.modules:
             named = module.named_parameters(recurse=False, remove_duplicate=False)
             changes |= {
@@ -77,7 +84,7 @@ class Encoders:
         torch.clear_autocast_cache()
         self._require_faithful_replay()
         for ddp in self.reducing:
-            wrappers.expect_every_weight(ddp)
+            expect_every_weight(ddp)
         grads = [weight.grad for weight in stand_ins.values()]
         for weight in stand_ins.values():
             weight.grad = None  # so that autograd can keep them without a copy
@@ -95,7 +102,7 @@ class Encoders:
         def bypass(ddp: Any, *_: object) -> None:  # a hook is too late for the call that runs it
             if ddp not in self.ddps:
                 self.ddps.append(ddp)
-                bypasses.enter_context(overriding({(ddp, "forward"): wrappers.without_collectives(ddp)}))
+                bypasses.enter_context(overriding({(ddp, "forward"): without_collectives(ddp)}))
 
         def add(root: nn.Module, *_: object) -> None:
             if root in seen:
@@ -110,7 +117,7 @@ class Encoders:
                 hooks.enter_context(ddp.register_forward_pre_hook(bypass))
                 if ddp is root and root is not tower.encoder:
                     bypass(ddp)
-            for group in wrappers.groups_called_in_forward(parts):
+            for group in groups_called_in_forward(parts):
                 with Channel(call, group, None) as channel:
                     agree(channel, "", {CHUNKS: len(tower.chunks)})
 
@@ -125,7 +132,7 @@ class Encoders:
 
     def _weights(self) -> list[Tensor]:
         """FSDP's are left out: it takes their gradients from each chunk's own backward."""
-        sharded = {part for m in self.modules if isinstance(m, wrappers.SHARDING) for part in m.modules()}
+        sharded = {part for m in self.modules if isinstance(m, SHARDING) for part in m.modules()}
         weights = (weight for m in self.modules if m not in sharded for weight in m.parameters(recurse=False))
         self.weights = list({id(weight): weight for weight in weights if weight.requires_grad}.values())[::-1]
         return list(self.weights)
@@ -142,17 +149,17 @@ class Encoders:
                 )
 
     def _refuse_unreduced(self, call: str, runs_backward: bool) -> None:
-        running = wrappers.running_ddp()
+        running = running_ddp()
         for root in self.roots:
             if any(isinstance(part, DistributedDataParallel) for part in root.modules()):
                 continue
-            if running is not None and wrappers.shares_weights([running], root):
+            if running is not None and shares_weights([running], root):
                 if runs_backward:
                     raise UnsupportedError(
                         "cached_backward was called inside the forward of a DDP module, such as Lightning's "
                         "training_step, where gradients are not yet reduced. Return cached_loss(...) instead."
                     )
-            elif not wrappers.shares_weights(self.ddps, root) and wrappers.is_inside_a_ddp(root):
+            elif not shares_weights(self.ddps, root) and is_inside_a_ddp(root):
                 raise UnsupportedError(
                     f"{call}: the encoder {type(root).__name__} is part of a DDP module that it does not "
                     "run, so its gradients would never be reduced. Pass the DDP module itself, with inputs "

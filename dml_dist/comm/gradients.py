@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.cuts import own_span
-from .agreement import agree
-from .channel import Channel
+from ..base.slices import own_span
+from .communicator import Channel
+from .handshake import agree
 from .payload import Shard, gather_rows, sum_to_owners
 
 Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]

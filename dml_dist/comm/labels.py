@@ -8,8 +8,8 @@ from torch import Tensor
 from ..base.checks import LABEL_TYPES, NO_LABELS
 from ..errors import RankMismatchError
 from .absence import name_ranks
-from .agreement import ranks_by_value
-from .channel import Channel
+from .communicator import Channel
+from .handshake import ranks_by_value
 
 
 def reconciled(channel: Channel, name: str, labels: Tensor, types: Sequence[int]) -> Tensor:

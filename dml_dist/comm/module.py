@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 
 from ..base.migration import Migrating
 from ..errors import UnsupportedError
-from .channel import Channel, check_timeout
+from .communicator import Channel, check_timeout
 from .groups import Group, restore_group, save_group
 
 

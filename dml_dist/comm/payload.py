@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ..base.autograd import widened
-from .channel import Channel
+from .communicator import Channel
 
 
 class Shard(NamedTuple):

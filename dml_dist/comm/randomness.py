@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..base.random_state import RandomState, current_state, replaying
-from .channel import Channel
+from .communicator import Channel
 
 
 def first_ranks_draw(channel: Channel) -> AbstractContextManager[None]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from .agreement import agree
-from .channel import Channel
+from .communicator import Channel
+from .handshake import agree
 
 
 def described(numbers: Sequence[Any]) -> list[float]:

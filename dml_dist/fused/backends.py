@@ -10,10 +10,10 @@ from torch import Tensor
 from ..base.autograd import first_order, needs_grad
 from ..base.devices import predates_ampere
 from .dense import Dense
-from .grid import Backend, Grid
-from .tape import Taped
-from .tiles import limits_of
-from .walk import Walk
+from .score_matrix import Backend, Grid
+from .tiled.autograd import Taped
+from .tiled.backend import Walk
+from .tiled.tiles import limits_of
 
 TRITON_MAX_WIDTH = 2048
 
@@ -40,7 +40,7 @@ def with_whole_rows(grid: Grid) -> Backend:
 
 
 def in_triton(grid: Grid) -> Backend:
-    from .triton_backend import TritonWalk
+    from .triton.backend import TritonWalk
 
     return dense(grid) if 0 in grid.shape else Taped(TritonWalk(grid))
 

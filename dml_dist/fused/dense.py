@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .cells import MASKED, Cells
-from .grid import Backend, Band, Layout, Reduced
+from .masked_scores import MASKED, Cells
 from .reductions import Reduction
 from .relations import Relation, Side
+from .score_matrix import Backend, Band, Layout, Reduced
 
 
 class Dense(Backend):

@@ -8,10 +8,10 @@ from torch import Tensor
 from ..base.tuples import Indices, as_pairs
 from .backends import in_pytorch
 from .dense import Dense
-from .grid import Grid
 from .pairs import Pairs
 from .relations import GivenMasks
 from .score import Score
+from .score_matrix import Grid
 
 # Costs, in the time for one cell of the whole matrix.
 CELLS_PER_LOOKUP = 160  # fetching the two rows of a pair

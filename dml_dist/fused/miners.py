@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from .dense import Dense
-from .grid import Backend, Band, Layout
 from .pairs import Pairs
 from .reductions import Largest
 from .relations import GivenMasks, Side
 from .score import Score
+from .score_matrix import Backend, Band, Layout
 
 
 def multi_similarity(pairs: Pairs, score: Score, epsilon: float) -> Pairs:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.cuts import part_of
-from ..base.tally import Tally
-from .cells import Cells
-from .grid import Backend, Band, Grid, Layout, Reduced
-from .merging import Peers, merge_across, needs_slope
+from ..base.partial_loss import Tally
+from ..base.slices import part_of
+from .cross_rank import Peers, merge_across, needs_slope
+from .masked_scores import Cells
 from .reductions import Reduction
 from .relations import SameLabel
 from .score import Score
+from .score_matrix import Backend, Band, Grid, Layout, Reduced
 
 
 class SubLoss(NamedTuple):

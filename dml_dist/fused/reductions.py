@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.autograd import Number, detached
-from .cells import MASKED, Cells, above
+from .masked_scores import MASKED, Cells, above
 from .relations import Side
 
 # Exponentials are taken in base 2. On a CPU, exp is forty times as slow as exp2 where it underflows, which

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..base.checks import comparable
-from ..base.cuts import part_of
+from ..base.slices import part_of
 
 
 class Side(Enum):

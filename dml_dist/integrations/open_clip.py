@@ -6,8 +6,8 @@ from ..comm.groups import rank_and_size
 from ..errors import InputError, UnsupportedError
 from ..fused.score import DOT
 from ..losses.siglip import SigLIPLoss
-from ..pml.catalog import dot_product_ntxent
-from ..two_tower import TwoTowerLoss
+from ..pml.routing.catalog import dot_product_ntxent
+from ..pml.two_tower import TwoTowerLoss
 
 __all__ = ["ClipLoss", "SigLipLoss"]
 

@@ -19,20 +19,20 @@ from ..base.checks import (
     require_positive_int,
 )
 from ..base.ids import NO_ID, read_ids
-from ..base.tally import Tally
+from ..base.partial_loss import Tally
 from ..errors import InputError
 from ..fused.backends import RowType
-from ..fused.cells import MASKED
-from ..fused.grid import Band, Layout
+from ..fused.masked_scores import MASKED
 from ..fused.pairs import Pairs
 from ..fused.reductions import Largest, LogSumExp, Sum, softplus
 from ..fused.relations import AllNegative, Partners, Relation, SameLabel, Side
 from ..fused.score import COSINE, DOT, Score
-from ..objectives.batch import Batch
-from ..objectives.objective import Learned, Objective
-from ..objectives.routes import Method, Route, own_route
+from ..fused.score_matrix import Band, Layout
+from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule
+from ..pipeline.objective import Learned, Objective
+from ..pipeline.routes import Method, Route, own_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .matryoshka import AtWidth, sum_over_widths
 from .stats import STATS, rounding_error, summed_stats

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.by_rows import cell_budget, tally_by_rows
-from ..base.cuts import spans
-from ..base.tally import Tally
-from ..fused.cells import Cells, above
+from ..base.chunked import cell_budget, tally_by_rows
+from ..base.partial_loss import Tally
+from ..base.slices import spans
+from ..fused.masked_scores import Cells, above
 from ..fused.operations import SMALLEST_NORM, dot_products
 from ..fused.reductions import logsumexp, softplus
 from ..fused.relations import Relation, Side

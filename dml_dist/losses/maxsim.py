@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, max_pool2d
 
 from ..base.autograd import Context, refuse_double_backward, widened, without_autocast
-from ..base.by_rows import cell_budget
 from ..base.checks import read_embeddings, require_tensor
-from ..base.cuts import spans
+from ..base.chunked import cell_budget
+from ..base.slices import spans
 from ..errors import InputError
 
 

@@ -7,16 +7,16 @@ from torch.nn.functional import normalize
 
 from ..base.autograd import Number, widened
 from ..base.checks import read_matrix, read_temperature, require_aligned
-from ..base.tally import Tally
+from ..base.partial_loss import Tally
 from ..fused.backends import RowType
 from ..fused.reductions import Largest, LogSumExp, softplus
 from ..fused.relations import AllNegative, Side
 from ..fused.score import Score
-from ..objectives.batch import Batch
-from ..objectives.objective import Learned, Objective
-from ..objectives.routes import Route, own_route
+from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule
+from ..pipeline.objective import Learned, Objective
+from ..pipeline.routes import Route, own_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .stats import STATS, summed_stats
 

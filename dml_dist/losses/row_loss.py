@@ -12,21 +12,21 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
 from ..base.autograd import needs_grad, widened
-from ..base.by_rows import cell_budget, tally_by_rows
 from ..base.checks import require_axis_to_pad, require_positive_int, require_tensor
-from ..base.cuts import spans
+from ..base.chunked import cell_budget, tally_by_rows
 from ..base.devices import moved
 from ..base.overrides import overriding
+from ..base.partial_loss import Tally
 from ..base.random_state import own_draws
+from ..base.slices import spans
 from ..base.stateless import require_stateless
-from ..base.tally import Tally
 from ..errors import InputError, InputTypeError
-from ..fused.merging import Peers
-from ..objectives.batch import FIRST_TRAINING_CALL, Batch
-from ..objectives.objective import Learned, Objective
-from ..objectives.routes import Method, Placement, Route
+from ..fused.cross_rank import Peers
+from ..pipeline.batch import FIRST_TRAINING_CALL, Batch
 from ..pipeline.call import AnyTensors, Call, Term
 from ..pipeline.module import DistributedModule
+from ..pipeline.objective import Learned, Objective
+from ..pipeline.routes import Method, Placement, Route
 
 
 class RowLoss(DistributedModule):

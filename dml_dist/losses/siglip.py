@@ -6,17 +6,17 @@ from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number, as_scalar
 from ..base.checks import LabelsLike, check_number
-from ..base.tally import Tally
+from ..base.partial_loss import Tally
 from ..fused.backends import RowType
 from ..fused.reductions import Softplus
 from ..fused.relations import Partners, Relation, SameLabel, Side
 from ..fused.score import COSINE, Score
-from ..objectives.batch import Batch
-from ..objectives.objective import Learned, Objective
-from ..objectives.routes import Route, own_route
-from ..objectives.row_numbers import refuse_row_numbers
+from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Term, read_two_towers
 from ..pipeline.module import DistributedModule
+from ..pipeline.objective import Learned, Objective
+from ..pipeline.routes import Route, own_route
+from ..pipeline.row_numbers import refuse_row_numbers
 
 
 class SigLIPLoss(DistributedModule):

@@ -14,8 +14,8 @@ from ..base.devices import autocast_dtype
 from ..base.settings import Settings, flatten_settings
 from ..base.tuples import Indices
 from ..fused.backends import RowType
-from ..objectives.objective import Objective
 from ..queues.storage import QueueStorage
+from .objective import Objective
 
 
 @dataclass

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..objectives.batch import Batch
 from ..queues.contents import Contents
+from .batch import Batch
 from .call import QueueWrite, Term
 
 

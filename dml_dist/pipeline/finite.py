@@ -11,7 +11,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ..comm.channel import Channel
+from ..comm.communicator import Channel
 from .call import Call
 
 

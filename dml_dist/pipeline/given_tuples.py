@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.tuples import Indices, groups
-from ..comm.channel import Channel
+from ..comm.communicator import Channel
 from ..errors import InputError
 
 

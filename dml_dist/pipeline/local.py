@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number, needs_grad
-from ..base.cuts import own_span
 from ..base.devices import moved
+from ..base.slices import own_span
 from ..base.tuples import Indices
-from ..comm.channel import Channel
+from ..comm.communicator import Channel
 from ..comm.gradients import requiring_grad
 from ..comm.labels import reconciled
-from ..objectives.objective import Learned
 from . import given_tuples
-from .admission import Census
+from .batch_info import Census
 from .call import Call, Inputs, Term
+from .objective import Learned
 
 
 class Numbering(Enum):

@@ -14,16 +14,16 @@ from ..base.autograd import Number, without_autocast
 from ..base.checks import read_temperature
 from ..base.padding import is_padding_only
 from ..base.settings import without_tensor_values
-from ..comm.agreement import agreement
-from ..comm.channel import Channel
+from ..comm.communicator import Channel
+from ..comm.handshake import agreement
 from ..comm.module import GroupModule
 from ..errors import WholeBatchWarning
-from ..objectives.batch import FIRST_TRAINING_CALL
-from .admission import Census, admit
+from .batch import FIRST_TRAINING_CALL
+from .batch_info import Census, admit
 from .call import Call, Term
-from .settling import Marks, has_state, marks_of, settle
+from .state_sync import Marks, has_state, marks_of, settle
 from .step import take_step
-from .under_trainer import require_prepared_trainer
+from .trainer import require_prepared_trainer
 
 UNSETTLED = "the module's state may have changed"
 WHICH_MODULE = "the module's first call (do the ranks call different modules?), counted in collectives"

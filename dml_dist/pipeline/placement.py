@@ -13,17 +13,17 @@ from torch import Tensor
 
 from ..base.autograd import needs_grad
 from ..base.tuples import Indices, groups, shifted
-from ..comm.channel import Channel
+from ..comm.communicator import Channel
 from ..comm.gradients import for_replicated_use, for_split_use, times_ranks
 from ..comm.payload import Shard, gather_rows
 from ..comm.sums import largest, stacked, total
-from ..fused.merging import Peers
-from ..objectives.batch import Batch
-from ..objectives.objective import TUPLES, Learned
-from ..objectives.routes import Placement
-from .admission import Census
+from ..fused.cross_rank import Peers
+from .batch import Batch
+from .batch_info import Census
 from .call import Call, Term
 from .local import Local, Numbering
+from .objective import TUPLES, Learned
+from .routes import Placement
 
 ADDING_UP = "(adding up the ranks' terms)"  # the stage in which the terms are evaluated
 

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..base.cuts import padded_to
-from ..comm.channel import Channel
+from ..base.slices import padded_to
+from ..comm.communicator import Channel
 from ..comm.randomness import first_ranks_draw
-from ..objectives.batch import FIRST_TRAINING_CALL
-from .admission import SPOILED, Census
+from .batch import FIRST_TRAINING_CALL
+from .batch_info import SPOILED, Census
 from .call import Call
 from .enqueueing import enqueued
-from .finishing import finish, mean_stats, spoiled, spoiled_stats
 from .local import localise
 from .placement import Placed, place
+from .result import finish, mean_stats, spoiled, spoiled_stats
 from .totals import evaluate
 
 

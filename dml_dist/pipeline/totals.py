@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Context, Number, needs_grad
-from ..base.tally import Tally
-from ..comm.agreement import agreement
-from ..comm.channel import Channel
+from ..base.partial_loss import Tally
+from ..comm.communicator import Channel
+from ..comm.handshake import agreement
 from ..comm.sums import add_up, described
-from ..objectives.batch import Batch
 from . import finite
+from .batch import Batch
 from .call import Call
 from .placement import ADDING_UP, Placed
 

@@ -1,5 +1,6 @@
 """Reading the arguments of a call in pml's style."""
 
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,17 @@ from ..pipeline.call import Inputs
 
 # An attribute of the tensors that a wrapped miner returns: the start and stop of that rank's references.
 MINED = "_dml_dist_mined"
+
+
+class View(Enum):
+    """Which rows of a call are a loss's anchors, and which its references."""
+
+    GIVEN = auto()  # embeddings against ref_emb, or against themselves
+    QUEUE = auto()  # embeddings against a queue
+    FORWARD = auto()  # the first rows against the second, which are aligned with them
+    BACKWARD = auto()  # the other way round
+    BOTH = auto()  # the mean of those two
+    STACKED = auto()  # all of them against all of them
 
 
 class Form(NamedTuple):

@@ -5,22 +5,22 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ..base.checks import LabelsLike, read_matrix
-from ..base.cuts import own_span
+from ..base.partial_loss import Tally
 from ..base.settings import Settings
-from ..base.tally import Tally
+from ..base.slices import own_span
 from ..base.tuples import Indices, between, groups, no_tuples, shifted
 from ..errors import InputError, InputTypeError
-from ..objectives.batch import Batch
-from ..objectives.objective import Learned, Objective
-from ..objectives.routes import Method, Placement
-from ..objectives.row_numbers import refuse_row_numbers
+from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Term
 from ..pipeline.module import DistributedModule
-from .arguments import MINED, PLAIN_CALL, Form, read_arguments
-from .catalog import Miner, name_of, require_miner, settings_of, uses_rng
-from .comparison import Comparison, View, compare
-from .mining import mine, mine_in_chunks
-from .routes import choose_miner_route
+from ..pipeline.objective import Learned, Objective
+from ..pipeline.routes import Method, Placement
+from ..pipeline.row_numbers import refuse_row_numbers
+from .arguments import MINED, PLAIN_CALL, Form, View, read_arguments
+from .evaluate.comparison import Comparison, compare
+from .evaluate.mining import mine, mine_in_chunks
+from .routing.catalog import Miner, name_of, require_miner, settings_of, uses_rng
+from .routing.routes import choose_miner_route
 
 
 class DistributedMinerWrapper(DistributedModule):

@@ -4,13 +4,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number
-from ..objectives.routes import check_backend
 from ..pipeline.call import Call, Inputs, Term
 from ..pipeline.module import DistributedModule
+from ..pipeline.routes import check_backend
 from .arguments import PLAIN_CALL, Form
-from .description import describe
 from .parts import Part
-from .routes import Options, choose_route
+from .routing.description import describe
+from .routing.routes import Options, choose_route
 from .terms import check_call, terms_of
 
 MINER_BESIDE_A_QUEUE = (

@@ -8,9 +8,9 @@ from torch import nn
 
 from ..base.autograd import Number
 from ..queues.storage import QueueStorage
-from .catalog import Loss, Miner, is_stock, uses_rng
-from .comparison import View
+from .arguments import View
 from .miner import DistributedMinerWrapper
+from .routing.catalog import Loss, Miner, is_stock, uses_rng
 
 
 class Part(NamedTuple):

@@ -4,22 +4,21 @@ from pytorch_metric_learning import losses
 
 from ..base.checks import require_aligned, require_matrix, whole_labels
 from ..errors import InputError
-from ..objectives.objective import Learned
-from ..objectives.routes import Method, Route
 from ..pipeline.call import Inputs, QueueWrite, Term
+from ..pipeline.objective import Learned
+from ..pipeline.routes import Method, Route
 from ..queues.owner import refuse_recomputation
-from . import catalog
-from .arguments import Form
-from .by_rows import LossByRows
-from .classifiers import ClassifierByRows
-from .comparison import View
-from .description import Description
-from .fused import FusedLoss
-from .listed import ListedLoss
-from .objective import PmlLoss
+from .arguments import Form, View
+from .evaluate.by_rows import LossByRows
+from .evaluate.classifiers import ClassifierByRows
+from .evaluate.fused import FusedLoss
+from .evaluate.listed import ListedLoss
+from .evaluate.objective import PmlLoss
+from .evaluate.sharded_head import ShardedClassifier
+from .evaluate.whole import Regularization, WholeLoss
 from .parts import Part
-from .sharded_head import ShardedClassifier
-from .whole import Regularization, WholeLoss
+from .routing import catalog
+from .routing.description import Description
 
 # For each method: the objective of a pair or triplet loss, and that of a classifier.
 OBJECTIVES: dict[Method, tuple[type[PmlLoss], type[PmlLoss]]] = {

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.cuts import COLLECT
-from ..comm.pieces import Piece
 from ..errors import CheckpointError
+from ..sharding.spec import COLLECT
+from ..sharding.state_tensor import Piece
 from .storage import FORMAT_VERSION, QueueStorage
 
 
@@ -59,7 +59,7 @@ def _check_position(position: object) -> None:
 
 
 def check_shapes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Raise if a parameter or buffer does not fit. torch would load all the other entries before it raised."""
+    """Raise if a parameter or buffer does not fit. torch would load the other entries first."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         saved = state.get(prefix + name)
         if saved is None or nn.parameter.is_lazy(tensor):

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.cuts import Cut
 from ..base.padding import is_padding_only
-from ..comm.agreement import agree, agreement
-from ..comm.collecting import for_state_dict
 from ..comm.groups import rank_and_size
+from ..comm.handshake import agree, agreement
 from ..comm.module import GroupModule
 from ..comm.payload import Shard, gather_rows
-from ..comm.pieces import Piece, own_part, unpacked
 from ..errors import UnsupportedError
+from ..sharding.spec import Cut
+from ..sharding.state_dict import for_state_dict
+from ..sharding.state_tensor import Piece, own_part, unpacked
 from .checkpoint import check_saved_queue, check_shapes
 from .sharded_storage import ShardedStorage
 from .storage import QueueStorage

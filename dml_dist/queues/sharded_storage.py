@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..base.cuts import Cut
+from ..sharding.spec import Cut
 from .contents import Writes
 from .storage import QueueStorage, allocate
 

@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 
 from dml_dist import all_gather, errors, shuffle_batch
-from dml_dist.comm.channel import Channel
-from dml_dist.comm.links import given_link, side_link
+from dml_dist.comm.communicator import Channel
+from dml_dist.comm.connections import given_link, side_link
 from tests.helpers.oracle import assert_close, everyones, layouts, randn, shard
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
 

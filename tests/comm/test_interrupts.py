@@ -15,8 +15,8 @@ from pytorch_metric_learning import losses
 
 import dml_dist
 from dml_dist import errors
-from dml_dist.comm import channel as channels
-from dml_dist.comm.channel import Channel
+from dml_dist.comm import communicator as channels
+from dml_dist.comm.communicator import Channel
 from dml_dist.comm.groups import default_timeout
 from tests.helpers.launching import launch
 from tests.helpers.oracle import assert_same_step, labelled, leaves, randn, sharded

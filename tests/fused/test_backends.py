@@ -9,11 +9,11 @@ import torch
 from torch.nn.functional import normalize, softplus
 
 from dml_dist.fused import backends
-from dml_dist.fused.grid import Band, Grid, Layout
 from dml_dist.fused.pairs import Pairs
 from dml_dist.fused.reductions import Hinge, Largest, LogSumExp, Reduction, SelfWeighted, Softplus, Sum
 from dml_dist.fused.relations import AllNegative, Partners, Relation, SameLabel, Side
 from dml_dist.fused.score import COSINE, DOT, Score
+from dml_dist.fused.score_matrix import Band, Grid, Layout
 from tests.helpers.oracle import assert_close, grad, randint, randn, tiny_blocks
 from tests.helpers.ranks import DEVICE, RankTestCase
 

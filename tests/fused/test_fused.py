@@ -7,7 +7,7 @@ import torch
 from pytorch_metric_learning import distances, losses, miners, reducers
 
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss, TwoTowerLoss
-from dml_dist.fused import tiles
+from dml_dist.fused.tiled import tiles
 from tests.helpers.allocations import Allocations, counting_products
 from tests.helpers.oracle import (
     assert_close,

@@ -164,7 +164,7 @@ class TestKernels(RankTestCase):
         value = TwoTowerLoss(losses.NTXentLoss(), backend="triton")(
             *(randn(8, 512, seed=seed).float().requires_grad_() for seed in range(2))
         )
-        from dml_dist.fused.triton_backend import TritonWalk
+        from dml_dist.fused.triton.backend import TritonWalk
 
         with (
             counting_products() as counter,
@@ -203,7 +203,7 @@ class TestKernels(RankTestCase):
         torch.testing.assert_close(*found, rtol=1e-5, atol=1e-5)
 
     def test_tf32_follows_torch_s_setting(self):
-        from dml_dist.fused.triton_backend import TritonWalk
+        from dml_dist.fused.triton.backend import TritonWalk
 
         ours, launch, before = (
             DistributedLossWrapper(losses.NTXentLoss(), backend="triton"),

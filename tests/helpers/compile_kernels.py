@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 import dml_dist
-from dml_dist.fused.triton_backend import TritonWalk
+from dml_dist.fused.triton.backend import TritonWalk
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the first is that of sm_86, which runs sm_80 code
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 
 import dml_dist
-from dml_dist.base import by_rows
-from dml_dist.fused import positives, tiles
+from dml_dist.base import chunked as by_rows
+from dml_dist.fused.tiled import positives, tiles
 from tests.helpers.ranks import DEVICE
 
 WIDTH = 6

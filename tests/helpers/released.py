@@ -13,7 +13,7 @@ from torch import nn
 import dml_dist
 from dml_dist.integrations import open_clip
 from dml_dist.integrations.sentence_transformers import Loss
-from dml_dist.integrations.transformers import prepare
+from dml_dist.integrations.transformers.trainer import prepare
 from tests.helpers.files import FIXTURES
 from tests.helpers.launching import launch
 from tests.helpers.zoo import ScaledSoftmax, Soft

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from dml_dist import InfoNCELoss
-from dml_dist.integrations.columns import row_ids, split_column
 from dml_dist.integrations.sentence_transformers import Loss
+from dml_dist.integrations.sentence_transformers.columns import row_ids, split_column
 from tests.helpers.formulas import plain_infonce
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import WIDTH, assert_close, randn

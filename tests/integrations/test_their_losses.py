@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import dml_dist
 from dml_dist import errors
 from dml_dist.integrations.sentence_transformers import Loss
-from dml_dist.integrations.their_losses import EXACT
+from dml_dist.integrations.sentence_transformers.their_losses import EXACT
 from tests.helpers.files import ROOT
 from tests.helpers.formulas import plain_maxsim, plain_siglip
 from tests.helpers.launching import launch_with_folder

@@ -11,7 +11,7 @@ from pytorch_metric_learning import losses
 
 import dml_dist
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, InfoNCELoss, errors
-from dml_dist.integrations.transformers import prepare
+from dml_dist.integrations.transformers.trainer import prepare
 from tests.helpers.formulas import plain_infonce
 from tests.helpers.launching import launch_with_folder
 from tests.helpers.models import encoder

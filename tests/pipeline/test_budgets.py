@@ -11,7 +11,7 @@ from pytorch_metric_learning import losses, miners
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dml_dist
-from dml_dist.comm.channel import Channel
+from dml_dist.comm.communicator import Channel
 from tests.helpers.ranks import RankTestCase, on_ranks
 
 aten = torch.ops.aten

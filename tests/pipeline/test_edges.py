@@ -13,9 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 import dml_dist
 from dml_dist import errors
 from dml_dist.base.devices import moved
-from dml_dist.comm.links import SideLink
-from dml_dist.fused import backends, products
+from dml_dist.comm.connections import SideLink
+from dml_dist.fused import backends
 from dml_dist.fused.score import COSINE
+from dml_dist.fused.tiled import products
 from tests.helpers.formulas import clip_loss
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import WIDTH, assert_close, labelled, randn, shard, tiny_blocks

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from dml_dist import AnchorLoss, CrossBatchMemory, DistributedLossWrapper, TwoTowerLoss, errors
-from dml_dist.comm.channel import Channel
+from dml_dist.comm.communicator import Channel
 from tests.helpers.formulas import by_hand
 from tests.helpers.oracle import (
     WIDTH,

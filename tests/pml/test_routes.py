@@ -14,7 +14,7 @@ from pytorch_metric_learning import distances, losses, miners, reducers
 from torch import nn
 
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, DistributedMinerWrapper, errors
-from dml_dist.pml import description
+from dml_dist.pml.routing import description
 from tests.helpers.oracle import (
     WIDTH,
     assert_close,

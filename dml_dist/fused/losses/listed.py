@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import Number
-from ..cells import MASKED
 from ..listed import ListedScores
+from ..masked_scores import MASKED
 from ..reductions import capped_softplus
 from .ntxent import CAP
 

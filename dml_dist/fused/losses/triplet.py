@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import Number, detached
-from ..cells import Cells
+from ..masked_scores import Cells
 from ..pairs import Outcome, Pairs, SubLoss
 from ..reductions import Reduction, TileResult
 from ..relations import Side

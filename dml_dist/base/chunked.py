@@ -1,0 +1,195 @@
+"""Any function of a chunk of anchors, in memory that does not grow with the number of chunks.
+
+Each chunk runs under ordinary autograd. Its gradient is taken at once, and its graph is dropped. Backward
+only scales the gradients that were added up.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..errors import UnsupportedError
+from .autograd import Context, detached, needs_grad, refuse_double_backward
+from .partial_loss import Tally
+
+Chunk = TypeVar("Chunk")
+Given = TypeVar("Given")
+
+CPU_CELLS = 2**20
+GPU_CELLS = 2**24
+
+# A sum is differentiated before its count is known. A loss that divides by the smallest float overflows
+# unless the gradient that reaches it is as small as a mean's.
+UPSTREAM = 2.0**-20
+# float16 would flush those gradients to zero, and GradScaler's factor only arrives in backward. So a graph
+# with float16 in it gets a loss scale of its own: large at first, and smaller after each overflow.
+FLOAT16_SCALE = 2.0**10
+FLOAT16_SCALED_LOSS = 2.0**14  # a small loss is scaled up to at least this
+BACKOFF = 16
+SMALLEST_SCALE = 2.0**-60  # a gradient that is still not finite here is so at any scale
+
+
+def cell_budget(like: Tensor) -> int:
+    """How many cells of the anchors x references matrix a chunk should have on the device of `like`."""
+    return CPU_CELLS if like.is_cpu else GPU_CELLS
+
+
+def tally_by_rows(
+    function: Callable[[Chunk, Given], Tally],
+    chunks: Iterable[Chunk],
+    inputs: Given,
+    *,
+    name: str,
+    other_ranks_add: bool,
+    may_keep_graph: bool = True,
+) -> Tally:
+    """The sum of `function(chunk, inputs)` over the chunks.
+
+    Args:
+        inputs: tuples, lists and dicts that hold every tensor whose gradient `function` needs.
+        name: of the loss, for errors.
+        other_ranks_add: whether this is one rank's part. Only `inputs` get the other ranks' gradient.
+        may_keep_graph: whether a lone chunk keeps its graph, and so has second derivatives.
+    """
+    rest = iter(chunks)
+    first_two = list(islice(rest, 2))
+    if len(first_two) == 1 and may_keep_graph:
+        tally = function(first_two[0], inputs)
+        if other_ranks_add:
+            _nodes_of(name, tally, _by_node(tree_leaves(inputs)))
+        return tally
+
+    sums = _SumsWithGradients(name, tree_leaves(inputs))
+    leaves = tree_map_only(Tensor, sums.leaf_for, inputs)
+    # An enclosing activation checkpoint would take the chunks' saved tensors, and run its whole region again
+    # when we ask for them.
+    with saved_tensors_hooks(_pack, _unpack):
+        for chunk in chain(first_two, rest):
+            while not sums.try_to_add(function(chunk, leaves)):
+                pass  # float16 overflowed, and the loss scale is lower now
+        return sums.attached()
+
+
+class _SumsWithGradients:
+    """A running tally. Each of its sums has a running gradient for every input that needs one."""
+
+    def __init__(self, name: str, inputs: Iterable[object]) -> None:
+        self.name = name
+        self.inputs = {id(value): value for value in inputs if needs_grad(value)}
+        self.leaves = {key: value.detach().requires_grad_() for key, value in self.inputs.items()}
+        self.leaves_by_node = _by_node(self.leaves.values())
+        self.largest_scale = 1 / SMALLEST_SCALE
+        self.total = Tally()
+        self.gradients: dict[str, dict[int, Tensor]] = {}  # for each sum, by the id of the leaf
+
+    def leaf_for(self, tensor: Tensor) -> Tensor:
+        return self.leaves.get(id(tensor), tensor)
+
+    def try_to_add(self, tally: Tally) -> bool:
+        """Differentiate one chunk and add it. Returns False, and adds nothing, if float16 overflowed."""
+        nodes = _nodes_of(self.name, tally, self.leaves_by_node)
+        reached = [leaf for node, leaf in self.leaves_by_node.items() if node in nodes]
+        has_float16 = any(map(_uses_float16, nodes))
+        trained = {name: value for name, value in tally.sums.items() if needs_grad(value)}
+        results = []
+        for number, (name, value) in enumerate(trained.items(), 1):
+            scale = self._float16_scale(value.item()) if has_float16 else UPSTREAM
+            upstream = torch.full_like(value, scale)
+            is_needed_again = number < len(trained)
+            found = torch.autograd.grad(value, reached, upstream, is_needed_again, allow_unused=True)
+            if has_float16 and scale > SMALLEST_SCALE and value.isfinite() and not _are_finite(found):
+                self.largest_scale = scale / BACKOFF
+                return False
+            results.append((name, found, scale))
+        for name, found, scale in results:
+            self._add_gradients(name, reached, found, scale)
+        values = {name: detached(value) for name, value in tally.sums.items()}
+        self.total.add(replace(tally, sums=values))
+        return True
+
+    def _float16_scale(self, loss: float) -> float:
+        size = abs(loss) if math.isfinite(loss) and loss != 0 else torch.finfo(torch.float32).eps
+        wanted = max(FLOAT16_SCALE, FLOAT16_SCALED_LOSS / size)
+        return 2.0 ** math.floor(math.log2(min(wanted, self.largest_scale)))
+
+    def attached(self) -> Tally:
+        """The total, as a differentiable function of the inputs."""
+        sums = dict(self.total.sums)
+        for name, gradients in self.gradients.items():
+            sums[name] = _KnownGradients.apply(sums[name], [*gradients.values()], *self.inputs.values())
+        return replace(self.total, sums=sums)
+
+    def _add_gradients(
+        self, name: str, leaves: list[Tensor], found: Sequence[Tensor | None], scale: float
+    ) -> None:
+        if name not in self.gradients:
+            self.gradients[name] = {id(leaf): torch.zeros_like(leaf) for leaf in self.leaves.values()}
+        for leaf, gradient in zip(leaves, found, strict=True):
+            if gradient is not None:
+                self.gradients[name][id(leaf)].add_(gradient, alpha=1 / scale)
+
+
+class _KnownGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, value: Tensor, gradients: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return value.clone()
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        return None, None, *(known * upstream for known in ctx.saved_tensors)
+
+
+def _by_node(inputs: Iterable[object]) -> dict[Node, Tensor]:
+    return {get_gradient_edge(tensor).node: tensor for tensor in inputs if needs_grad(tensor)}
+
+
+def _pack(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+    tensor, version = packed
+    if tensor._version != version:  # autograd skips this check wherever there are hooks
+        raise RuntimeError("a tensor that the loss needs for its gradient has been modified in place")
+    return tensor
+
+
+def _are_finite(gradients: Iterable[Tensor | None]) -> bool:
+    return all(gradient is None or gradient.isfinite().all() for gradient in gradients)
+
+
+def _uses_float16(node: Any) -> bool:
+    """A compiled function is a single node, whose precision shows only in what it has saved."""
+    tensors = [*node._input_metadata, *getattr(node, "saved_tensors", ())]
+    return any(tensor is not None and tensor.dtype == torch.float16 for tensor in tensors)
+
+
+def _nodes_of(name: str, tally: Tally, inputs: Mapping[Node, Tensor]) -> set[Node]:
+    """The tally's graph, down to `inputs`. Raises if it reaches another tensor that needs a gradient."""
+    seen = set()
+    nodes = [get_gradient_edge(total).node for total in tally.sums.values() if needs_grad(total)]
+    while nodes:
+        node = nodes.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node in inputs:
+            continue
+        if hasattr(node, "variable"):
+            raise UnsupportedError(
+                f"{name} uses a tensor of shape {tuple(node.variable.shape)} that is not its own, and whose "
+                "gradient would be wrong. Make the function a module, and the tensor its Parameter; or give "
+                "it to a RowLoss as a keyword argument."
+            )
+        nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return seen

@@ -1,0 +1,241 @@
+"""One call's collectives. Each wait ends in a result, or in an error that names the absent ranks."""
+
+import ctypes
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..base.stateless import refuse_inside_a_loss_function
+from ..errors import DmlDistError, InputError, RankFailedError, RankLostError
+from .absence import Attendance, Wait, announce_leaving
+from .connections import CPU, Link, given_link, side_link
+from .groups import Group, default_timeout, find_group
+
+BUSY_RANK_GRACE = 10.0  # seconds that a healthy rank has to notice a death, before it is named too
+SPIN_SECONDS = 0.004
+
+_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and (not isinstance(timeout, int | float) or not 0 < timeout < math.inf):
+        raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
+
+
+class Channel:
+    """The ranks of one call. With a single rank there is no link, and no collective may be issued.
+
+    `ranks` holds their global numbers, which messages use; `rank` is this one's place among them.
+    The collectives take contiguous tensors without a graph, and belong in a `with` block: a rank that
+    leaves it halfway, by an error of its own, gives up the link, and the others hear of it.
+    """
+
+    link: Link
+    failure: BaseException | None = None  # an error that the ranks need not tell each other about again
+    is_halfway = False  # whether the others may be counting on one more collective of this call
+    _earlier_work: Any = None
+
+    def __init__(self, call: str, group: Group, timeout: float | None, like: object = None) -> None:
+        self.call = call
+        self.stage = call  # the call, and the part of it that the last header was for
+        check_timeout(timeout)
+        refuse_inside_a_loss_function(call)
+        self.device = like.device if isinstance(like, Tensor) else CPU
+        members = find_group(group)
+        self.ranks = [0] if members is None else dist.get_process_group_ranks(members)
+        self.rank = 0 if members is None else members.rank()
+        self.size = len(self.ranks)
+        self.timeout = timeout or default_timeout(members if self.size > 1 else None)
+        if members is not None and self.size > 1:
+            self.link = side_link(members, call, self.timeout) if group is None else given_link(members)
+
+    def __enter__(self) -> "Channel":
+        self.is_halfway = False
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # Our own errors follow from what the ranks have agreed on, so all raise them at the same place.
+        shared = error is None or error is self.failure or isinstance(error, DmlDistError)
+        if error is not None and not shared and self.is_halfway and not self.link.broken:
+            with suppress(dist.DistError):
+                announce_leaving(self.link.store, self.rank, error)
+            self.link.abandon()
+        self.failure = None
+
+    def mark_device(self) -> None:
+        """Note what the device was given before this call's payloads."""
+        if self.size > 1 and self.device.type == "cuda":
+            self._earlier_work = _recorded(self.device)
+
+    def await_device(self) -> None:
+        """Call this before reading from a GPU, where a stuck collective would block the read for ever.
+
+        The ranks whose earlier work is done are those that the others' devices are waiting for.
+        """
+        if self.size == 1 or self.device.type != "cuda":
+            return
+        event = _recorded(self.device)
+        attendance = Attendance(self.link.store, f"device {self.link.collectives}", self.rank, self.ranks)
+        wait = Wait(
+            f"{self.stage} (behind an earlier collective on the device)", self.timeout, attendance.unsigned
+        )
+        while not _polled(event.query, self._patience):
+            if not (self._earlier_work or event).query():
+                attendance.sign()
+            wait.warn_if_due()
+            if (left := attendance.departures()) or wait.elapsed >= self.timeout:
+                self.link.abandon()
+                self.failure = RankLostError(f"{self.stage}: {left}.") if left else wait.timed_out()
+                raise self.failure
+
+    def share_header(self, header: Sequence[float]) -> list[list[float]]:
+        """Every rank's header. No collective of a DDP step can pair with it."""
+        own = torch.from_numpy(np.array(header, dtype=np.float64))
+        return self._run(own, (self.size, len(own)), _start_gather).tolist()
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """(n,) -> (W, n), for the same n on every rank."""
+        return self._run(tensor, (self.size, tensor.shape[0]), _start_gather)
+
+    def all_to_all(self, tensor: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        """(sum(send), n) -> (sum(receive), n): `send[r]` rows go to rank r."""
+        return self._run(
+            tensor,
+            (sum(receive), tensor.shape[1]),
+            lambda group, sent, received, limit: group.alltoall_base(received, sent, receive, send, limit),
+        )
+
+    def all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+        return self._run(
+            tensor,
+            tensor.shape,
+            lambda group, sent, received, limit: group.allreduce(received.copy_(sent), operation, limit),
+        )
+
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
+        """(W, n) -> (1, n): this rank's row of the sum. On gloo it would ignore the timeout."""
+        return self._run(
+            tensor,
+            (1, tensor.shape[1]),
+            lambda group, sent, received, limit: group.reduce_scatter(
+                received[0], list(sent), dist.ReduceOp.SUM, limit
+            ),
+        )
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The first rank's tensor."""
+        return self._run(
+            tensor,
+            tensor.shape,
+            lambda group, sent, received, limit: group.broadcast(received.copy_(sent), 0, limit),
+        )
+
+    def _run(self, tensor: Tensor, shape: Sequence[int], start: Callable[..., Any]) -> Tensor:
+        if self.link.broken:
+            raise RankLostError(
+                f"{self.stage}: an earlier call was left halfway, so the ranks may be out of step, and its "
+                "connection cannot be used. With group=, make a new group."
+            )
+        self.is_halfway = True
+        # gloo's thread writes the result outside inference mode, which an inference tensor forbids.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            self.link.prepare(tensor.device, self.timeout, self.await_device)
+            group, device = self.link.route(tensor.device, self.device)
+            received = torch.empty(shape, dtype=tensor.dtype, device=device)
+            if 0 in shape[1:]:
+                return received.to(tensor.device)
+            if device != tensor.device:
+                self.await_device()
+            self.link.collectives += 1
+            attendance = Attendance(self.link.store, self.link.collectives, self.rank, self.ranks)
+            sent, wait = tensor.to(device), Wait(self.stage, self.timeout, attendance.absent)
+            work = start(group, sent, received, timedelta(seconds=self.timeout))
+            try:
+                if (tensor.is_cpu or sent.is_cpu) and not _completes_at_once(work):
+                    self._watch(work, device, wait, attendance)
+                # On an accelerator this orders the streams and returns; a header has just found every rank.
+                work.wait()
+            except BaseException as error:
+                if not work.is_completed() and wait.elapsed < self.timeout:
+                    # It cannot be cancelled, and freeing its group, even at exit, waits out its timeout.
+                    # So it is leaked.
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, work, sent, received)))
+                group = work = None
+                if not isinstance(error, RuntimeError):
+                    raise
+                self.failure = self._give_up(wait, attendance, error.with_traceback(None))
+                raise self.failure from error
+            return received.to(tensor.device)
+
+    @property
+    def _patience(self) -> float:
+        """How long a rank waits before it signs the attendance list, and between its looks at the clock."""
+        return min(1.0, self.timeout / 8)
+
+    def _watch(self, work: Any, device: torch.device, wait: Wait, attendance: Attendance) -> None:
+        while not _completes_within(work, device, self._patience):
+            left = ""
+            with suppress(dist.DistError):
+                attendance.sign()
+                left = attendance.departures()
+            wait.warn_if_due()
+            if left or wait.elapsed >= self.timeout:
+                raise RuntimeError("the collective did not complete")
+
+    def _give_up(self, wait: Wait, attendance: Attendance, error: Exception) -> Exception:
+        timed_out = wait.elapsed >= self.timeout
+        self.link.abandon()
+        with suppress(dist.DistError):
+            timed_out = attendance.give_up(timed_out, grace=min(BUSY_RANK_GRACE, self.timeout))
+            if left := attendance.departures():
+                return RankLostError(
+                    f"{self.stage} cannot go on: {left}. Every rank must start the call again."
+                )
+            if not timed_out and not attendance.silent():
+                own = self.ranks[self.rank]
+                return RankFailedError(
+                    f"{self.stage}: every rank is alive, but on rank {own} a collective said: {error}"
+                )
+        return wait.timed_out() if timed_out else Wait(self.stage, self.timeout, attendance.silent).lost()
+
+
+def _start_gather(group: Any, sent: Tensor, received: Tensor, limit: timedelta) -> Any:
+    if sent.is_cpu:  # gloo's own gather goes round a ring, and copies the result twice
+        return group.alltoall_base(received, sent.expand_as(received).contiguous(), [], [], limit)
+    return group.allgather(list(received), sent, limit)
+
+
+def _completes_at_once(work: Any) -> bool:
+    """Waking a thread that sleeps takes about as long as a small collective, so it stays awake at first."""
+    deadline = time.monotonic() + SPIN_SECONDS
+    while not (completed := work.is_completed()) and time.monotonic() < deadline:
+        _give_way()
+    return bool(completed)
+
+
+def _completes_within(work: Any, device: torch.device, seconds: float) -> bool:
+    if device.type != "cpu":  # a timed wait that runs out would abort the NCCL communicator
+        return _polled(work.is_completed, seconds)
+    with suppress(RuntimeError):  # a timed wait raises both when it runs out and when the work failed
+        work.wait(timedelta(seconds=max(seconds, 0.001)))
+    return bool(work.is_completed())
+
+
+def _polled(is_done: Callable[[], bool], seconds: float) -> bool:
+    start = time.monotonic()
+    while not is_done() and (elapsed := time.monotonic() - start) < seconds:
+        time.sleep(elapsed / 20)
+    return is_done()
+
+
+def _recorded(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device).record_event()

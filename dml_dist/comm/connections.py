@@ -1,0 +1,167 @@
+"""The process groups that our collectives run on."""
+
+import atexit
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+import torch.distributed as dist
+
+from ..errors import RankLostError
+from .absence import Store, name_ranks, posted, roll_call
+
+CPU = torch.device("cpu")
+GENERATION = "dml_dist/generation"
+WATCHDOG_GRACE = 30  # seconds by which our own error, which names the rank, comes before NCCL's
+
+REMEDY = (
+    "Headers travel by gloo, even in an NCCL job. Set GLOO_SOCKET_IFNAME to the interface over which the "
+    "ranks reach each other, or pass group=, which needs no further connection."
+)
+
+
+class Link:
+    """What outlives one call between a set of ranks: their groups, their store and a collective count."""
+
+    def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
+        self.store = store
+        self.collectives = 0
+        self.broken = False
+        # For each module with state, the count of collectives at its first call. It is equal on all ranks.
+        self.first_calls: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+    def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:
+        """The group that carries a tensor of `device`, and the device on which it travels."""
+        raise NotImplementedError
+
+    def prepare(self, device: torch.device, timeout: float, await_device: Callable[[], None]) -> None:
+        """Called on every rank before a tensor of `device` is routed."""
+
+    def abandon(self) -> None:
+        """Called when the ranks may be out of step, after which a collective could pair with another."""
+        self.broken = True
+
+    def is_accelerated(self, device: torch.device) -> bool:
+        return device.type != "cpu" and self.backends.get(device.type, "gloo") != "gloo"
+
+
+class GivenLink(Link):
+    """The user's own group, which carries headers and payloads alike."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        # A group that is made again gets its old name and store, with what was said there of its end.
+        self.group_store = group.get_group_store()
+        self.generation = self.group_store.add(GENERATION, 0)
+        super().__init__(group, dist.PrefixStore(str(self.generation), self.group_store))
+        self.group = ref(group)
+
+    def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:
+        if self.is_accelerated(device):
+            return self.group(), device
+        if "cpu" in self.backends:
+            return self.group(), CPU
+        if self.is_accelerated(caller_device):
+            return self.group(), caller_device
+        return self.group(), torch.device(next(iter(self.backends)))
+
+    def abandon(self) -> None:
+        super().abandon()
+        with suppress(dist.DistError):
+            self.group_store.set(GENERATION, str(self.generation + 1))
+
+
+class SideLink(Link):
+    """Groups of our own over all ranks, so that our collectives can never pair with DDP's.
+
+    Headers always travel by gloo: that needs no device synchronisation, and a wait on it can be ended.
+    The gloo group is built directly, under a fresh name. A `new_group` that fails would break the user's
+    next one, and its names repeat once the default group is made again, so it would read stale addresses.
+    """
+
+    def __init__(self, world: dist.ProcessGroup, call: str, timeout: float) -> None:
+        name = roll_call(world.get_group_store(), world.rank(), world.size(), call, timeout)
+        super().__init__(world, dist.PrefixStore(f"dml_dist/{name}", world.get_group_store()))
+        self.gloo = connect(self.store, world.rank(), world.size(), call, timeout)
+        self.accelerated: dist.ProcessGroup | None = None
+
+    def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:
+        return (self.accelerated, device) if self.is_accelerated(device) else (self.gloo, CPU)
+
+    def prepare(self, device: torch.device, timeout: float, await_device: Callable[[], None]) -> None:
+        # A payload always follows a header, so every rank is known to be here.
+        if self.accelerated is None and self.is_accelerated(device):
+            await_device()  # the new group may split DDP's communicator, which must be idle for that
+            limit = timedelta(seconds=timeout + WATCHDOG_GRACE)  # NCCL ignores the limit of a single call
+            self.accelerated = dist.new_group(timeout=limit, group_desc="dml_dist")
+
+    def abandon(self) -> None:
+        self.close()
+        if self.accelerated is not None:
+            self.accelerated.abort()  # a kernel that waits for an absent rank would keep the process alive
+            self.accelerated = None
+
+    def close(self) -> None:
+        self.broken = True
+        self.gloo = None  # closing the sockets at once wakes the ranks that wait for this one
+
+
+_side_links: WeakKeyDictionary[dist.ProcessGroup, SideLink] = WeakKeyDictionary()
+_given_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
+
+
+@cache
+def _close_side_links_at_exit() -> None:
+    """gloo's threads take the GIL to free tensors, so they must end before the interpreter does."""
+
+    @atexit.register
+    def close_all() -> None:
+        for link in _side_links.values():
+            link.close()
+
+
+def side_link(world: dist.ProcessGroup, call: str, timeout: float) -> Link:
+    if world not in _side_links or _side_links[world].broken:
+        _close_side_links_at_exit()
+        _side_links[world] = SideLink(world, call, timeout)
+    return _side_links[world]
+
+
+def given_link(group: dist.ProcessGroup) -> Link:
+    if group not in _given_links:
+        _given_links[group] = GivenLink(group)
+    return _given_links[group]
+
+
+def connect(store: Store, rank: int, size: int, call: str, timeout: float) -> Any:
+    """A gloo group of all the ranks, which a roll call has just found."""
+    made: list[Any] = []
+    limit = max(timeout, 30)
+
+    def make(own_store: Store) -> None:
+        try:
+            made.append(dist.ProcessGroupGloo(own_store, rank, size, timedelta(seconds=limit)))
+            own_store.append("connected", f"{rank}:\n")
+        except Exception as error:
+            own_store.append("unconnected", f"{rank}:{' '.join(str(error).split())}\n")
+
+    # It cannot be interrupted, and waits for ranks that have already failed.
+    thread, start = threading.Thread(target=make, args=(store.clone(),), daemon=True), time.monotonic()
+    thread.start()
+    while len(connected := posted(store, "connected")) < size:
+        elapsed = time.monotonic() - start
+        if failures := posted(store, "unconnected"):
+            said = f"{name_ranks(sorted(failures))} ({next(iter(failures.values()))})"
+            raise RankLostError(f"{call} could not connect {said}. {REMEDY}")
+        if elapsed > limit + 1:
+            missing = name_ranks([other for other in range(size) if other not in connected])
+            raise RankLostError(f"{call} could not connect {missing} within {limit:g} s. {REMEDY}")
+        time.sleep(min(0.1, 0.001 + elapsed / 10))
+    thread.join()
+    return made.pop()

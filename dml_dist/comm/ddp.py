@@ -1,0 +1,48 @@
+"""Finding the DDP modules that hold a given module."""
+
+import gc
+from collections.abc import Callable, Iterable
+from functools import cache
+from weakref import WeakSet
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .groups import rank_and_size
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The module whose forward this is called from, as in Lightning's training_step."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def is_inside_a_ddp(module: nn.Module) -> bool:
+    """Whether some DDP module reduces its gradients."""
+    return rank_and_size()[1] > 1 and any_live_ddp(lambda ddp: shares_weights([ddp], module))
+
+
+def shares_weights(owners: Iterable[DistributedDataParallel], module: nn.Module) -> bool:
+    owned = {id(weight) for owner in owners for weight in owner._module_parameters if weight.requires_grad}
+    return any(id(weight) in owned for weight in module.parameters())
+
+
+def any_live_ddp(condition: Callable[[DistributedDataParallel], bool]) -> bool:
+    """Whether any DDP module of this process meets `condition`. A module does not know its parent."""
+    if not any(map(condition, _live_ddps())):
+        return False
+    gc.collect()  # the match may be garbage
+    return any(map(condition, _live_ddps()))
+
+
+@cache
+def _live_ddps() -> WeakSet[DistributedDataParallel]:
+    """The first call searches the heap. From then on, a global hook notes each DDP module as it is built."""
+    known = WeakSet(each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+
+    def note(parent: nn.Module, *_: object) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            known.add(parent)
+
+    register_module_module_registration_hook(note)
+    return known

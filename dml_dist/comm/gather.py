@@ -1,0 +1,73 @@
+"""A differentiable gather for losses written by hand."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..base.autograd import needs_grad
+from ..base.checks import require_axis_to_pad, require_tensor, tensor_facts
+from ..base.padding import is_padding_only
+from ..base.slices import padded_to
+from ..errors import InputError
+from .communicator import Channel
+from .gradients import for_split_use, requiring_grad
+from .handshake import agreement
+from .payload import Shard, gather_rows
+
+
+@torch.compiler.disable
+def all_gather(
+    tensor: Tensor, *, pad: bool = False, group: ProcessGroup | None = None, timeout: float | None = None
+) -> Tensor:
+    """Concatenate every rank's rows in rank order, keeping the gradient.
+
+    (rows, ...) -> (all rows, ...); rows may differ between ranks. A 0-dim tensor gathers to (W,).
+    With `pad`, axis 1 may differ between ranks too, and is filled with zeros at its end to the longest.
+    A row's gradient is the sum of what every rank's backward gives it, so DDP's average is the
+    single-process gradient whether each rank computes the whole loss or a mean over its equal share.
+
+    Collectives: one header and one gather forward; one header and one reduce-scatter backward.
+    """
+    with Channel("all_gather", group, timeout, tensor) as channel:
+        with agreement(channel) as header:
+            require_tensor("tensor", tensor)
+            rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor
+            if is_padding_only() and tensor.ndim:
+                rows = rows[:0]
+            if pad:
+                require_axis_to_pad("tensor", tensor)
+            header.facts |= {"pad": bool(pad), "grad mode": torch.is_grad_enabled()}
+            header.facts |= tensor_facts("tensor", tensor, is_padded=pad)
+            header.numbers = len(rows), needs_grad(tensor), rows.shape[1] if pad else 0
+        if channel.size == 1:
+            return rows
+        counts, trained, lengths = header.integer_columns()
+        if pad:
+            rows = padded_to(rows, max(lengths))
+        gathered = gather_rows(channel, [Shard(rows, counts)])
+    if not any(trained):
+        return gathered[0]
+    return for_split_use(channel, [Shard(requiring_grad(rows), counts)], gathered)[0][0]
+
+
+@torch.compiler.disable
+def global_arange(
+    count: int,
+    *,
+    device: torch.device | str | None = None,
+    group: ProcessGroup | None = None,
+    timeout: float | None = None,
+) -> Tensor:
+    """This rank's part of `arange(the sum of all ranks' counts)`: where its rows lie in the global batch.
+
+    Returns (count,) in int64. Counts may differ between ranks. Collectives: one header.
+    """
+    like = torch.empty(0, device=device)
+    with Channel("global_arange", group, timeout, like) as channel, agreement(channel) as header:
+        if not isinstance(count, int | np.integer) or count < 0:
+            raise InputError(f"count must be this rank's number of rows, not {count!r}")
+        header.numbers = [count]
+    (counts,) = header.integer_columns()
+    start = 0 if is_padding_only() else sum(counts[: channel.rank])
+    return torch.arange(start, start + count, device=device)

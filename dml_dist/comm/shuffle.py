@@ -1,0 +1,75 @@
+"""MoCo's batch shuffle, which keeps BatchNorm's statistics from giving a query's key away."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..base.checks import require_tensor, tensor_facts
+from ..base.devices import moved
+from ..base.slices import own_span
+from ..errors import InputError
+from .communicator import Channel
+from .handshake import agreement
+from .payload import send_rows
+
+
+@torch.compiler.disable
+def shuffle_batch(
+    tensor: Tensor, *, group: ProcessGroup | None = None, timeout: float | None = None
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Deal the global batch out again at random. Returns this rank's new rows, and `unshuffle`.
+
+    (rows, ...) -> (rows, ...): each rank keeps its row count. `unshuffle` takes one output for each new
+    row, of any trailing shape, and returns the outputs of this rank's original rows in their order.
+    Neither carries a gradient. The draw comes from rank 0's generator.
+
+    Collectives: one header and one all-to-all, and the same again in `unshuffle`.
+    """
+    with Channel("shuffle_batch", group, timeout, tensor) as channel:
+        with agreement(channel) as header:
+            header.facts |= _check("tensor", tensor)
+            header.numbers = len(tensor), int(torch.randint(2**48, (), device="cpu"))
+        counts = [int(count) for count, _ in header.by_rank]
+        generator = torch.Generator().manual_seed(int(header.by_rank[0][1]))
+        sources = torch.randperm(sum(counts), generator=generator, device="cpu")
+        shuffled = _permute(channel, tensor, counts, sources)
+
+    @torch.compiler.disable
+    def unshuffle(outputs: Tensor) -> Tensor:
+        with Channel("unshuffle", group, timeout, outputs) as back:
+            with agreement(back) as answer:
+                answer.facts |= _check("outputs", outputs) | {"shuffle": generator.initial_seed()}
+                if len(outputs) != counts[back.rank]:
+                    raise InputError(
+                        f"outputs has {len(outputs)} rows, but {counts[back.rank]} were shuffled"
+                    )
+            return _permute(back, outputs, counts, sources.argsort())
+
+    return shuffled, unshuffle
+
+
+def _check(name: str, tensor: Tensor) -> dict[str, object]:
+    require_tensor(name, tensor)
+    if tensor.ndim == 0:
+        raise InputError(f"{name} must have rows, but has 0 axes")
+    return tensor_facts(name, tensor)
+
+
+def _permute(channel: Channel, rows: Tensor, counts: Sequence[int], sources: Tensor) -> Tensor:
+    """This rank's share of `global batch[sources]`. Each row travels once, to the rank that needs it."""
+    if channel.size == 1:
+        return _rows_at(rows, sources)
+    own = own_span(counts, channel.rank)
+    owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
+    leaving = owners[sources] == channel.rank
+    senders = owners[sources[own]]
+    send, receive = (ranks.bincount(minlength=channel.size).tolist() for ranks in (owners[leaving], senders))
+    received = send_rows(channel, _rows_at(rows, sources[leaving] - own.start), send, receive)
+    return _rows_at(received, senders.argsort(stable=True).argsort())
+
+
+def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
+    """Indexing a GPU's rows by a CPU tensor would make the host wait."""
+    return rows.detach()[moved(places, rows.device)]

@@ -1,0 +1,51 @@
+"""A backend for references that come in groups, of which only the closest counts: a class's sub-centres."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..base.chunked import cell_budget
+from .dense import Dense
+from .reductions import Reduction
+from .relations import SameLabel
+from .score import Score
+from .score_matrix import Backend, Band, Reduced
+
+
+class Pooled(Backend):
+    """The dense backend on one block of groups at a time, which backward computes again."""
+
+    has_whole_rows = False
+
+    def __init__(
+        self, anchors: Tensor, labels: Tensor, groups: Tensor, group_labels: Tensor, score: Score
+    ) -> None:
+        """`groups` is (groups, members, width)."""
+        self.anchors = anchors
+        self.labels = labels
+        self.score = score
+        cells_per_group = groups.shape[1] * max(anchors.shape)
+        size = max(1, cell_budget(anchors) // cells_per_group)
+        self.blocks = list(zip(groups.split(size), group_labels.split(size), strict=True))
+
+    def reduce(self, reductions: Sequence[Reduction], band: Band | None, with_slope: bool) -> list[Reduced]:
+        assert band is None and not with_slope
+        by_block = [
+            checkpoint(self._of_block, reductions, *block, use_reentrant=False, preserve_rng_state=False)
+            for block in self.blocks
+        ]
+        return [_joined(*pair) for pair in zip(reductions, zip(*by_block, strict=True), strict=True)]
+
+    def _of_block(self, reductions: Sequence[Reduction], groups: Tensor, labels: Tensor) -> list[Reduced]:
+        scores = self.score.matrix(self.anchors, groups.flatten(0, 1).to(self.anchors.dtype))
+        closest = scores.unflatten(1, groups.shape[:2]).max(2).values
+        return Dense(closest, SameLabel(self.labels, labels)).reduce(reductions, None, with_slope=False)
+
+
+def _joined(reduction: Reduction, parts: Sequence[Reduced]) -> Reduced:
+    values = torch.stack([part.value for part in parts])
+    peak = values.detach().amax(0)
+    members = torch.stack([part.members.long() for part in parts]).sum(0)
+    return Reduced(reduction.from_total(reduction.summand(values, peak).sum(0), peak), members)

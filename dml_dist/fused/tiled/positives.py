@@ -1,0 +1,187 @@
+"""Where each anchor's few positives lie in the tiles.
+
+With this index, the walk reads the positives into a narrow matrix, and needs no mask for the negatives.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..distances import Places
+from ..relations import Partners, SameLabel
+from ..score_matrix import Grid, Layout
+from .tiles import Tile, Tiling, limits_of
+
+INDEXED_SHARE = 32  # an index pays if no anchor has the label of more than one in this many references
+
+
+class TileEntries(NamedTuple):
+    """A cell that counts for both its row and its column occurs twice."""
+
+    in_tile: Tensor  # places in the flattened tile
+    in_narrow: Tensor  # places of the same entries in the flattened narrow matrix
+
+
+class PositiveIndex:
+    """The narrow matrix is (anchors, most matches). A match is a positive, or the anchor's own copy."""
+
+    slots: Tensor  # the reference in each cell of the narrow matrix
+    dropped: Tensor | None  # 1 for padding and own copies
+    matches: Tensor  # (anchors,)
+    others_are_negatives = True
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.entries: dict[int, TileEntries] = {}  # by the number of each tile that has any
+
+    def zeros(self) -> Tensor:
+        return self.grid.anchors.new_zeros(self.slots.shape)
+
+    def places_in(self, tile: Tile) -> Tensor | None:
+        return self.entries[tile.number].in_tile if tile.number in self.entries else None
+
+    def read(self, tile: Tile, block: Tensor, narrow: Tensor) -> None:
+        if entries := self.entries.get(tile.number):
+            narrow.view(-1).index_copy_(0, entries.in_narrow, block.take(entries.in_tile))
+
+    def add(self, tile: Tile, block: Tensor, narrow: Tensor) -> None:
+        """Add the entries of `narrow` to their cells of `block`."""
+        if entries := self.entries.get(tile.number):
+            block.view(-1).index_add_(0, entries.in_tile, narrow.take(entries.in_narrow))
+
+
+def index_positives(grid: Grid, tiling: Tiling, most_cells: int | None) -> PositiveIndex | None:
+    """None where masks are better, or if the narrow matrix would be larger than `most_cells`."""
+    if type(grid.relation) is Partners:
+        return PartnerIndex(grid, tiling, grid.relation)
+    if type(grid.relation) is not SameLabel:
+        return None
+    if most_cells is None:
+        return LabelIndex(grid, tiling, _directions(grid, grid.relation))
+    if not grid.anchors.is_cpu:  # the host would have to wait for the size of the largest class
+        return None
+    directions = _directions(grid, grid.relation)
+    most = max(each.most for each in directions)
+    is_sparse = most <= max(1, grid.shape[1] // INDEXED_SHARE)
+    return LabelIndex(grid, tiling, directions) if is_sparse and most * grid.size <= most_cells else None
+
+
+def anchors_that_fit(grid: Grid) -> int:
+    """How many anchors' positives can be held at once, whatever the size of their classes."""
+    assert isinstance(grid.relation, SameLabel)
+    return max(1, limits_of(grid).cells // 2 // Matches(grid.relation).most)
+
+
+class PartnerIndex(PositiveIndex):
+    """A diagonal, which is found without reading anything from the device."""
+
+    def __init__(self, grid: Grid, tiling: Tiling, relation: Partners) -> None:
+        super().__init__(grid)
+        rows, columns = grid.shape
+        first = relation.first
+        self.others_are_negatives = relation.ids is None
+        self.slots = (torch.arange(grid.size, device=grid.anchors.device) + first).unsqueeze(1)
+        self.matches = self.slots.new_ones(grid.size)
+        self.dropped = None
+        if grid.layout is Layout.BOTH:
+            self.slots[rows:] -= rows + 2 * first
+        if grid.layout is Layout.BOTH and columns > rows:  # the other columns' partners are on other ranks
+            self.matches[rows:] = pad(self.matches[:rows], (first, columns - first - rows))
+            self.dropped = (1 - self.matches).unsqueeze(1).to(grid.anchors.dtype)
+        for tile in tiling.tiles:
+            start = max(tile.rows.start, tile.columns.start - first)
+            stop = min(tile.rows.stop, tile.columns.stop - first)
+            if start < stop:
+                self.entries[tile.number] = self._diagonal(tile, first, start, stop)
+
+    def _diagonal(self, tile: Tile, first: int, start: int, stop: int) -> TileEntries:
+        """Of the rows from `start` to `stop`."""
+        width, device = tile.shape[1], self.slots.device
+        corner = (start - tile.rows.start) * width + start + first - tile.columns.start
+        in_tile = torch.arange(corner, corner + (stop - start) * (width + 1), width + 1, device=device)
+        rows = torch.arange(start, stop, device=device)
+        if self.grid.layout is not Layout.BOTH:
+            return TileEntries(in_tile, rows)
+        return TileEntries(
+            torch.cat([in_tile, in_tile]), torch.cat([rows, rows + (self.grid.shape[0] + first)])
+        )
+
+
+class Matches:
+    """The references that have each anchor's label."""
+
+    def __init__(self, relation: SameLabel) -> None:
+        self.relation = relation
+        self.classes = relation.classes.of_anchors.long()
+        # Most of a queue has the label of no anchor, and need not be sorted.
+        (self.matched,) = torch.where(relation.classes.of_references < len(self.classes))
+        self.matched_classes = relation.classes.of_references.take(self.matched).long()
+        self.class_sizes = self.matched_classes.bincount(minlength=len(self.classes))
+        self.counts = self.class_sizes.take(self.classes)
+
+    @cached_property
+    def most(self) -> int:
+        return max(1, int(self.counts.max()))
+
+    def slots(self, steps: Tensor) -> Tensor:
+        """(anchors, steps): each anchor's matches in ascending order, and then any references."""
+        by_class = self.matched.take(self.matched_classes.argsort(stable=True))
+        firsts = self.class_sizes.cumsum(0).take(self.classes).sub_(self.counts)
+        return pad(by_class, (0, len(steps))).take(firsts.unsqueeze(1) + steps)
+
+
+class LabelIndex(PositiveIndex):
+    def __init__(self, grid: Grid, tiling: Tiling, directions: list[Matches]) -> None:
+        super().__init__(grid)
+        steps = torch.arange(max(each.most for each in directions), device=grid.anchors.device)
+        self.slots = _joined([each.slots(steps) for each in directions])
+        self.matches = _joined([each.counts for each in directions])
+        is_match = steps < self.matches.unsqueeze(1)
+        own = directions[0].relation.own_references()
+        is_positive = is_match if own is None else is_match & (self.slots != own.unsqueeze(1))
+        self.dropped = (~is_positive).to(grid.anchors.dtype)
+
+        anchors, ordinals = torch.where(is_match)
+        in_narrow = ordinals.add_(anchors, alpha=len(steps))
+        self._deal(tiling, anchors, self.slots.take(in_narrow), in_narrow)
+
+    def _deal(self, tiling: Tiling, anchors: Tensor, references: Tensor, in_narrow: Tensor) -> None:
+        """Give each tile its entries."""
+        rows, columns = _cells_of(self.grid, tiling, anchors, references)
+        numbers, in_tile = tiling.locate(rows, columns)
+        if numbers is None:
+            self.entries[0] = TileEntries(in_tile, in_narrow)
+            return
+        order = numbers.argsort(stable=True)
+        sizes = numbers.bincount().tolist()
+        for number, entries in enumerate(
+            zip(in_tile[order].split(sizes), in_narrow[order].split(sizes), strict=True)
+        ):
+            if sizes[number]:
+                self.entries[number] = TileEntries(*entries)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _directions(grid: Grid, relation: SameLabel) -> list[Matches]:
+    if grid.layout is Layout.BOTH:
+        return [Matches(relation), Matches(SameLabel(relation.reference_labels, relation.labels))]
+    return [Matches(relation)]
+
+
+def _cells_of(grid: Grid, tiling: Tiling, anchors: Tensor, references: Tensor) -> Places:
+    """The cells of the walked tiles that hold the scores of these pairs."""
+    if all(tile.mirror is None for tile in tiling.tiles):
+        return anchors, references
+    if grid.layout is Layout.BOTH:
+        is_mirrored = anchors >= grid.shape[0]
+        mirrored_columns = anchors - grid.shape[0]
+    else:
+        is_mirrored = anchors // tiling.height > references // tiling.width
+        mirrored_columns = anchors
+    return references.where(is_mirrored, anchors), mirrored_columns.where(is_mirrored, references)

@@ -1,0 +1,202 @@
+"""A tile's scores from one matrix product, and the rows' gradients from one more for each side."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...base.autograd import detached
+from ...base.devices import predates_ampere
+from ..distances import FAR, Places, Sides, mend_close_cells
+from ..operations import SMALLEST_NORM, scaled_product
+from ..score_matrix import Grid
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+class Operand(NamedTuple):
+    """Some rows, as they are multiplied. The other fields are (rows, 1), or None where they do not apply."""
+
+    rows: Tensor
+    norms: Tensor | None  # of the rows as they were given, if the score normalises them
+    scales: Tensor | None  # 1 / norms, where that is applied to the products and `rows` are as given
+    squares: Tensor | None  # the squared lengths, after any normalising, if the score is a distance
+
+    def part(self, span: slice) -> "Operand":
+        if span.stop - span.start == len(self.rows):
+            return self
+        norms, scales, squares = (None if field is None else field[span] for field in self[1:])
+        return Operand(self.rows[span], norms, scales, squares)
+
+    def compared(self) -> Tensor:
+        """The rows that the score compares: normalised, if it says so."""
+        return self.rows if self.scales is None else self.rows * self.scales
+
+
+class TileScores(NamedTuple):
+    scores: Tensor
+    close: Places | None = None  # the cells that may be at distance 0
+
+
+class Products:
+    """Call these without grad mode.
+
+    A gradient here is that of the compared rows, and lacks the grid's gain, until `to_given_rows` is applied.
+    """
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.score = grid.score
+        self.gain = detached(grid.gain)
+        self.dtype = grid.anchors.dtype
+        self.multiplied = _dtype_of_products(grid)
+        # Only the last of each is remembered, so a queue is never copied whole.
+        self._last_block: tuple[slice, Operand] | None = None
+        self._last_tile: tuple[slice, slice, TileScores] | None = None
+
+    @cached_property
+    def anchors(self) -> Operand:
+        return self._operand(self.grid.anchors, self.score.normalized)
+
+    def references(self, columns: slice) -> Operand:
+        if self.grid.references is self.grid.anchors:
+            return self.anchors.part(columns)
+        if self._last_block is None or self._last_block[0] != columns:
+            self._last_block = None  # so that two are not held at once
+            self._last_block = columns, self.fetch(columns)
+        return self._last_block[1]
+
+    def fetch(self, references: slice | Tensor) -> Operand:
+        return self._operand(self.grid.references[references], self.score.normalizes_references)
+
+    def undivided(self, rows: Tensor, normalize: bool) -> Operand:
+        """`rows` as they are, with the scales that normalise their products."""
+        norms = scales = squares = None
+        if normalize or self.score.euclidean:
+            lengths = _lengths(rows, self.dtype)
+        if normalize:
+            norms = lengths.clamp(min=SMALLEST_NORM)
+            scales = (lengths > 0) / norms  # a zero row's would swamp the others' weights in float16
+        if self.score.euclidean:
+            squares = (lengths if scales is None else lengths * scales).square()
+        return Operand(rows, norms, scales, squares)
+
+    def scores(self, rows: slice, columns: slice) -> TileScores:
+        """Whoever overwrites them must call `forget_scores`."""
+        if self._last_tile is None or self._last_tile[:2] != (rows, columns):
+            self._last_tile = None
+            compute = self._distances if self.score.euclidean else self._dot_products
+            self._last_tile = rows, columns, compute(rows, columns)
+        return self._last_tile[2]
+
+    def forget_scores(self) -> None:
+        self._last_tile = None
+
+    def pair_weights(self, slopes: Tensor, tile: TileScores) -> Tensor:
+        """Turn derivatives in the scores, in place, into the weights that `pull` takes."""
+        if self.score.power != 1:
+            return slopes
+        weights = slopes.div_(tile.scores)
+        if tile.close is not None:  # distance 0 has a gradient of 0, as in torch.cdist
+            weights[tile.close] = weights[tile.close].masked_fill_(tile.scores[tile.close] == 0, 0)
+        return weights
+
+    def pull(self, gradient: Tensor, weights: Tensor, own: Operand, others: Operand) -> None:
+        """Add to `gradient`, (own rows, width), what pairs with `weights`, (own rows, other rows), give."""
+        if weights.dtype == others.rows.dtype:
+            gradient.addmm_(weights, others.rows, alpha=self._pull_factor)
+        else:
+            gradient.add_(self._pull_in_half(weights, others))
+        self._pull_inward(gradient, weights, own)
+
+    def pull_each(self, gradient: Tensor, weights: Tensor, others: Tensor) -> None:
+        """As `pull`, for all the anchors, each with its own compared rows: (anchors, others, width)."""
+        gradient.unsqueeze(1).baddbmm_(weights.unsqueeze(1), others, alpha=self._pull_factor)
+        self._pull_inward(gradient, weights, self.anchors)
+
+    def to_given_rows(self, gradient: Tensor, operand: Operand) -> Tensor:
+        """Turn `gradient`, in place, into that of the rows as they were given.
+
+        Returns each row's sum of weight * score over its pairs, (rows, 1), if the score is a dot product.
+        """
+        compared = operand.compared()
+        along = (gradient * compared).sum(1, keepdim=True)
+        if operand.norms is None:
+            gradient.mul_(self.gain)
+        else:
+            gradient.addcmul_(compared, along, value=-1).mul_(self.gain / operand.norms)
+        return along
+
+    def _operand(self, given: Tensor, normalize: bool) -> Operand:
+        if normalize and self.multiplied == torch.float16 != given.dtype:  # long rows would overflow it
+            norms = _lengths(given, self.dtype).clamp_(min=SMALLEST_NORM)
+            return self.undivided((given / norms).half(), normalize)._replace(norms=norms)
+        rows = given if given.dtype == self.multiplied else given.to(self.multiplied)
+        if not normalize or self.multiplied != self.dtype:  # dividing would round half precision again
+            return self.undivided(rows, normalize)
+        lengths = _lengths(rows, self.dtype)
+        norms = lengths.clamp(min=SMALLEST_NORM)
+        squares = lengths.div_(norms).square_() if self.score.euclidean else None
+        return Operand(rows / norms, norms, None, squares)
+
+    def _dot_products(self, rows: slice, columns: slice) -> TileScores:
+        anchors = self.anchors.part(rows)
+        references = self.references(columns)
+        is_gain_known = not isinstance(self.gain, Tensor) or self.gain.is_cpu
+        if is_gain_known and self.multiplied == self.dtype:
+            return TileScores(scaled_product(anchors.rows, references.rows.T, float(self.gain)))
+        products = self._product(anchors.rows, references.rows.T)
+        products.mul_(self.gain if anchors.scales is None else anchors.scales * self.gain)
+        return TileScores(products if references.scales is None else products.mul_(references.scales.T))
+
+    def _distances(self, rows: slice, columns: slice) -> TileScores:
+        anchors = self.anchors.part(rows)
+        references = self.references(columns)
+        assert anchors.squares is not None and references.squares is not None
+        squared = (anchors.squares + references.squares.T).addmm_(anchors.rows, references.rows.T, alpha=-2)
+        self.grid.relation.add_to_own_copies(squared, rows, columns, FAR)
+        close = mend_close_cells(
+            squared, anchors.squares, Sides(anchors.rows, references.rows, self.score.normalized)
+        )
+        distances = squared.sqrt_() if self.score.power == 1 else squared
+        return TileScores(distances.neg_(), close)
+
+    @property
+    def _pull_factor(self) -> int:
+        """A score's gradient in one row is this times the pair's weight times the other row."""
+        return {None: 1, 1: -1, 2: 2}[self.score.power]
+
+    def _pull_inward(self, gradient: Tensor, weights: Tensor, own: Operand) -> None:
+        """A distance pulls along the rows' difference. Normalising takes out the own row's part anyway."""
+        if self.score.euclidean and not self.score.normalized:
+            gradient.addcmul_(own.rows, weights.sum(1, keepdim=True), value=-self._pull_factor)
+
+    def _pull_in_half(self, weights: Tensor, others: Operand) -> Tensor:
+        weights = weights if others.scales is None else weights * others.scales.T
+        if others.rows.dtype == torch.bfloat16:
+            return self._product(weights.bfloat16(), others.rows)
+        # float16 would flush small weights to zero, so each row is scaled up first.
+        largest = torch.linalg.vector_norm(weights, torch.inf, dim=1, keepdim=True).clamp_(min=1e-30)
+        return self._product((weights / largest).half(), others.rows).mul_(largest)
+
+    def _product(self, left: Tensor, right: Tensor) -> Tensor:
+        if left.dtype == self.dtype:
+            return torch.mm(left, right)
+        return torch.mm(left, right, out_dtype=self.dtype)
+
+
+def _dtype_of_products(grid: Grid) -> torch.dtype:
+    anchors, operands = grid.anchors, grid.operands
+    # A distance's gradient is a difference of close terms, which half precision would lose.
+    if operands is None or operands not in HALVES or grid.score.euclidean:
+        return anchors.dtype
+    if not anchors.is_cuda or torch.version.hip:  # only CUDA has mm(out_dtype=)
+        return anchors.dtype
+    return anchors.dtype if operands == torch.bfloat16 and predates_ampere(anchors.device) else operands
+
+
+def _lengths(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if rows.is_cpu and rows.stride(-1) != 1:  # as in class weights, where a CPU's norm is many times slower
+        return rows.to(dtype).square().sum(-1, keepdim=True).sqrt_()
+    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=dtype)

@@ -1,0 +1,1 @@
+"""The fused backend in Triton kernels. Importing it imports Triton."""

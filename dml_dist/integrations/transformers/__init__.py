@@ -1,0 +1,5 @@
+"""Hugging Face's Trainer."""
+
+from .trainer import prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,163 @@
+"""Hugging Face's Trainer."""
+
+from functools import partial, wraps
+from typing import Any
+from weakref import WeakSet
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ...base.hooks import keep_out_of_copies
+from ...caching.parallel import SHARDING
+from ...errors import UnsupportedError
+from ...pipeline.trainer import PREPARED
+from ...queues.storage import QueueStorage
+from .checkpoints import load_losses, save_losses
+from .evaluation import leave_padding_out_of_eval_loss
+from .multi_dataset import draw_from_one_dataset_per_step
+from .optimizer import require_trained, serve_sharded_heads, train_parameters
+from .stats_log import StatsLog, log_stats
+
+
+def prepare(trainer: Any, *losses: nn.Module) -> None:
+    """Make `trainer` treat `losses` as what they are: global means, with a mode and a state of their own.
+
+    It then scales them only for gradient accumulation, and trains their parameters. They are in eval mode
+    when its model is, and see no padded rows there. Its checkpoints hold their queues and parameters, and its
+    logs have their `.stats`. Call this on every rank, before `train`; a further call adds more losses. A loss
+    of your own on `all_gather` needs `prepare(trainer)` too.
+
+    Collectives: those of `gather_state` whenever the Trainer saves a sharded loss.
+    """
+    prepared = prepared_losses(trainer)
+    inside = set(trainer.model.modules())
+    for loss in losses:
+        if loss not in inside and loss not in prepared.given:
+            prepared.given.append(loss.to(trainer.args.device))
+            keep_out_of_copies(loss.register_forward_pre_hook(partial(_follow_mode, trainer.model)))
+    prepared.update()
+
+
+class PreparedLosses:
+    """The losses of one Trainer that lie outside its model."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.given = nn.ModuleList()  # to `prepare`
+        self.found: list[nn.Module] = []  # in the trainer's sentence-transformers `Loss` modules
+        self.all = nn.ModuleList()  # in the order that numbers them in a checkpoint
+        self.stats = StatsLog()
+        self._covered: WeakSet[nn.Module] = WeakSet()
+
+    def update(self) -> None:
+        """Call this after adding to `given` or `found`."""
+        covered = set(self.given.modules())
+        del self.all[:]
+        self.all.extend(dict.fromkeys([*self.given, *(loss for loss in self.found if loss not in covered)]))
+        self.stats.watch([*self.trainer.model.modules(), *self.all.modules()])
+
+    def covers(self, loss: nn.Module) -> bool:
+        """Whether all of the loss's state, if it has any, is in the Trainer's care."""
+        if loss not in self._covered:
+            known = {id(part) for owner in (self.trainer.model, self.all) for part in _state_of(owner)}
+            if not known.issuperset(map(id, _state_of(loss))):
+                return False
+            self._covered.add(loss)
+        return True
+
+
+def _state_of(module: nn.Module) -> list[object]:
+    trained = [weight for weight in module.parameters() if weight.requires_grad]
+    return [*trained, *(part for part in module.modules() if isinstance(part, QueueStorage))]
+
+
+def prepared_losses(trainer: Any) -> PreparedLosses:
+    """The first call adapts `trainer`."""
+    if not hasattr(trainer, PREPARED):
+        prepared = PreparedLosses(trainer)
+        _scale_for_accumulation_alone(trainer)
+        _keep_in_checkpoints(trainer, prepared)
+        train_parameters(trainer, prepared.given)
+        serve_sharded_heads(trainer, prepared.all)
+        leave_padding_out_of_eval_loss(trainer)
+        log_stats(trainer, prepared.stats)
+        if hasattr(trainer, "get_multi_dataset_batch_sampler"):
+            draw_from_one_dataset_per_step(trainer)
+        setattr(trainer, PREPARED, prepared)
+    return getattr(trainer, PREPARED)
+
+
+def _keep_in_checkpoints(trainer: Any, losses: PreparedLosses) -> None:
+    from transformers import TrainerCallback
+
+    save_model, load_optimizer = trainer.save_model, trainer._load_optimizer_and_scheduler
+
+    # A checkpoint that is made on SIGTERM calls no `on_save`.
+    @wraps(save_model)
+    def save_with_losses(output_dir: str | None = None, _internal_call: bool = False) -> None:
+        save_model(output_dir, _internal_call=_internal_call)
+        is_checkpoint = _internal_call and output_dir is not None
+        if is_checkpoint:
+            save_losses(losses.all, str(output_dir), trainer.args.should_save)
+
+    @wraps(load_optimizer)
+    def load_with_losses(checkpoint: str | None) -> None:
+        load_optimizer(checkpoint)
+        if checkpoint is not None:
+            load_losses(losses.all, checkpoint)
+
+    class FollowTheModel(TrainerCallback):
+        def on_train_begin(self, *_: object, **__: object) -> None:
+            require_trained(trainer, losses.given)
+            _require_gradient_reduction(trainer)
+
+        def on_step_end(self, *_: object, **__: object) -> None:
+            losses.all.zero_grad()  # the Trainer clears only the model's
+
+        def on_train_end(self, args: Any, state: Any, *_: object, **__: object) -> None:
+            if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+                load_losses(losses.all, state.best_model_checkpoint)
+
+    trainer.save_model = save_with_losses
+    trainer._load_optimizer_and_scheduler = load_with_losses
+    trainer.add_callback(FollowTheModel())
+
+
+def _scale_for_accumulation_alone(trainer: Any) -> None:
+    trainer.args.average_tokens_across_devices = False
+    if hasattr(trainer, "loss_is_scaled_for_ga"):
+        trainer.loss_is_scaled_for_ga = False
+        return
+    # Older Trainers divide only if the model takes no loss arguments, and there is no compute_loss_func.
+    trainer.model_accepts_loss_kwargs = False
+    undivided = trainer.compute_loss_func
+
+    def divided(*args: Any, **kwargs: Any) -> Any:
+        steps = trainer.current_gradient_accumulation_steps if trainer.model.training else 1
+        return undivided(*args, **kwargs) / steps
+
+    if undivided is not None:
+        trainer.compute_loss_func = divided
+
+
+def _follow_mode(model: nn.Module, loss: nn.Module, _: object) -> None:
+    if loss.training != model.training:
+        loss.train(model.training)
+
+
+def _require_gradient_reduction(trainer: Any) -> None:
+    expects_ddp = trainer.args.world_size > 1 and trainer.accelerator.distributed_type.startswith("MULTI_")
+    if expects_ddp and trains_unreduced(trainer.model_wrapped):
+        raise UnsupportedError(
+            "the Trainer has not wrapped the model in DDP, so each rank would train on its own. That happens "
+            "after trainer.evaluate() or predict() before train(): set eval_on_start=True instead."
+        )
+
+
+def trains_unreduced(model: nn.Module) -> bool:
+    """Whether it has weights to train, and no part of it is under DDP, FSDP or tensor parallelism."""
+    if any(isinstance(part, (DistributedDataParallel, *SHARDING)) for part in model.modules()):
+        return False
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    return bool(trained) and not any(isinstance(weight, DTensor) for weight in trained)

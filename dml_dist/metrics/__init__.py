@@ -1,1 +1,0 @@
-"""Retrieval metrics, on top of the search."""

@@ -1,1 +1,0 @@
-"""What a loss computes, as the pipeline sees it, and the losses of our own. No pml, no collectives."""

@@ -1,0 +1,66 @@
+"""A call's arguments as one objective sees them on one rank."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..base.tuples import Indices
+from ..fused import backends
+from ..fused.cross_rank import Peers
+from ..fused.pairs import Pairs
+from ..fused.relations import Relation
+from ..fused.score import Score
+from ..fused.score_matrix import Grid, Layout, References
+from ..queues.contents import Contents
+from .routes import Method, Placement, Route
+
+FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of `Batch.flags`
+
+
+@dataclass
+class Batch:
+    """The mappings are by the argument's name. Embeddings are in `dtype`."""
+
+    own: Mapping[str, Tensor]  # the rows whose terms this rank evaluates
+    all: Mapping[str, Tensor]  # every rank's rows in rank order, of the arguments that were gathered
+    starts: Mapping[str, int]  # where `own` lies in `all`
+    counts: Mapping[str, list[int]]  # the number of rows on each rank
+    flags: Mapping[str, bool]  # those of `Inputs.flags`, each true if it is on any rank
+    rank: int
+    route: Route
+    dtype: torch.dtype  # float32 or float64
+    given_dtype: torch.dtype  # of the embeddings as they were given
+    autocast: torch.dtype | None = None  # in which an accelerator is to multiply
+    peers: Peers | None = None  # see `is_shared`
+    indices: Indices | None = None  # the given tuples of the anchors in `own`, counted from the first
+    all_indices: Indices | None = None
+    queue: Contents | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other ranks evaluate other parts of the loss."""
+        return self.peers is not None
+
+    def whole(self) -> "Batch":
+        """The batch as one process would see it."""
+        starts = dict.fromkeys(self.starts, 0)
+        return replace(self, own=self.all, starts=starts, indices=self.all_indices, peers=None)
+
+    def pairs(
+        self,
+        anchors: Tensor,
+        references: References,
+        score: Score,
+        relation: Relation,
+        layout: Layout = Layout.ROWS,
+        *,
+        stored: bool = False,
+    ) -> Pairs:
+        """For a fused loss. `stored` references are a queue or class weights, with a dtype of their own."""
+        operands = torch.promote_types(self.given_dtype, references.dtype) if stored else self.given_dtype
+        grid = Grid(anchors, references, score, relation, layout, self.autocast or operands)
+        make_backend = backends.in_triton if self.route.method is Method.TRITON else backends.in_pytorch
+        shares_anchors = layout is Layout.BOTH or self.route.placement is Placement.OWN_REFERENCES
+        return Pairs(grid, make_backend, self.peers if shares_anchors else None)

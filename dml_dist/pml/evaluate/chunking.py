@@ -1,0 +1,78 @@
+"""Cutting a comparison into chunks of anchors, and handing those to the by-rows engine."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+
+from pytorch_metric_learning import distances, miners
+from torch import Tensor, nn
+
+from ...base.autograd import Number
+from ...base.chunked import cell_budget, tally_by_rows
+from ...base.partial_loss import Tally
+from ...base.slices import spans
+from ...base.tuples import Indices, in_runs
+from ...fused.score_matrix import References
+from ...pipeline.objective import Learned
+from ..anchor_loss import AnchorLoss
+from .comparison import Comparison
+
+
+@dataclass
+class Chunk:
+    rows: slice  # of the comparison's anchors
+    indices: Indices | None = None  # with anchors counted from the first of `rows`
+    counts: dict[str, Number] = field(default_factory=dict)  # to be added to its tally
+
+
+def chunks_of(comparison: Comparison, *workers: nn.Module | None) -> Iterator[Chunk]:
+    """Runs of anchors that keep each loss or miner in `workers` within the budget, with the user's tuples."""
+    budget = cell_budget(comparison.anchors)
+    is_given = comparison.indices is not None and not comparison.is_queue
+    if is_given or isinstance(workers[0], AnchorLoss):
+        budget *= 4  # no list of all pairs is made, which takes several times the room of their scores
+    cells_per_anchor = len(comparison.refs) * max(_cells_per_pair(worker, comparison) for worker in workers)
+    step = max(1, budget // max(cells_per_anchor, 1))
+
+    tuples: Iterable[Indices | None] = repeat(comparison.indices)
+    if comparison.indices is not None and step < len(comparison):
+        tuples = in_runs(comparison.indices, step, len(comparison))
+    return map(Chunk, spans(len(comparison), step), tuples)
+
+
+def tally_chunks(
+    function: Callable[[Comparison, Chunk, Learned], Tally],
+    chunks: Iterable[Chunk],
+    comparison: Comparison,
+    learned: Learned,
+    *,
+    name: str,
+    other_ranks_add: bool,
+) -> Tally:
+    """The sum of `function(the chunk's part of the comparison, the chunk, learned)` over the chunks."""
+
+    def of_chunk(chunk: Chunk, inputs: tuple[Tensor, References, Learned]) -> Tally:
+        anchors, refs, stand_ins = inputs
+        part = replace(comparison, anchors=anchors, refs=refs).part(chunk.rows)
+        tally = function(part, chunk, stand_ins)
+        tally.counts |= chunk.counts
+        return tally
+
+    inputs = comparison.anchors, comparison.refs, learned
+    is_constant = not comparison.is_queue  # a queue is overwritten before backward
+    return tally_by_rows(
+        of_chunk, chunks, inputs, name=name, other_ranks_add=other_ranks_add, may_keep_graph=is_constant
+    )
+
+
+def _cells_per_pair(worker: nn.Module | None, comparison: Comparison) -> int:
+    references = len(comparison.refs)
+    if isinstance(worker, miners.AngularMiner):
+        return references
+    if isinstance(worker, miners.TripletMarginMiner):
+        return references // 16 + 1  # pml's anchors x references x references mask takes a byte a cell
+    distance = getattr(worker, "distance", None)
+    # CUDA's cdist, where it is no matrix product, holds every pair's difference in backward.
+    is_other_norm = isinstance(distance, distances.LpDistance) and distance.p != 2
+    is_direct = is_other_norm and not comparison.anchors.is_cpu
+    return comparison.anchors.shape[1] if is_direct or isinstance(distance, distances.SNRDistance) else 1

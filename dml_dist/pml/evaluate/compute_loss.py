@@ -1,0 +1,154 @@
+"""A loss's own `compute_loss`, on chunks of anchors with their tuples."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from pytorch_metric_learning import losses
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ...base.chunked import cell_budget
+from ...base.overrides import Attributes, overriding, runs
+from ...base.partial_loss import Tally
+from ...base.tuples import Indices, as_pairs, as_triplets, between
+from ...pipeline.objective import Learned
+from ..anchor_loss import AnchorLoss
+from ..routing.catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Unit
+from ..routing.description import Description
+from ..routing.reducers import reduces_per_anchor
+from .chunking import Chunk, chunks_of, tally_chunks
+from .comparison import Comparison, joined
+from .mining import mine
+from .partial_sums import mined_counts, tally_terms
+
+
+@dataclass
+class OwnCode:
+    """The tuples are `mined` already, or come from the row-wise `miner`, or from the user, or the labels."""
+
+    loss: Loss
+    description: Description
+    comparison: Comparison
+    miner: Miner | None = None
+    mined: Indices | None = None
+
+    def tally(self, learned: Learned, other_ranks_add: bool) -> Tally:
+        name = self.description.name
+        with overriding(self._distances_in_blocks()):
+            return tally_chunks(
+                self._tally_chunk,
+                self._chunks(),
+                self.comparison,
+                learned,
+                name=name,
+                other_ranks_add=other_ranks_add,
+            )
+
+    def _chunks(self) -> Iterator[Chunk]:
+        """The tuples are listed for one chunk at a time."""
+        for chunk in chunks_of(self.comparison, self.loss, self.miner):
+            if self._takes_labels(chunk):
+                yield chunk
+                continue
+            chosen = self._chosen(chunk)
+            counts = mined_counts(chosen)
+            indices = joined(chosen, chunk.indices) if self.comparison.is_queue else chosen
+            if self.description.info.unit is not Unit.TRIPLET:
+                indices = as_pairs(indices)
+                counts |= {"positives": len(indices[0]), "negatives": len(indices[2])}
+            for rows, tuples in self._within_budget(chunk.rows, indices):
+                yield Chunk(rows, tuples, counts)
+                counts = {}
+
+    def _takes_labels(self, chunk: Chunk) -> bool:
+        """An AnchorLoss makes its masks from the labels, and needs no list of all pairs."""
+        has_tuples = self.miner is not None or self.mined is not None or chunk.indices is not None
+        return not has_tuples and runs(self.loss, AnchorLoss.compute_loss)
+
+    def _chosen(self, chunk: Chunk) -> Indices:
+        if self.mined is not None:
+            return between(self.mined, chunk.rows.start, chunk.rows.stop)
+        if self.miner is not None:
+            return mine(self.miner, self.comparison.part(chunk.rows))
+        if chunk.indices is not None and not self.comparison.is_queue:
+            return chunk.indices
+        return self.comparison.part(chunk.rows).all_pairs()
+
+    def _within_budget(self, rows: slice, indices: Indices) -> Iterator[tuple[slice, Indices]]:
+        """Halve the tuples while positives times negatives are too many: by anchor, then by positive."""
+        fits = self._cells(indices) <= cell_budget(self.comparison.anchors)
+        count = rows.stop - rows.start
+        if not fits and count > 1:
+            middle = rows.start + count // 2
+            yield from self._within_budget(slice(rows.start, middle), between(indices, 0, count // 2))
+            yield from self._within_budget(slice(middle, rows.stop), between(indices, count // 2, count))
+        elif not fits and len(indices[0]) > 1 and not reduces_per_anchor(self.loss):
+            a1, p, a2, n = indices
+            for anchors, positives in zip(a1.chunk(2), p.chunk(2), strict=True):
+                yield from self._within_budget(rows, (anchors, positives, a2, n))
+        else:
+            yield rows, indices
+
+    def _cells(self, indices: Indices) -> int:
+        """The size of the positives x negatives matrix that pml makes for these pairs, if it makes one."""
+        unit = self.description.info.unit
+        if len(indices) == 3 or unit not in (Unit.POSITIVE, Unit.TRIPLET):
+            return 0
+        _, positives, _, negatives = map(len, indices)
+        references = len(self.comparison.refs)
+        if unit is Unit.TRIPLET:
+            return positives * min(negatives, references)
+        return positives * (references if isinstance(self.loss, losses.AngularLoss) else negatives)
+
+    def _tally_chunk(self, part: Comparison, chunk: Chunk, learned: Learned) -> Tally:
+        indices = chunk.indices
+        padded = False
+        with overriding(learned):
+            if indices is None:
+                found = self.loss.of_labels(part.anchors, part.labels, part.refs, part.ref_labels, part.own)
+            else:
+                of_triplets = self.description.info.unit is Unit.TRIPLET
+                shown = part.anchors, part.labels, as_triplets(indices) if of_triplets else indices
+                padded = self.description.info.gate is not Gate.NEVER and len(indices[2]) < 2
+                if padded:
+                    shown = _with_padding_anchor(*shown)
+                found = self.loss.compute_loss(*shown, part.refs, part.ref_labels)
+            return tally_terms(self.loss, self.description, found, part.anchors, part.labels, padded)
+
+    def _distances_in_blocks(self) -> Attributes:
+        """pml's distances normalise a copy of all the references, and keep it for backward.
+
+        For a large queue, they are given one block at a time, and backward normalises it again.
+        """
+        comparison = self.comparison
+        rows = max(1, cell_budget(comparison.anchors) // comparison.anchors.shape[1])
+        if not comparison.is_queue or len(comparison.refs) <= 2 * rows:
+            return {}
+        distances = [owner.distance for owner in (self.loss, self.miner) if owner is not None]
+        known = [distance for distance in distances if type(distance) in ROW_WISE_DISTANCES]
+        return {(distance, "forward"): partial(_in_blocks, distance.forward, rows) for distance in known}
+
+
+def _with_padding_anchor(
+    anchors: Tensor, labels: Tensor | None, pairs: Indices
+) -> tuple[Tensor, Tensor | None, Indices]:
+    """One more anchor with two negative pairs, whose terms are to be dropped.
+
+    pml returns zero when it sees too few negative pairs, but that is for the global batch to decide.
+    """
+    a1, p, a2, n = pairs
+    more_pairs = a1, p, torch.cat([a2, a2.new_full((2,), len(anchors))]), torch.cat([n, n.new_zeros(2)])
+    more_labels = None if labels is None else torch.cat([labels, labels[:1]])
+    return torch.cat([anchors, anchors[:1].detach()]), more_labels, more_pairs
+
+
+def _in_blocks(
+    forward: Callable[[Tensor, Tensor], Tensor], rows: int, anchors: Tensor, refs: Tensor
+) -> Tensor:
+    blocks = [
+        checkpoint(forward, anchors, block, use_reentrant=False, preserve_rng_state=False)
+        for block in refs.split(rows)
+    ]
+    return torch.cat(blocks, dim=1)

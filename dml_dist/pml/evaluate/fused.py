@@ -1,0 +1,141 @@
+"""The fused way: a pml loss and its miner, by their formulas in fused/."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from pytorch_metric_learning import miners
+from torch import Tensor
+
+from ...base.autograd import Number, as_scalar
+from ...base.devices import moved
+from ...base.partial_loss import Tally
+from ...base.slices import spans
+from ...fused import backends
+from ...fused import miners as fused_miners
+from ...fused.losses.triplet import Window
+from ...fused.pairs import Outcome, Pairs
+from ...fused.relations import Partners, Relation, SameLabel
+from ...fused.score_matrix import Grid, Layout
+from ...fused.tiled.positives import anchors_that_fit
+from ...pipeline.batch import Batch
+from ...pipeline.objective import Learned
+from ...pipeline.routes import Placement
+from ..arguments import View
+from ..routing.catalog import Loss, Miner, formula_of, score_of
+from .chunking import Chunk, tally_chunks
+from .comparison import Comparison
+from .objective import SplitLoss
+from .partial_sums import tally_outcome
+
+
+class FusedLoss(SplitLoss):
+    def tally_own(self, batch: Batch, learned: Learned) -> Tally:
+        comparison = self.compare(batch)
+        if self._has_nothing_to_merge(comparison):
+            return Tally()
+        anchors, refs = comparison.anchors, comparison.refs
+        relation, layout = _relation(comparison), self._layout(comparison)
+        pairs = batch.pairs(anchors, refs, score_of(self.loss), relation, layout, stored=comparison.is_queue)
+        keeps_all_positives = not isinstance(self.miner, miners.BatchHardMiner)
+        needs_whole_rows = formula_of(self.loss).needs_whole_rows and keeps_all_positives
+        if needs_whole_rows and not pairs.backend.has_whole_rows:
+            return self._tally_by_rows(batch, comparison, pairs.grid, learned)
+        return self._tally_pairs(pairs, learned)
+
+    def _has_nothing_to_merge(self, comparison: Comparison) -> bool:
+        """A rank without rows on one side must still take part if the other side's are shared anchors."""
+        if self.view is View.BOTH:
+            return len(comparison.refs) == 0
+        if self.route.placement is Placement.OWN_REFERENCES:
+            return len(comparison) == 0
+        return comparison.is_empty
+
+    def _layout(self, comparison: Comparison) -> Layout:
+        if self.view is View.BOTH:
+            return Layout.BOTH
+        same_labels = comparison.labels is not None and comparison.ref_labels is comparison.labels
+        return Layout.SYMMETRIC if same_labels and comparison.refs is comparison.anchors else Layout.ROWS
+
+    def _tally_by_rows(self, batch: Batch, comparison: Comparison, grid: Grid, learned: Learned) -> Tally:
+        """For classes so large that the positives of only some anchors can be held at once."""
+        chunks = map(Chunk, spans(len(comparison), anchors_that_fit(grid)))
+        function = partial(self._tally_chunk, grid)
+        return tally_chunks(
+            function, chunks, comparison, learned, name=self.name, other_ranks_add=batch.is_shared
+        )
+
+    def _tally_chunk(self, whole: Grid, part: Comparison, _: Chunk, learned: Learned) -> Tally:
+        grid = replace(
+            whole,
+            anchors=part.anchors,
+            references=part.refs,
+            relation=_relation(part),
+            layout=self._layout(part),
+        )
+        return self._tally_pairs(Pairs(grid, backends.with_whole_rows), learned)
+
+    def _tally_pairs(self, pairs: Pairs, learned: Learned) -> Tally:
+        formula = formula_of(self.loss).function
+        arguments = arguments_of(self.loss, learned, pairs.grid.anchors)
+        if isinstance(self.miner, miners.TripletMarginMiner):
+            outcome = formula(pairs, *arguments, _window(self.miner))
+        else:
+            outcome = formula(_mined(pairs, self.miner), *arguments)
+        directions = pairs.directions
+        tally = tally_outcome(outcome, directions, self.description)
+        tally.counts["positives"] = directions[0].count(outcome.positives)
+        tally.counts["negatives"] = directions[0].count(outcome.negatives)
+        if self.miner is not None:
+            tally.counts |= _mined_counts(self.miner, pairs, outcome, tally)
+        return tally
+
+
+def arguments_of(loss: Loss, learned: Learned, like: Tensor) -> list[Number]:
+    """The attributes of `loss` that its formula takes."""
+    arguments = []
+    for name in formula_of(loss).arguments:
+        value = learned.get((loss, name), getattr(loss, name))
+        if isinstance(value, Tensor):
+            value = moved(value, like.device, like.dtype)
+        arguments.append(as_scalar(value))
+    return arguments
+
+
+def _relation(comparison: Comparison) -> Relation:
+    if comparison.has_partners:
+        assert comparison.start is not None
+        return Partners(comparison.start)
+    assert comparison.labels is not None and comparison.ref_labels is not None
+    is_diagonal = comparison.own is comparison.positions and comparison.start is not None
+    own = comparison.start if is_diagonal else comparison.own
+    return SameLabel(comparison.labels, comparison.ref_labels, own)
+
+
+def _mined(pairs: Pairs, miner: Miner | None) -> Pairs:
+    if miner is None:
+        return pairs
+    if isinstance(miner, miners.MultiSimilarityMiner):
+        return fused_miners.multi_similarity(pairs, score_of(miner), miner.epsilon)
+    if isinstance(miner, miners.PairMarginMiner):
+        return fused_miners.pair_margin(pairs, score_of(miner), miner.pos_margin, miner.neg_margin)
+    return fused_miners.batch_hard(pairs, score_of(miner))
+
+
+def _window(miner: Miner) -> Window:
+    margin = float(miner.margin)
+    windows = {
+        "easy": Window(margin, math.inf),
+        "hard": Window(high=min(margin, 0)),
+        "semihard": Window(0, margin),
+    }
+    return windows.get(miner.type_of_triplets, Window(high=margin))
+
+
+def _mined_counts(miner: Miner, pairs: Pairs, outcome: Outcome, tally: Tally) -> dict[str, Number]:
+    """What the miner would have recorded."""
+    if isinstance(miner, miners.TripletMarginMiner):
+        return {"num_triplets": pairs.directions[0].count(outcome.sub_losses["loss"].size)}
+    if isinstance(miner, miners.BatchHardMiner):
+        return {"num_triplets": tally.counts["positives"]}
+    return {"num_pos_pairs": tally.counts["positives"], "num_neg_pairs": tally.counts["negatives"]}

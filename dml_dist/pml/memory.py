@@ -1,0 +1,100 @@
+"""A cross-batch memory that is identical on every rank."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ..base.checks import LabelsLike, read_labels, read_matrix, whole_labels
+from ..errors import InputError, InputTypeError
+from ..queues.pml_names import EmbeddingQueueOwner
+from .arguments import View, read_arguments
+from .module import PmlModule
+from .parts import Part, unwrap_miner
+from .routing.catalog import require_miner
+from .routing.routes import Options
+
+
+class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
+    """pml's CrossBatchMemory on the global batch: enqueue every rank's rows, then compare with the queue.
+
+    Args:
+        loss: a pml pair or triplet loss.
+        embedding_size: the width of a row.
+        memory_size: the number of rows in the queue.
+        miner: a pml miner, run between the anchors and the queue.
+        efficient: evaluate only this rank's anchors. The results are the same either way.
+        sharded: keep about 1/W of the queue on each rank. The results are the same either way.
+        backend: "auto", "pml", "blockwise" or "triton".
+        group: the ranks that share the queue. None is all of them, on a side group.
+        timeout: how many seconds to wait for the other ranks. None is 540.
+    """
+
+    def __init__(
+        self,
+        loss: nn.Module,
+        embedding_size: int,
+        memory_size: int = 1024,
+        miner: nn.Module | None = None,
+        *,
+        efficient: bool = True,
+        sharded: bool = False,
+        backend: str = "auto",
+        group: ProcessGroup | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(efficient, backend, group, timeout)
+        if not isinstance(loss, nn.Module):
+            raise InputTypeError(f"loss must be a pml pair or triplet loss, not a {type(loss).__name__}")
+        if miner is not None:
+            require_miner(unwrap_miner(miner))
+        self.loss = loss
+        self.miner = miner
+        self._make_queue(embedding_size, memory_size, sharded)
+        self._terms()
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: LabelsLike,
+        indices_tuple: Any = None,
+        enqueue_mask: LabelsLike | None = None,
+    ) -> Tensor:
+        """(rows, embedding_size), (rows,) -> the global loss, a scalar. Rows may differ between ranks.
+
+        With a boolean `enqueue_mask` (rows,), the masked rows are enqueued and the others are the anchors.
+        `indices_tuple` is added to the mined tuples; its positives and negatives are queue slots.
+        In eval mode the value is the same, and the queue is left as it was.
+
+        Collectives: two headers and one gather forward. None backward, unless the loss has parameters
+        and `efficient` is on: then one header and one all-reduce. A sharded queue adds two headers and two
+        all-reduces of a few numbers for each anchor to each pass, and a header and a reduce-scatter backward.
+        """
+        with self._reading(embeddings, labels) as channel:
+            inputs, form = read_arguments(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)
+            call = self._call_of(inputs, form)
+        return self._run(channel, call)
+
+    @torch.compiler.disable
+    def enqueue(self, embeddings: Tensor, labels: LabelsLike) -> None:
+        """Write every rank's rows, in any mode. (rows, embedding_size), (rows,).
+
+        Collectives: one header and one gather.
+        """
+
+        def read() -> dict[str, Tensor]:
+            rows = read_matrix("embeddings", embeddings)
+            checked = read_labels("labels", labels, "embeddings", rows)
+            if checked is None:
+                raise InputError("labels is None, but a CrossBatchMemory needs labels")
+            return {"rows": rows, "labels": whole_labels(checked)}
+
+        self._enqueue(embeddings, read)
+
+    def _route_options(self) -> Options:
+        return Options(bool(self.efficient), self.backend, self.queue.is_sharded)
+
+    def _parts(self) -> list[Part]:
+        return [Part(self.loss, View.QUEUE, unwrap_miner(self.miner), queue=self.queue)]

@@ -1,0 +1,1 @@
+"""Deciding how a pml loss or miner is evaluated."""

@@ -1,0 +1,324 @@
+"""What is known about each of pml's losses and miners. A subclass is not assumed to behave like its base."""
+
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from pytorch_metric_learning import distances, losses, miners, reducers
+from torch import Tensor, nn
+
+from ...base.autograd import Number
+from ...base.overrides import runs
+from ...base.settings import Settings, flatten_settings
+from ...errors import InputTypeError
+from ...fused.losses import listed
+from ...fused.losses.circle import circle
+from ...fused.losses.contrastive import contrastive
+from ...fused.losses.multi_similarity import multi_similarity
+from ...fused.losses.ntxent import ntxent
+from ...fused.losses.supcon import supcon
+from ...fused.losses.triplet import triplet_margin
+from ...fused.pairs import Outcome
+from ...fused.score import Score
+from ...sharding.class_weights import refuse_partial_result
+from ..anchor_loss import AnchorLoss
+
+# pml ships no type information.
+Loss = Any
+Miner = Any
+
+OPT_IN = "splits_by_anchor"
+NOT_OPTED_IN = f"is not known to treat each anchor on its own (a subclass says so with `{OPT_IN} = True`)"
+MINED_COUNTS = ("num_triplets", "num_pos_pairs", "num_neg_pairs")  # what every miner records
+TAKES_TWO_VIEWS = (losses.SelfSupervisedLoss, losses.VICRegLoss)
+HAVE_CLASS_WEIGHTS = (losses.WeightRegularizerMixin, losses.P2SGradLoss, reducers.ClassWeightedReducer)
+ROW_WISE_DISTANCES = (
+    distances.CosineSimilarity,
+    distances.DotProductSimilarity,
+    distances.LpDistance,
+    distances.SNRDistance,
+)
+
+
+class Gate(Enum):
+    """When pml returns zero without evaluating. It is decided by the pair counts of the global batch."""
+
+    NEVER = auto()
+    FEW_PAIRS = auto()  # at most one positive and at most one negative pair
+    ONE_SIDED = auto()  # no positive or no negative pair
+    EITHER = auto()  # both of those cases
+
+    def is_open(self, positives: Number, negatives: Number) -> bool | Tensor:
+        """A tensor if the counts are tensors, so that the host need not wait for them."""
+        if self is Gate.NEVER:
+            return True
+        if self is Gate.FEW_PAIRS:
+            return (positives > 1) | (negatives > 1)
+        return positives * negatives > (1 if self is Gate.EITHER else 0)
+
+
+class Unit(Enum):
+    """What one term of the loss belongs to."""
+
+    PAIR = auto()
+    POSITIVE = auto()  # a positive pair, with all the negatives of its anchor
+    ANCHOR = auto()
+    TRIPLET = auto()
+    ROW = auto()  # a row against the loss's own class weights: no other row is involved
+
+
+class Formula(NamedTuple):
+    """A loss's fused form, in fused/losses/."""
+
+    function: Callable[..., Outcome]
+    arguments: tuple[str, ...]  # the attributes of the loss that it takes, in order
+    # For given tuples, if a repeated one counts again. Otherwise `function` serves, through masks.
+    listed: Callable[..., dict[str, Tensor]] | None = None
+    counts_nonzero: bool = True  # False if it cannot serve AvgNonZeroReducer
+    takes_tensors: bool = True  # False if its arguments cannot be learned
+    needs_whole_rows: bool = False  # True if it compares each negative with all of its anchor's positives
+
+
+class LossInfo(NamedTuple):
+    """A loss either has a `unit`, and can be split by anchor, or says why it is evaluated whole."""
+
+    unit: Unit | None = None
+    gate: Gate = Gate.NEVER
+    whole_because: str | None = None
+    column_terms: bool = False  # True if its terms have shape (n, 1)
+    formula: Formula | None = None
+    is_shardable: bool = False  # by class
+    has_temperature: bool = False
+    uses_rng: bool = False
+
+
+class MinerInfo(NamedTuple):
+    whole_because: str | None = None  # None if it treats each anchor on its own
+    is_fused: bool = False
+    uses_rng: bool = False
+    # The method that must not see an anchor's own copy. None if such tuples can be dropped afterwards.
+    selects_in: str | None = None
+
+
+LOSSES: dict[type, LossInfo] = {
+    losses.NTXentLoss: LossInfo(
+        Unit.POSITIVE,
+        Gate.EITHER,
+        formula=Formula(ntxent, ("temperature",), listed.ntxent, counts_nonzero=False),
+        has_temperature=True,
+    ),
+    losses.SupConLoss: LossInfo(
+        Unit.ANCHOR, Gate.EITHER, formula=Formula(supcon, ("temperature",)), has_temperature=True
+    ),
+    losses.ContrastiveLoss: LossInfo(
+        Unit.PAIR,
+        Gate.FEW_PAIRS,
+        formula=Formula(contrastive, ("pos_margin", "neg_margin"), listed.contrastive),
+    ),
+    losses.MultiSimilarityLoss: LossInfo(
+        Unit.ANCHOR,
+        Gate.FEW_PAIRS,
+        column_terms=True,
+        formula=Formula(multi_similarity, ("alpha", "beta", "base"), counts_nonzero=False),
+    ),
+    losses.CircleLoss: LossInfo(
+        Unit.ANCHOR,
+        Gate.FEW_PAIRS,
+        column_terms=True,
+        formula=Formula(circle, ("gamma", "op", "on", "delta_p", "delta_n"), takes_tensors=False),
+    ),
+    losses.TripletMarginLoss: LossInfo(
+        Unit.TRIPLET,
+        formula=Formula(triplet_margin, ("margin",), listed.triplet_margin, needs_whole_rows=True),
+    ),
+    losses.SignalToNoiseRatioContrastiveLoss: LossInfo(Unit.PAIR, Gate.FEW_PAIRS),
+    losses.TupletMarginLoss: LossInfo(Unit.POSITIVE, Gate.EITHER, column_terms=True),
+    losses.AngularLoss: LossInfo(Unit.POSITIVE, Gate.ONE_SIDED, column_terms=True),
+    losses.GeneralizedLiftedStructureLoss: LossInfo(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
+    losses.MarginLoss: LossInfo(Unit.TRIPLET),
+    losses.ArcFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
+    losses.SubCenterArcFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
+    losses.CosFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
+    losses.NormalizedSoftmaxLoss: LossInfo(Unit.ROW, is_shardable=True, has_temperature=True),
+    losses.SphereFaceLoss: LossInfo(Unit.ROW),
+    losses.LargeMarginSoftmaxLoss: LossInfo(Unit.ROW),
+    losses.SoftTripleLoss: LossInfo(Unit.ROW),
+    losses.ProxyNCALoss: LossInfo(Unit.ROW),
+    losses.DynamicSoftMarginLoss: LossInfo(
+        whole_because="it weighs its terms by a histogram of the whole batch"
+    ),
+    losses.FastAPLoss: LossInfo(whole_because="pml's implementation takes no references"),
+    losses.HistogramLoss: LossInfo(whole_because="it compares two histograms of the whole batch"),
+    losses.InstanceLoss: LossInfo(whole_because="it depends on the order of all the rows"),
+    losses.IntraPairVarianceLoss: LossInfo(whole_because="its terms depend on the mean over all pairs"),
+    losses.LiftedStructureLoss: LossInfo(
+        whole_because="a pair's term depends on the negatives of both its rows"
+    ),
+    losses.ManifoldLoss: LossInfo(whole_because="it inverts a matrix over the whole batch", uses_rng=True),
+    losses.NCALoss: LossInfo(
+        whole_because="pml's implementation masks an anchor's own row only in a square matrix"
+    ),
+    losses.NPairsLoss: LossInfo(whole_because="it takes the first pair of each class in the whole batch"),
+    losses.P2SGradLoss: LossInfo(whole_because="it reduces its terms itself"),
+    losses.PNPLoss: LossInfo(whole_because="it reduces its terms itself, and takes no references"),
+    losses.ProxyAnchorLoss: LossInfo(whole_because="its terms belong to proxies and span all the rows"),
+    losses.RankedListLoss: LossInfo(whole_because="pml's implementation takes no references"),
+    losses.SmoothAPLoss: LossInfo(whole_because="it depends on the order of all the rows"),
+    losses.ThresholdConsistentMarginLoss: LossInfo(whole_because="it reduces its terms itself"),
+    losses.VICRegLoss: LossInfo(whole_because="its variance and covariance span the whole batch"),
+    # The bases of subclasses that opt in to splitting.
+    AnchorLoss: LossInfo(Unit.ANCHOR),
+    losses.GenericPairLoss: LossInfo(Unit.PAIR, Gate.FEW_PAIRS),
+    losses.BaseMetricLossFunction: LossInfo(Unit.PAIR),
+}
+
+MINERS: dict[type, MinerInfo] = {
+    miners.AngularMiner: MinerInfo(),
+    miners.PairMarginMiner: MinerInfo(is_fused=True),
+    miners.TripletMarginMiner: MinerInfo(is_fused=True),
+    miners.MultiSimilarityMiner: MinerInfo(is_fused=True, selects_in="mine"),
+    miners.BatchHardMiner: MinerInfo(is_fused=True, selects_in="get_positives"),
+    miners.BatchEasyHardMiner: MinerInfo(selects_in="get_positives"),
+    miners.DistanceWeightedMiner: MinerInfo("it makes one random draw for the whole batch", uses_rng=True),
+    miners.EmbeddingsAlreadyPackagedAsTriplets: MinerInfo("its triplets are positions in the whole batch"),
+    miners.HDCMiner: MinerInfo("it keeps a share of all the pairs in the batch", selects_in="set_idx"),
+    miners.UniformHistogramMiner: MinerInfo(
+        "it draws from a histogram of all the pairs",
+        uses_rng=True,
+        selects_in="get_uniformly_distributed_pairs",
+    ),
+}
+
+
+def loss_info(loss: Loss) -> LossInfo:
+    ancestor = AnchorLoss if isinstance(loss, AnchorLoss) else pml_ancestor(loss)
+    base = LOSSES.get(ancestor or object, LossInfo())
+    if type(loss) in LOSSES and is_pml_type(type(loss)):
+        return base
+    if (
+        base.unit is not None
+        and opted_in(loss)
+        and type(loss).forward is losses.BaseMetricLossFunction.forward
+    ):
+        return LossInfo(base.unit, base.gate, column_terms=base.column_terms)
+    return LossInfo(whole_because=f"it {NOT_OPTED_IN}")
+
+
+def miner_info(miner: Miner) -> MinerInfo:
+    return MINERS.get(type(miner)) or MinerInfo(None if opted_in(miner) else f"it {NOT_OPTED_IN}")
+
+
+def uses_rng(modules: Iterable[nn.Module]) -> bool:
+    """Whether any of these parts of a loss or miner may draw random numbers. A user's code always may."""
+    for module in modules:
+        kind = type(module)
+        info = LOSSES.get(kind) or MINERS.get(kind)
+        is_users = not (is_pml_type(kind) or kind.__module__.startswith("torch.nn.")) or replaced_methods(
+            module
+        )
+        if is_users or samples_triplets(module) or (info is not None and info.uses_rng):
+            return True
+    return False
+
+
+def fused_score(owner: Loss | Miner) -> Score | None:
+    """The fused form of the owner's distance, if it has one."""
+    distance = owner.distance
+    if distance.p != 2:
+        return None
+    if type(distance) in (distances.CosineSimilarity, distances.DotProductSimilarity) and distance.power == 1:
+        return Score(distance.normalize_embeddings)
+    if type(distance) is distances.LpDistance and distance.power in (1, 2):
+        return Score(distance.normalize_embeddings, int(distance.power))
+    return None
+
+
+def score_of(owner: Loss | Miner) -> Score:
+    """`fused_score`, for an owner that is known to have one."""
+    score = fused_score(owner)
+    assert score is not None
+    return score
+
+
+def formula_of(loss: Loss) -> Formula:
+    """For a loss that is known to be fused."""
+    formula = LOSSES[type(loss)].formula
+    assert formula is not None
+    return formula
+
+
+def name_of(module: object) -> str:
+    return type(module).__name__
+
+
+def opted_in(module: nn.Module) -> bool:
+    return getattr(module, OPT_IN, False) is True
+
+
+def is_pml_type(kind: type) -> bool:
+    return kind.__module__.startswith("pytorch_metric_learning.")
+
+
+def pml_ancestor(module: nn.Module) -> type | None:
+    return next(filter(is_pml_type, type(module).__mro__), None)
+
+
+def replaced_methods(module: nn.Module) -> list[str]:
+    """The names under which this one object has been given code that its class does not have."""
+    kind = type(module)
+    names = []
+    for name, value in vars(module).items():
+        if not callable(value) or name == "weight_init_func" or value is refuse_partial_result:
+            continue
+        hides_a_method = callable(getattr(kind, name, None))
+        # pml keeps some of its own functions in attributes, such as GenericPairLoss.loss_method.
+        is_foreign = not str(getattr(value, "__module__", "")).startswith("pytorch_metric_learning.")
+        if hides_a_method or (is_pml_type(kind) and is_foreign and not name.startswith("_")):
+            names.append(name)
+    return names
+
+
+def is_stock(module: nn.Module, kind: type) -> bool:
+    """Whether `module` runs exactly the code of `kind`."""
+    return type(module) is kind and not replaced_methods(module)
+
+
+def compares_with_references(loss: Loss) -> bool:
+    ancestor = pml_ancestor(loss)
+    known = (*losses.CrossBatchMemory.supported_losses(), "BaseMetricLossFunction", "GenericPairLoss")
+    return ancestor is not None and ancestor.__name__ in known
+
+
+def samples_triplets(loss: Loss) -> bool:
+    return getattr(loss, "triplets_per_anchor", "all") != "all"
+
+
+def is_plain_queue(module: nn.Module) -> bool:
+    """Whether this is pml's CrossBatchMemory, or a subclass that leaves its step alone."""
+    queue = losses.CrossBatchMemory
+    steps = ("forward", "add_to_memory", "create_indices_tuple")
+    return isinstance(module, queue) and all(runs(module, getattr(queue, name)) for name in steps)
+
+
+def require_miner(miner: object) -> None:
+    if not isinstance(miner, miners.BaseMiner):
+        raise InputTypeError(f"miner must extend pml's BaseMiner, not be a {name_of(miner)}")
+
+
+def dot_product_ntxent() -> Loss:
+    """Cross-entropy of the rows' plain dot products, for rows that their model has normalised."""
+    return losses.NTXentLoss(distance=distances.DotProductSimilarity(normalize_embeddings=False))
+
+
+def settings_of(name: str, module: nn.Module | None) -> Settings:
+    """The constructor arguments of a loss or miner, and of its distance, reducers and regularizers."""
+    return flatten_settings(name, module, ("pytorch_metric_learning.", "dml_dist"))
+
+
+def takes_class_indices(loss: Loss) -> bool:
+    """Whether the loss looks up something by each row's label, such as a class weight."""
+    for part in loss.modules():
+        has_class_margins = isinstance(part, losses.MarginLoss) and part.beta.numel() > 1
+        if has_class_margins or isinstance(part, HAVE_CLASS_WEIGHTS):
+            return True
+    return False

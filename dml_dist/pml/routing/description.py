@@ -1,0 +1,264 @@
+"""What the choice of a route has to know of a pml loss and its miner, read again only if they change."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from pytorch_metric_learning import losses, miners, reducers
+from pytorch_metric_learning.reducers.per_anchor_reducer import aggregation_func
+from torch import Tensor, nn
+
+from ...base.autograd import Number
+from ...fused.score import COSINE
+from .catalog import (
+    LOSSES,
+    MINED_COUNTS,
+    NOT_OPTED_IN,
+    OPT_IN,
+    ROW_WISE_DISTANCES,
+    Formula,
+    Loss,
+    LossInfo,
+    Miner,
+    Unit,
+    compares_with_references,
+    fused_score,
+    loss_info,
+    miner_info,
+    name_of,
+    opted_in,
+    replaced_methods,
+    samples_triplets,
+    score_of,
+    uses_rng,
+)
+from .reducers import ADDITIVE_REDUCERS, reducers_of, reduces_per_anchor, sub_losses
+
+REMEMBERED = 256
+MUST_BE_POSITIVE = ("temperature", "beta", "gamma")  # among the arguments of a fused formula
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    name: str
+    miner: str | None  # its name
+    info: LossInfo
+    sub_losses: dict[str, type]  # with the type of each one's innermost reducer
+    learned: tuple[tuple[str, str], ...]  # tensors that may be learned: the owner's path, and the attribute
+    uses_rng: bool
+    keeps_statistics: bool  # True if any part has collect_stats on
+    records_in_forward: bool  # True if some of those statistics come only from the loss's own forward
+    fused_reads_device: bool  # True if the fused loss makes the host wait for a GPU
+    # Reasons, each None where nothing is in the way.
+    whole_because: str | None
+    mined_whole_because: str | None
+    not_in_queue: str | None
+    not_fused: str | None
+    not_triton: str | None
+    not_sharded_in_queue: str | None
+    not_sharded_by_class: str | None
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether a row's term depends only on that row and on class weights."""
+        return self.info.unit is Unit.ROW
+
+
+_PLAIN = {bool, float, int, str, type(None)}
+_NOT_SETTINGS = {*vars(nn.Module()), *MINED_COUNTS, "_record_these", "_record_these_stats"}
+_known: dict[tuple[object, ...], Description] = {}
+
+
+def describe(loss: Loss, miner: Miner | None) -> tuple[Description, dict[tuple[nn.Module, str], Number]]:
+    """The description, and the tensors that the loss may learn, by their owner and attribute."""
+    settings: list[object] = []
+    _add_settings(loss, settings)
+    if miner is not None:
+        _add_settings(miner, settings)
+    if (description := _known.get(key := tuple(settings))) is None:
+        if len(_known) >= REMEMBERED:  # a scheduled margin makes a new one in every step
+            _known.clear()
+        description = _known[key] = _read(loss, miner)
+    owners = [(loss.get_submodule(path), name) for path, name in description.learned]
+    return description, {(owner, name): getattr(owner, name) for owner, name in owners}
+
+
+def _add_settings(module: nn.Module, settings: list[object]) -> None:
+    """All that a description may depend on, as values. This runs in every call, so it is kept plain."""
+    attributes = vars(module)
+    settings += type(module), getattr(type(module), OPT_IN, None)
+    recorded = attributes.get("_record_these_stats", ())
+    for name in attributes.keys() - _NOT_SETTINGS:
+        if name not in recorded:
+            value = attributes[name]
+            settings += name, value if type(value) in _PLAIN else _summary(value)
+    for name, value in (*attributes["_parameters"].items(), *attributes["_buffers"].items()):
+        settings += name, _summary(value)
+    for name, child in attributes["_modules"].items():
+        settings.append(name)
+        if child is not None:
+            _add_settings(child, settings)
+    settings.append(None)
+
+
+def _summary(value: object) -> object:
+    if isinstance(value, Tensor):
+        return type(value), value.shape, value.requires_grad
+    return value if isinstance(value, np.number) else getattr(value, "__code__", type(value))
+
+
+def _read(loss: Loss, miner: Miner | None) -> Description:
+    info = loss_info(loss)
+    cannot_split = info.whole_because or _why_options_prevent_splitting(loss, info)
+    whole_because = cannot_split or _find_replaced_method(loss)
+    mined_whole_because = None if miner is None else why_mined_whole(miner)
+    not_fused = _why_not_fused(loss, info.formula, miner) or whole_because or mined_whole_because
+    needs_whole_rows = info.formula is not None and info.formula.needs_whole_rows
+    parts = [*loss.modules(), *([] if miner is None else miner.modules())]
+    keeps_statistics = any(getattr(part, "collect_stats", False) for part in parts)
+    has_own_statistics = info.unit is Unit.ROW or bool(getattr(loss, "_record_these_stats", ()))
+    owners = [] if not_fused else [owner for owner in (loss, miner) if owner is not None]
+
+    not_triton = not_fused
+    not_sharded = "collect_stats needs all the references" if keeps_statistics else None
+    not_sharded_in_queue = not_fused
+    if not not_fused and needs_whole_rows:
+        not_triton = "it has no Triton kernel"
+        not_sharded_in_queue = (
+            "each negative is compared with all of its anchor's positives, which other ranks hold"
+        )
+    elif not not_fused and miner is not None:
+        not_triton = "the Triton kernels do not mine"
+        if isinstance(miner, miners.BatchHardMiner):
+            not_sharded_in_queue = "BatchHardMiner picks rows, which other ranks hold"
+    return Description(
+        name=name_of(loss),
+        miner=None if miner is None else name_of(miner),
+        info=info,
+        sub_losses={} if cannot_split else sub_losses(loss),
+        learned=_learned(loss, with_attributes=not cannot_split),
+        uses_rng=uses_rng(parts),
+        keeps_statistics=keeps_statistics,
+        records_in_forward=keeps_statistics and has_own_statistics,
+        # To find the size of a class, or duplicate rows.
+        fused_reads_device=needs_whole_rows or any(score_of(owner).euclidean for owner in owners),
+        whole_because=whole_because,
+        mined_whole_because=mined_whole_because,
+        not_in_queue=_why_not_in_queue(loss, whole_because),
+        not_fused=not_fused,
+        not_triton=not_triton,
+        not_sharded_in_queue=not_sharded_in_queue or not_sharded,
+        not_sharded_by_class=_why_not_sharded_by_class(loss, info) or cannot_split or not_sharded,
+    )
+
+
+def _learned(loss: Loss, with_attributes: bool) -> tuple[tuple[str, str], ...]:
+    """A loss that is not known to split may keep last step's results in attributes, with their graphs."""
+    found = []
+    for path, part in loss.named_modules():
+        candidates = vars(part)["_parameters"] | (vars(part) if with_attributes else {})
+        for name, value in candidates.items():
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            if is_float and (value.requires_grad or isinstance(value, nn.Parameter)):
+                found.append((path, name))
+    return tuple(found)
+
+
+def why_mined_whole(miner: Miner) -> str | None:
+    return miner_info(miner).whole_because or _find_replaced_method(miner) or _find_unknown_distance(miner)
+
+
+def _find_replaced_method(owner: nn.Module, allowed: tuple[str, ...] = ()) -> str | None:
+    """A method that was replaced on `owner`, or on a part of it, is as unknown as that of a subclass."""
+    for part in owner.modules():
+        arguments = ["aggregation_func"] if isinstance(part, reducers.PerAnchorReducer) else []
+        if names := sorted(set(replaced_methods(part)) - {*allowed, *arguments}):
+            return f"{name_of(part)}.{names[0]} has been replaced"
+    return None
+
+
+def _find_unknown_distance(owner: Loss | Miner) -> str | None:
+    is_row_wise = type(owner.distance) in ROW_WISE_DISTANCES or opted_in(owner.distance)
+    return None if is_row_wise else f"its distance {name_of(owner.distance)} {NOT_OPTED_IN}"
+
+
+def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
+    if getattr(loss, "swap", False):
+        return "swap=True needs the distances from positives to negatives"
+    entropy = getattr(loss, "cross_entropy", None) if type(loss) in LOSSES else None
+    if entropy is not None and (type(entropy) is not nn.CrossEntropyLoss or entropy.reduction != "none"):
+        return 'its cross_entropy is not a CrossEntropyLoss with reduction="none"'
+    if reason := _find_unknown_distance(loss):
+        return reason
+    for name in loss.sub_loss_names():
+        *per_anchor, reducer = reducers_of(loss, name)
+        if any(outer.aggregation_func is not aggregation_func for outer in per_anchor):
+            return "its PerAnchorReducer has its own aggregation_func"
+        if per_anchor and (info.unit is Unit.TRIPLET or (info.unit is Unit.POSITIVE and info.column_terms)):
+            return "pml's PerAnchorReducer cannot reduce its terms"
+        if type(reducer) not in ADDITIVE_REDUCERS:
+            return f"its reducer {name_of(reducer)} is not a sum over a count"
+    return None
+
+
+def _why_not_fused(loss: Loss, formula: Formula | None, miner: Miner | None) -> str | None:
+    if formula is None:
+        names = ", ".join(kind.__name__ for kind, info in LOSSES.items() if info.formula)
+        return f"only {names} are fused, and no subclass of them"
+    if getattr(loss, "swap", False) or getattr(loss, "smooth_loss", False) or samples_triplets(loss):
+        return "swap, smooth_loss and triplets_per_anchor are not fused"
+    if miner is not None and not miner_info(miner).is_fused:
+        return f"the miner {name_of(miner)} is not fused"
+    if getattr(miner, "allowed_pos_range", None) or getattr(miner, "allowed_neg_range", None):
+        return "a miner's allowed ranges are not fused"
+    for owner in (loss, miner):
+        if owner is not None and fused_score(owner) is None:
+            return f"the distance of {name_of(owner)} is not cosine, a dot product, or L2 with power 1 or 2"
+    is_triplet_loss = type(loss) is losses.TripletMarginLoss
+    if type(miner) is miners.TripletMarginMiner and not (
+        is_triplet_loss and score_of(miner) == score_of(loss)
+    ):
+        return "TripletMarginMiner is fused only with a TripletMarginLoss that has the same distance"
+    served = [reducers.MeanReducer, reducers.SumReducer]
+    if formula.counts_nonzero:
+        served.append(reducers.AvgNonZeroReducer)
+    for name in sub_losses(loss):
+        if type(reducer := reducers_of(loss, name)[0]) not in served:
+            return f"it is not fused with {name_of(reducer)}"
+    for name in formula.arguments:
+        value = getattr(loss, name)
+        if isinstance(value, Tensor):
+            if value.numel() != 1 or not formula.takes_tensors:
+                return f"it is not fused with a tensor of shape {tuple(value.shape)} as {name}"
+        elif name in MUST_BE_POSITIVE and not value > 0:
+            return f"it is not fused with {name}={value}"
+    return None
+
+
+def _why_not_sharded_by_class(loss: Loss, info: LossInfo) -> str | None:
+    if not info.is_shardable:
+        names = ", ".join(kind.__name__ for kind, each in LOSSES.items() if each.is_shardable)
+        return f"the wrapper shards {names}, and our queues shard themselves"
+    if fused_score(loss) != COSINE:
+        return "its distance is not the cosine"
+    if loss.weight_regularizer is not None:
+        return "a weight_regularizer needs all the classes"
+    # The sharded softmax is ours. Of the loss's own code it calls only the margin.
+    reason = _find_replaced_method(loss, allowed=("modify_cosine_of_target_classes",))
+    entropy = loss.cross_entropy
+    is_plain = isinstance(entropy, nn.CrossEntropyLoss) and entropy.weight is None
+    if not is_plain or entropy.label_smoothing != 0 or entropy.ignore_index >= 0:
+        reason = reason or "its cross_entropy has been changed"
+    return reason and f"{reason}, which the sharded softmax would ignore. Undo that, or pass sharded=False"
+
+
+def _why_not_in_queue(loss: Loss, whole_because: str | None) -> str | None:
+    misread = "pml reads a positive's queue slot as a row of the batch, which gives a wrong value"
+    if not compares_with_references(loss):
+        return "it does not compare anchors with labelled references"
+    if getattr(loss, "swap", False):
+        return f"with swap=True, {misread}"
+    if isinstance(loss, losses.LiftedStructureLoss):
+        return misread
+    if whole_because and reduces_per_anchor(loss):
+        return f"pml's PerAnchorReducer assumes a square matrix, and {whole_because}"
+    return None

@@ -1,0 +1,81 @@
+"""A symmetric loss between the aligned rows of two encoders."""
+
+import torch
+from pytorch_metric_learning import losses
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ..base.checks import LabelsLike
+from ..errors import InputError, InputTypeError, UnsupportedError
+from ..pipeline.call import read_two_towers
+from .arguments import Form, View
+from .module import PmlModule
+from .parts import Part, parts_of
+from .routing.catalog import compares_with_references, name_of
+
+
+class TwoTowerLoss(PmlModule):
+    """The mean of `loss` from a to b and from b to a, over the global batch.
+
+    With `NTXentLoss(temperature=parameter)` this is CLIP's loss.
+
+    Args:
+        loss: a pml pair or triplet loss, or a MultipleLosses of them.
+        efficient: evaluate only this rank's anchors. The results are the same either way.
+        backend: "auto", "pml", "blockwise" or "triton".
+        group: the ranks that make up the batch. None is all of them, on a side group.
+        timeout: how many seconds to wait for the other ranks. None is 540.
+    """
+
+    def __init__(
+        self,
+        loss: nn.Module,
+        efficient: bool = True,
+        *,
+        backend: str = "auto",
+        group: ProcessGroup | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(efficient, backend, group, timeout)
+        if not isinstance(loss, (losses.BaseMetricLossFunction, losses.MultipleLosses)):
+            raise InputTypeError(f"loss must be a pml pair or triplet loss, not a {name_of(loss)}")
+        self.loss = loss
+        for part in self._parts():
+            if not compares_with_references(part.loss):
+                raise UnsupportedError(
+                    f"TwoTowerLoss cannot serve {name_of(part.loss)}: it does not compare anchors with "
+                    "labelled references"
+                )
+        self._terms()
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        a: Tensor,
+        b: Tensor,
+        labels: LabelsLike | None = None,
+        *,
+        temperature: float | Tensor | None = None,
+    ) -> Tensor:
+        """(rows, width) twice -> the global loss, a scalar. Rows may differ between ranks.
+
+        Without `labels` (rows,), a row's only positive is its partner. `temperature` replaces the loss's
+        own for this call; it must be equal on all ranks, and a tensor gets the single-process gradient.
+
+        Collectives: two headers and one gather forward, and two headers and two small all-reduces for each
+        pass of a fused loss; one header, one reduce-scatter for each gathered tower and one all-reduce for
+        the loss's parameters backward. With efficient=False: a header and a gather forward, none backward.
+        """
+        with self._reading(a, labels) as channel:
+            inputs = read_two_towers(a, b, labels)
+            inputs.settings["temperature"] = temperature
+            if temperature is not None:
+                temperature = self._checked_temperature(temperature)
+                if not any(hasattr(part.loss, "temperature") for part in self._parts()):
+                    raise InputError(f"temperature was given, but {name_of(self.loss)} has none")
+            form = Form(labels=labels is not None, ref_given=True, same_rows=False)
+            call = self._call_of(inputs, form, temperature)
+        return self._run(channel, call)
+
+    def _parts(self) -> list[Part]:
+        return list(parts_of(Part(self.loss, View.BOTH)))

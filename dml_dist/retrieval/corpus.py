@@ -1,0 +1,97 @@
+"""One rank's references, and their exact scores with some queries. No collectives.
+
+A float32 matrix product rounds a pair's score by where it lies in the matrix, so duplicates would be ordered
+by chance, and differently on another number of ranks. An exact score is taken in float64 and then rounded.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from ..base.chunked import cell_budget
+from ..base.slices import spans
+
+SMALLEST_NORM = 1e-12  # as in torch's `normalize`
+SPARE_BITS = 16  # of a float64 score's mantissa, which are rounded away
+
+
+class QueryBlock(NamedTuple):
+    rows: Tensor
+    keys: Tensor  # see `is_left_out`
+
+    def part(self, chosen: slice | Tensor) -> "QueryBlock":
+        return QueryBlock(self.rows[chosen], self.keys[chosen])
+
+
+def is_left_out(keys: Tensor, ref_keys: Tensor) -> Tensor:
+    """(queries, rules, 2) and (queries or 1, references, rules, 2) -> (queries, references).
+
+    A rule gives each row two integers. A reference is left out for a query if any rule gives both the same.
+    """
+    return (keys[:, None] == ref_keys).all(3).any(2)
+
+
+@dataclass
+class Corpus:
+    rows: Tensor  # in any floating-point dtype and layout. They are never copied whole
+    keys: Tensor
+    first: int  # the number of references on earlier ranks
+    normalize: bool
+    dtype: torch.dtype  # of the scores: float32 or float64
+    kept: Tensor | None = None  # the places in `rows` of the references, unless all are
+
+    def __len__(self) -> int:
+        return len(self.rows if self.kept is None else self.kept)
+
+    def take(self, places: slice | Tensor) -> Tensor:
+        places = places if self.kept is None else self.kept[places]
+        if isinstance(places, slice):
+            return self.rows[places]
+        return self.rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+
+    def scores_at(self, queries: QueryBlock, places: Tensor) -> Tensor:
+        """(queries, n): each query's exact scores with its own n references, or -inf if left out."""
+        scores = torch.empty(places.shape, dtype=self.dtype, device=places.device)
+        pairs = max(1, cell_budget(self.rows) // 4 // max(1, self.rows.shape[1]))
+        for rows in spans(len(places), max(1, pairs // places.shape[1])):
+            own = queries.rows[rows].double()
+            for columns in spans(places.shape[1], pairs):
+                others = self.take(places[rows, columns]).double()
+                scores[rows, columns] = self._rounded(
+                    (others @ own[:, :, None])[:, :, 0], own, self._norms(others)
+                )
+        return self._without_left_out(scores, queries.keys, self.keys[places])
+
+    def tiles(self, queries: QueryBlock) -> Iterator[tuple[slice, slice, Tensor]]:
+        """All the exact scores, as (rows, columns, tile), with the columns in ascending order."""
+        budget = cell_budget(self.rows) // 2
+        for columns in spans(len(self), max(1, budget // max(64, self.rows.shape[1]))):
+            others = self.take(columns).double()
+            norms = self._norms(others)
+            for rows in spans(len(queries.rows), max(1, budget // len(others))):
+                own = queries.rows[rows].double()
+                scores = self._rounded(own @ others.T, own, norms)
+                yield (
+                    rows,
+                    columns,
+                    self._without_left_out(scores, queries.keys[rows], self.keys[None, columns]),
+                )
+
+    def _norms(self, rows: Tensor) -> Tensor | None:
+        return vector_norm(rows, dim=-1).clamp_(min=SMALLEST_NORM) if self.normalize else None
+
+    def _rounded(self, products: Tensor, queries: Tensor, ref_norms: Tensor | None) -> Tensor:
+        """The rows are normalised after their product, which for whole numbers is exact."""
+        if (norms := self._norms(queries)) is not None and ref_norms is not None:
+            products = products.div_(ref_norms).div_(norms[:, None])
+        if self.dtype == torch.float32:
+            return products.float()
+        bits = products.contiguous().view(torch.int64)
+        return bits.add_(2 ** (SPARE_BITS - 1)).bitwise_and_(-(2**SPARE_BITS)).view(torch.float64)
+
+    def _without_left_out(self, scores: Tensor, keys: Tensor, ref_keys: Tensor) -> Tensor:
+        return scores.masked_fill_(is_left_out(keys, ref_keys), -torch.inf) if keys.shape[1] else scores

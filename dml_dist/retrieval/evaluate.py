@@ -1,0 +1,142 @@
+"""Retrieval metrics over every rank's rows."""
+
+import math
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from ..base.checks import LabelsLike, label_type, presence, require_positive_int
+from ..comm.communicator import Channel
+from ..comm.handshake import agreement
+from ..errors import InputError
+from .arguments import Rows, require_same_width
+from .evaluation import COUNTED, FOUND_THEMSELVES, Evaluation
+from .metrics import metric_names
+from .relevance import Grades, read_grades
+from .sets import QUERIES, REFERENCES, OwnSide, WholeSide, are_the_same, gather_side, read_side
+
+Ids = LabelsLike | Sequence[str]
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def evaluate_retrieval(
+    embeddings: Rows,
+    labels: LabelsLike | None = None,
+    ref_emb: Rows | None = None,
+    ref_labels: LabelsLike | None = None,
+    *,
+    ids: Ids | None = None,
+    ref_ids: Ids | None = None,
+    relevance: Mapping[Any, Mapping[Any, float] | Collection[Any]] | None = None,
+    k: int | Sequence[int] = (1, 5, 10),
+    normalize: bool = True,
+    skip_own_id: bool = False,
+    cameras: Ids | None = None,
+    ref_cameras: Ids | None = None,
+    full_ranking: bool = False,
+    group: ProcessGroup | None = None,
+    timeout: float | None = None,
+) -> dict[str, float]:
+    """Rank every rank's references for every rank's queries, as `search` does. All ranks get the same dict.
+
+    It holds `precision_at_1`, `r_precision` and `mean_average_precision_at_r`, as pml's AccuracyCalculator
+    defines them; `recall_at_<k>`, the share of queries with a match among their k nearest; and `ndcg_at_<k>`,
+    `mrr_at_<k>` and `trec_recall_at_<k>`, as trec_eval has them. Queries without a match are left out; if
+    none remains, the values are NaN.
+
+    Args:
+        embeddings, labels: this rank's queries, (rows, width) and (rows,).
+        ref_emb, ref_labels: this rank's references. Without them, or if they are the queries, each query
+            searches all the others.
+        ids, ref_ids: an integer or a string for each row. Rows that repeat one count once. Without ids, so do
+            a data loader's padding, and ranks that hold the same rows.
+        relevance: {query id: {reference id: grade}}, in place of labels, for at least this rank's queries.
+            A grade above 0 is a match. A set or list of ids stands for grades of 1.
+        k: the cut-offs.
+        normalize: scores are cosines, or else dot products.
+        skip_own_id: leave out a reference with the query's id, as BEIR does.
+        cameras, ref_cameras: leave out a reference with both the query's label and its camera.
+        full_ranking: add `mean_average_precision`, over the whole ranking.
+
+    Collectives: three headers, up to four small gathers for each side, and those of `search` for each round
+    of queries. `full_ranking` adds a gather, two headers and two all-reduces to a round.
+    """
+    with Channel("evaluate_retrieval", group, timeout, embeddings) as channel, torch.device("cpu"):
+        channel.await_device()
+        with agreement(channel) as header:
+            cutoffs, facts = _read_cutoffs(k), header.facts
+            grades = None if relevance is None else read_grades(relevance)
+            facts |= {"k": cutoffs, "ref_emb": presence(ref_emb), "relevance": presence(relevance)}
+            facts |= {
+                "normalize": bool(normalize),
+                "skip_own_id": bool(skip_own_id),
+                "full_ranking": bool(full_ranking),
+            }
+            sides = [read_side(QUERIES, (embeddings, labels, ids, cameras), grades is not None, facts)]
+            if ref_emb is embeddings and ref_labels is None:
+                ref_labels = labels
+            given = ref_emb, ref_labels, ref_ids, ref_cameras
+            if ref_emb is not None:
+                sides.append(read_side(REFERENCES, given, grades is not None, facts))
+                _check_pair(*sides, skip_own_id=skip_own_id)
+            elif any(each is not None for each in given):
+                raise InputError("ref_labels, ref_ids and ref_cameras need ref_emb")
+            header.numbers = [n for side in sides for n in (len(side.rows), label_type(side.tags["labels"]))]
+        columns = header.integer_columns()
+        queries = references = gather_side(channel, "labels", sides[0], *columns[:2])
+        if ref_emb is not None:
+            references = gather_side(channel, "ref_labels", sides[1], *columns[2:])
+            if are_the_same(channel, queries, references):
+                references = queries
+        sums = Evaluation(
+            channel, queries, references, grades, cutoffs, normalize, skip_own_id, full_ranking
+        ).sums()
+        names = metric_names(cutoffs, full_ranking)
+        with agreement(channel, "(adding up the ranks' scores)") as header:
+            known = _count_known(grades or {}, queries, references)
+            header.numbers = [*known, *(sums[name] for name in (FOUND_THEMSELVES, COUNTED, *names))]
+    totals = [sum(column) for column in zip(*header.by_rank, strict=True)]
+    judged, known_queries, known_references, found_themselves, counted, *values = totals
+    if judged and queries.size and references.size and not (known_queries and known_references):
+        side = "reference" if known_queries else "query"
+        raise InputError(
+            f"no {side} in relevance is among the rows' ids. Are they integers here, and strings there?"
+        )
+    if found_themselves:
+        warnings.warn(
+            "Some queries are also in ref_emb, under the same ids, and find themselves. Pass "
+            "skip_own_id=True to leave those references out.",
+            stacklevel=4,  # past the two decorators
+        )
+    return {name: total / counted if counted else math.nan for name, total in zip(names, values, strict=True)}
+
+
+def _read_cutoffs(k: int | Sequence[int]) -> list[int]:
+    cutoffs = list(k) if isinstance(k, Sequence) else [k]
+    for cutoff in cutoffs:
+        require_positive_int("k", cutoff)
+    return [int(cutoff) for cutoff in cutoffs]
+
+
+def _check_pair(queries: OwnSide, references: OwnSide, *, skip_own_id: bool) -> None:
+    require_same_width(("embeddings", "ref_emb"), queries.rows, references.rows)
+    if skip_own_id and not ("ids" in queries.tags and "ids" in references.tags):
+        raise InputError("skip_own_id needs ids and ref_ids")
+    if ("cameras" in queries.tags) != ("cameras" in references.tags):
+        raise InputError("with ref_emb, pass both cameras and ref_cameras, or neither")
+
+
+def _count_known(grades: Grades, queries: WholeSide, references: WholeSide) -> tuple[int, int, int]:
+    """The relevant references in `grades`; then its queries, and those references, that are rows."""
+    relevant = {reference for of_query in grades.values() for reference in of_query}
+    if not relevant:
+        return 0, 0, 0
+    sides = (list(grades), queries), (list(relevant), references)
+    of_queries, of_references = (
+        int(torch.isin(side.tags["ids"], side.kept.new_tensor(ids)).sum()) for ids, side in sides
+    )
+    return len(relevant), of_queries, of_references

@@ -1,0 +1,97 @@
+"""Which references match a query, and how well: by labels, or by graded relevance."""
+
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..base.checks import comparable
+from ..base.ids import id_number
+from ..errors import InputTypeError
+from .corpus import is_left_out
+
+Grades = dict[int, dict[int, float]]
+
+
+class Relevant(NamedTuple):
+    """(queries, n) each: a query's matches, padded with a grade of 0. An index of -1 is not searched."""
+
+    indices: Tensor
+    grades: Tensor
+
+
+class ByLabels:
+    """The queries are this rank's, and the references everybody's."""
+
+    def __init__(self, labels: Tensor, ref_labels: Tensor, keys: Tensor, ref_keys: Tensor) -> None:
+        self.labels, self.ref_labels = comparable(labels, ref_labels)
+        self.keys = keys
+        self.ref_keys = ref_keys
+        ordered, self.order = self.ref_labels.sort()
+        self.starts = torch.searchsorted(ordered, self.labels)
+        self.most_matches = torch.searchsorted(ordered, self.labels, right=True) - self.starts
+
+    def gains(self, queries: Tensor, neighbours: Tensor) -> Tensor:
+        return (self.ref_labels[neighbours] == self.labels[queries, None]).double()
+
+    def relevant(self, queries: Tensor) -> Relevant:
+        """A reference that is left out is no match."""
+        columns = torch.arange(int(self.most_matches[queries].max()))
+        indices = self.order[(self.starts[queries, None] + columns).clamp(max=len(self.order) - 1)]
+        is_match = columns < self.most_matches[queries, None]
+        is_match &= ~is_left_out(self.keys[queries], self.ref_keys[indices])
+        return Relevant(indices.where(is_match, -1), is_match.double())
+
+
+class ByGrades:
+    """As in trec_eval, a relevant reference counts even if it is not among those searched, or is left out."""
+
+    def __init__(self, grades: Grades, ids: Tensor, ref_ids: Tensor, in_references: bool) -> None:
+        self.ref_ids = ref_ids
+        self.ordered, self.order = ref_ids.sort()
+        self.grades = [dict(grades.get(own, {})) for own in ids.tolist()]
+        if in_references:
+            for own, of_query in zip(ids.tolist(), self.grades, strict=True):
+                of_query.pop(own, None)
+        self.most_matches = ids.new_tensor([len(each) for each in self.grades])
+
+    def gains(self, queries: Tensor, neighbours: Tensor) -> Tensor:
+        found = zip(queries.tolist(), self.ref_ids[neighbours].tolist(), strict=True)
+        return torch.from_numpy(
+            np.array([[self.grades[q].get(i, 0) for i in ids] for q, ids in found], np.float64)
+        )
+
+    def relevant(self, queries: Tensor) -> Relevant:
+        judged = [self.grades[query] for query in queries.tolist()]
+        ids = pad_sequence([queries.new_tensor(list(each)) for each in judged], batch_first=True)
+        grades = [queries.new_tensor(list(each.values()), dtype=torch.float64) for each in judged]
+        padded = pad_sequence(grades, batch_first=True)
+        places = torch.searchsorted(self.ordered, ids).clamp(max=len(self.ordered) - 1)
+        is_searched = (self.ordered[places] == ids) & (padded > 0)
+        return Relevant(self.order[places].where(is_searched, -1), padded)
+
+
+def read_grades(relevance: Any) -> Grades:
+    """Only those above 0."""
+    form = "relevance must be a mapping {query id: {reference id: grade}} or {query id: set of reference ids}"
+    if not isinstance(relevance, Mapping):
+        raise InputTypeError(form)
+    grades = {}
+    for query, judged in relevance.items():
+        if isinstance(judged, Tensor | np.ndarray):
+            judged = judged.tolist()
+        if isinstance(judged, Set | list | tuple):
+            judged = dict.fromkeys(judged, 1)
+        if not isinstance(judged, Mapping):
+            raise InputTypeError(f"{form}, but has a {type(judged).__name__} for {query!r}")
+        try:
+            relevant = {reference: float(grade) for reference, grade in judged.items() if grade > 0}
+        except TypeError as error:
+            raise InputTypeError(f"the grades in relevance must be numbers: {error}") from error
+        grades[id_number("relevance", query)] = {
+            id_number("relevance", reference): grade for reference, grade in relevant.items()
+        }
+    return grades

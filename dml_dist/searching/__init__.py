@@ -1,1 +1,0 @@
-"""Exact search: the queries travel, and the references stay on their rank and device."""

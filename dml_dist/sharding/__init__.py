@@ -1,0 +1,1 @@
+"""Class weights of which each rank keeps a slice, with their checkpoints, optimizer state and clipping."""

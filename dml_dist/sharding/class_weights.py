@@ -1,0 +1,174 @@
+"""A loss's class weights, of which each rank keeps a run of columns."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NoReturn
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ..base.hooks import keep_out_of_copies
+from ..base.random_state import own_draws
+from ..comm.communicator import Channel
+from ..comm.ddp import any_live_ddp, running_ddp
+from ..comm.groups import Group, restore_group, save_group
+from ..comm.handshake import agreement
+from ..comm.payload import send_rows
+from ..errors import InputError, UnsupportedError
+from .optimizer_state import fit_live_optimizers, watch_optimizers
+from .spec import Cut
+from .state_dict import for_state_dict
+from .state_tensor import CUT, GROUP, is_shard, own_part
+
+SCORE_ALL_CLASSES = ("get_logits", "get_cosine", "get_outliers")
+
+loaded_shards: WeakSet[nn.Module] = (
+    WeakSet()
+)  # the losses that were loaded since the ranks last compared them
+_hooked: WeakSet[nn.Module] = WeakSet()
+_overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
+
+
+def cut_of(loss: Any) -> Cut | None:
+    return vars(loss).get(CUT)
+
+
+def centres_of(loss: Any) -> int:
+    """The number of columns for each class."""
+    return getattr(loss, "sub_centers", 1)
+
+
+def deal(channel: Channel, loss: Any, group: Group) -> None:
+    """Keep this rank's columns of the first rank's `W`, unless that is done. The Parameter stays the same."""
+    if cut_of(loss) is not None or channel.size == 1:
+        mark(loss, group)
+        return
+    classes = loss.W.shape[1] // centres_of(loss)
+    cuts = [_cut(loss, classes, rank, channel.size) for rank in range(channel.size)]
+    loss.W.data = dealt_columns(channel, loss.W.detach(), cuts)
+    loss.W.grad = None
+    vars(loss)[CUT] = cuts[channel.rank]
+    mark(loss, group)
+    fit_live_optimizers()  # one may hold state for the whole already
+
+
+def allocate(channel: Channel, loss: Any, classes: int, group: Group) -> None:
+    """Make `W` this rank's columns for that many classes, newly initialised. Collectives: one header."""
+    cut = _cut(loss, classes, channel.rank, channel.size)
+    with agreement(channel, "(allocating the classes)") as header:
+        header.facts["class weights"] = (len(loss.W), cut.length), loss.W.dtype
+        columns = loss.W.detach().new_empty(len(loss.W), cut.held)
+        with own_draws(channel.rank, columns.device):
+            loss.weight_init_func(columns)
+    loss.W.data = columns
+    loss.W.grad = None
+    loss.num_classes = classes
+    if channel.size > 1:
+        vars(loss)[CUT] = cut
+    mark(loss, group)
+
+
+def mark(loss: Any, group: Group) -> None:
+    """Let whoever holds only the loss, or only its `W`, know that it is a shard."""
+    if cut_of(loss) is None:
+        return
+    vars(loss)[GROUP] = save_group(group)
+    mark_weights(loss)
+    watch_optimizers()
+    _watch_new_ddps()
+    if loss not in _hooked:
+        _hooked.add(loss)
+        keep_out_of_copies(loss.register_state_dict_post_hook(_mark_saved_weights))
+        keep_out_of_copies(loss.register_load_state_dict_pre_hook(_slice_loaded_weights))
+        vars(loss).update({name: refuse_partial_result for name in SCORE_ALL_CLASSES if hasattr(loss, name)})
+
+
+def mark_weights(loss: Any) -> None:
+    """`W` forgets that it is a shard when it is copied or replaced, and may when it is moved."""
+    if cut_of(loss) is not None:
+        vars(loss.W).update({CUT: vars(loss)[CUT], GROUP: vars(loss)[GROUP]})
+
+
+def check(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
+    cut = cut_of(loss)
+    if cut is not None:
+        if not sharded or cut != _cut(loss, cut.length // centres_of(loss), rank, ranks):
+            cut.require_whole("this loss")
+        _require_own_columns(loss, cut)
+    if ranks > 1 and _is_reduced_by_ddp(loss):
+        raise UnsupportedError(
+            "a sharded loss is inside a DDP module, which would broadcast and average different classes. "
+            "Keep it outside (in a LightningModule: in a tuple), and give its parameters to the optimizer."
+        )
+
+
+def refuse_partial_result(*_: object, **__: object) -> NoReturn:
+    raise UnsupportedError(
+        "this loss is sharded, and would score this rank's classes alone. Call its wrapper for the loss. To "
+        "predict classes, call dml_dist.search(embeddings, wrapper.loss.W.T, k) on every rank."
+    )
+
+
+def _cut(loss: Any, classes: int, rank: int, ranks: int) -> Cut:
+    return Cut.evenly(1, 0, classes, rank, ranks).times(centres_of(loss))
+
+
+def _require_own_columns(loss: Any, cut: Cut) -> None:
+    if loss.W.shape[1] != cut.held:
+        raise InputError(
+            f"loss.W has {loss.W.shape[1]} columns, but this rank's shard has {cut.held} of {cut.length}. To "
+            'load whole class weights, call wrapper.load_state_dict({"loss.W": whole}) on every rank, on a '
+            "new wrapper; or assign them before you wrap the loss."
+        )
+
+
+def _mark_saved_weights(loss: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+    cut, group = vars(loss)[CUT], restore_group(vars(loss)[GROUP])
+    _require_own_columns(loss, cut)
+    mark_weights(loss)
+    fit_live_optimizers()  # whose state dicts are likely to be taken next
+    state[f"{prefix}W"] = for_state_dict(state[f"{prefix}W"].detach(), cut, group)
+
+
+def _slice_loaded_weights(loss: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+    loaded_shards.add(loss)
+    if (key := f"{prefix}W") in state:
+        state[key] = own_part(vars(loss)[CUT], state[key], key)
+
+
+@cache
+def _watch_new_ddps() -> None:
+    """DDP's constructor copies rank 0's weights to all ranks, even frozen ones, which it ignores later."""
+
+    def spare_frozen_shards(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel) and child is not None:
+            for name, weight in child.named_parameters(remove_duplicate=False):
+                if is_shard(weight) and weight.requires_grad:
+                    _overwrote_a_shard.add(parent)
+                elif is_shard(weight):
+                    parent.parameters_to_ignore.add(name)
+
+    register_module_module_registration_hook(spare_frozen_shards)
+
+
+def _is_reduced_by_ddp(loss: nn.Module) -> bool:
+    """Whether some DDP module averages the loss's gradients, or has overwritten its shard."""
+    weights = set(map(id, loss.parameters()))
+
+    def affects_it(ddp: DistributedDataParallel) -> bool:
+        shared = [weight for weight in ddp._module_parameters if id(weight) in weights]
+        return any(weight.requires_grad or ddp in _overwrote_a_shard for weight in shared)
+
+    running = running_ddp()
+    return (running is not None and affects_it(running)) or any_live_ddp(affects_it)
+
+
+def dealt_columns(channel: Channel, matrix: Tensor, cuts: Sequence[Cut]) -> Tensor:
+    """This rank's run of the first rank's columns. Collectives: one header and one all-to-all."""
+    with agreement(channel, "(dealing out the classes)") as header:
+        header.facts["class weights"] = tuple(matrix.shape), matrix.dtype, matrix.device.type
+    send = [cut.held * (channel.rank == 0) for cut in cuts]
+    receive = [cuts[channel.rank].held, *[0] * (channel.size - 1)]
+    return send_rows(channel, matrix.T[: sum(send)], send, receive).T.contiguous()

@@ -1,0 +1,100 @@
+"""An optimizer's state for sharded class weights.
+
+A checkpoint would take the ranks' states for copies of one, and keep only that. So each such tensor says
+which part it is, which survives copying, and stands in the optimizer's state dict as a Piece.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, wraps
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ..errors import CheckpointError
+from .state_dict import for_state_dict
+from .state_tensor import CUT, group_of, is_shard, label, own_part, unpacked
+
+
+@cache
+def watch_optimizers() -> None:
+    """From now on, fit each optimizer's state to its shards: as it is built, loaded and stepped."""
+    register_optimizer_step_pre_hook(_fit)
+    register_optimizer_step_post_hook(_fit)
+    add_param_group = Optimizer.add_param_group
+
+    # torch has no hook for a new optimizer, and its state may be loaded before its first step.
+    @wraps(add_param_group)
+    def add_and_fit(self: Optimizer, param_group: dict[str, Any]) -> None:
+        add_param_group(self, param_group)
+        _fit(self)
+
+    Optimizer.add_param_group = add_and_fit  # type: ignore[method-assign]
+
+
+def fit_live_optimizers() -> None:
+    """For those that were built or copied earlier.
+
+    A parameter does not know them, so this searches the heap.
+    """
+    has_shards = watch_optimizers.cache_info().currsize > 0
+    for optimizer in gc.get_objects() if has_shards else ():
+        if issubclass(type(optimizer), Optimizer):
+            with suppress(CheckpointError):  # that optimizer's next step raises it
+                _fit(optimizer)
+
+
+def _sharded(optimizer: Optimizer) -> Iterator[tuple[int, nn.Parameter]]:
+    weights = (weight for group in vars(optimizer).get("param_groups", ()) for weight in group["params"])
+    return ((number, weight) for number, weight in enumerate(weights) if is_shard(weight))
+
+
+def _fit(optimizer: Optimizer, *_: object) -> None:
+    """Slices full-size optimizer state, such as Adam's moments, down to this rank's classes."""
+    for _number, weight in _sharded(optimizer):
+        if CUT not in vars(optimizer):
+            vars(optimizer)[CUT] = optimizer.register_state_dict_post_hook(_mark_pieces)
+            optimizer.register_load_state_dict_pre_hook(_slice_before_load)
+            optimizer.register_load_state_dict_post_hook(_fit)
+        state = optimizer.state.get(weight, {})
+        state |= _local_state(state, weight)
+        for value in state.values():
+            if _has_a_value_for_each_column(value, weight):
+                label(value, getattr(weight, CUT))
+
+
+def _slice_before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """The optimizer would otherwise copy the full-size state to the device first."""
+    keys = dict(enumerate(key for group in saved["param_groups"] for key in group["params"]))
+    states = dict(saved["state"])
+    for number, weight in _sharded(optimizer):
+        if (key := keys.get(number)) in states:
+            states[key] = _local_state(states[key], weight)
+    return saved | {"state": states}
+
+
+def _local_state(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
+    cut, local = getattr(weight, CUT), dict(state)
+    for name, value in state.items():
+        is_whole = isinstance(value, Tensor) and value.shape[1:] == (cut.length,)
+        if is_whole or unpacked(value)[0] is not None:
+            local[name] = own_part(cut, value, f"the optimizer's {name}")
+    return local
+
+
+def _mark_pieces(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    for number, weight in _sharded(optimizer):
+        if number in saved["state"]:
+            state = saved["state"][number] = dict(saved["state"][number])  # a copy of the optimizer's own
+            for name, value in state.items():
+                cut, local = unpacked(value)
+                if cut is not None or _has_a_value_for_each_column(value, weight):
+                    group = group_of(weight)
+                    state[name] = for_state_dict(local.detach(), cut or getattr(weight, CUT), group)
+
+
+def _has_a_value_for_each_column(value: object, weight: Tensor) -> bool:
+    return type(value) is Tensor and value.shape[1:] == weight.shape[1:]

@@ -1,0 +1,61 @@
+"""Moving whole tensors to and from the first rank."""
+
+import inspect
+from traceback import walk_stack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..comm.communicator import Channel
+from ..comm.groups import Group
+from ..comm.handshake import agreement
+from ..comm.payload import copy_from_first_rank, send_rows
+from .spec import Cut
+from .state_tensor import Piece
+
+
+def collected(channel: Channel, piece: Piece) -> Tensor | None:
+    """The whole, on the first rank's CPU. Collectives: one header, and one all-to-all for each rank."""
+    with agreement(channel, "(a tensor)") as header:
+        header.facts["tensor"] = tuple(piece.shape), piece.dtype
+        header.numbers = [number for run in piece.cut.runs for number in run]
+        whole = torch.empty(piece.shape, dtype=piece.dtype, device="cpu") if channel.rank == 0 else None
+    rows = piece.local.movedim(piece.cut.dim, 0).cpu()
+    for sender, numbers in enumerate(header.by_rank):
+        starts, lengths = ([int(number) for number in numbers[first::2]] for first in (0, 1))
+        received, sends = rows, channel.rank == sender
+        if sender:
+            send = [len(rows) * (sends and rank == 0) for rank in range(channel.size)]
+            receive = [sum(lengths) * (whole is not None and rank == sender) for rank in range(channel.size)]
+            received = send_rows(channel, rows[: sum(send)], send, receive)
+        if whole is not None:
+            for start, run in zip(starts, received.split(lengths), strict=True):
+                whole.movedim(piece.cut.dim, 0)[start : start + len(run)] = run
+    return whole
+
+
+def for_state_dict(local: Tensor, cut: Cut, group: Group) -> Tensor:
+    """A Piece; or the whole, for `get_state_dict` with `full_state_dict=True`, which every rank calls."""
+    piece, options = Piece(local, cut), _full_state_options()
+    if options is None:
+        return piece
+    with Channel("get_state_dict", group, None, local) as channel:
+        whole = collected(channel, piece)
+        if options.cpu_offload:  # then torch keeps only the first rank's
+            return piece if whole is None else whole
+        with agreement(channel, "(sharing a tensor)"):
+            whole = local.new_empty(piece.shape) if whole is None else whole.to(local.device)
+        return copy_from_first_rank(channel, whole)
+
+
+def _full_state_options() -> Any:
+    """The options of a calling `get_state_dict`, if it wants whole tensors.
+
+    It gathers only torch's own sharded types, and tells a module nothing, so this searches the call stack.
+    """
+    for frame, _ in walk_stack(inspect.currentframe()):
+        is_torchs = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+        if is_torchs and frame.f_code.co_name in ("_get_model_state_dict", "_get_optim_state_dict"):
+            return frame.f_locals["info"] if frame.f_locals["info"].full_state_dict else None
+    return None

@@ -1,0 +1,331 @@
+"""evaluate_retrieval against pml's AccuracyCalculator."""
+
+import functools
+import itertools
+import math
+import warnings
+from unittest import mock
+
+import pytrec_eval
+import torch
+from accelerate.data_loader import BatchSamplerShard
+from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+from torch.nn.functional import normalize
+from torch.utils.data import BatchSampler, DistributedSampler
+
+import dml_dist
+from dml_dist import errors, evaluate_retrieval
+from dml_dist.retrieval import rounds
+from tests.helpers.allocations import Allocations
+from tests.helpers.formulas import plain_ranking
+from tests.helpers.oracle import assert_close, everyones, layouts, randint, randn, shard, sharded, tiny_blocks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+
+
+def data(rows, classes, seed=0):
+    labels = randint(classes, rows, seed)
+    return {"embeddings": randn(40, 6, seed=9)[labels] + randn(rows, 6, seed=seed), "labels": labels}
+
+
+def expected(queries, references=None):
+    rows, labels = normalize(queries["embeddings"]).float().cpu(), queries["labels"].cpu()
+    refs, ref_labels = rows, labels
+    if references is not None:
+        refs, ref_labels = normalize(references["embeddings"]).float().cpu(), references["labels"].cpu()
+    names = ("precision_at_1", "r_precision", "mean_average_precision_at_r")
+    calculator = AccuracyCalculator(names, device=torch.device("cpu"))
+    metrics = calculator.get_accuracy(rows, labels, refs, ref_labels, ref_includes_query=references is None)
+    scores, matches = rows @ refs.T, labels[:, None] == ref_labels
+    if references is None:
+        scores.fill_diagonal_(-2), matches.fill_diagonal_(False)
+    hits = matches.gather(1, scores.argsort(1, descending=True))[matches.any(1)]
+    metrics |= {f"recall_at_{k}": hits[:, :k].any(1).double().mean().item() for k in (1, 5, 10)}
+    grades = {str(q): {str(r): 1 for r in row.nonzero().flatten().tolist()} for q, row in enumerate(matches)}
+    return metrics | by_trec_eval(scores, grades)
+
+
+def by_trec_eval(scores, grades, cutoffs=(1, 5, 10)):
+    evaluator = pytrec_eval.RelevanceEvaluator(
+        {query: each for query, each in grades.items() if any(each.values())},
+        {"recip_rank", *(f"{name}.{k}" for name in ("ndcg_cut", "recall") for k in cutoffs)},
+    )
+    metrics = {}
+    for k in cutoffs:
+        run = {
+            str(q): {str(r): float(row[r]) for r in row.topk(k).indices.tolist()}
+            for q, row in enumerate(scores)
+        }
+        found = list(evaluator.evaluate(run).values())
+        for ours, theirs in (
+            ("ndcg", f"ndcg_cut_{k}"),
+            ("mrr", "recip_rank"),
+            ("trec_recall", f"recall_{k}"),
+        ):
+            metrics[f"{ours}_at_{k}"] = sum(query[theirs] for query in found) / len(found)
+    return metrics
+
+
+def by_a_plain_sort(queries, references, grades, left_out, cosine, cutoffs):
+    """trec_eval is given places for scores, since it breaks ties in its own way."""
+    indices = plain_ranking(queries, references, left_out, cosine)[1].tolist()
+    run = {str(q): {str(r): -float(n) for n, r in enumerate(row) if r >= 0} for q, row in enumerate(indices)}
+    judged = {
+        str(q): {str(r): g for r, g in enumerate(row) if g}
+        for q, row in enumerate(grades.tolist())
+        if any(row)
+    }
+    names = {"mean_average_precision": "map", "r_precision": "Rprec", "precision_at_1": "P_1"}
+    for k in cutoffs:
+        names |= {f"ndcg_at_{k}": f"ndcg_cut_{k}", f"trec_recall_at_{k}": f"recall_{k}"}
+    found = pytrec_eval.RelevanceEvaluator(judged, set(names.values())).evaluate(run).values()
+    return {ours: sum(query[theirs] for query in found) / len(found) for ours, theirs in names.items()}
+
+
+class TestProtocols(RankTestCase):
+    @on_ranks(1, 3)
+    def test_ties_own_ids_cameras_and_the_full_ranking(self):
+        places = itertools.cycle(layouts(60, self.size))
+        for binary, cosine, protocol in itertools.product(
+            (True, False), (True, False), ("ids", "cameras", "both", "self")
+        ):
+            (references, labels), cameras, counts = data(60, 7).values(), randint(3, 60, 5), next(places)
+            references = references.sign() if binary else references
+            ids, rows = torch.arange(60), slice(None) if protocol == "self" else slice(10, 33)
+            matches, left_out = labels[rows, None] == labels, (ids[rows, None] == ids).to(labels.device)
+            own = {"embeddings": references, "labels": labels, "ids": ids, "cameras": cameras}
+            own = {
+                name: shard(self, each[rows], counts if protocol == "self" else None)
+                for name, each in own.items()
+            }
+            if protocol != "self":
+                given = {"ref_emb": references, "ref_labels": labels, "ref_ids": ids, "ref_cameras": cameras}
+                repeated = {
+                    name: torch.cat([shard(self, each, counts), each[:1]]) for name, each in given.items()
+                }
+                own |= (
+                    repeated if self.rank == self.size - 1 else {n: each[:-1] for n, each in repeated.items()}
+                )
+            if protocol == "ids":
+                own |= {"cameras": None, "ref_cameras": None}
+            else:
+                left_out = matches & (cameras[rows, None] == cameras)
+            wanted = by_a_plain_sort(
+                references[rows], references, (matches & ~left_out).long(), left_out, cosine, (1, 3)
+            )
+            options = {"normalize": cosine, "skip_own_id": protocol != "cameras", "full_ranking": True}
+            for k in ((1, 3), (3, 1, 10**12)):
+                with tiny_blocks(2000), mock.patch.object(rounds, "MOST_QUERIES", 12):
+                    metrics = evaluate_retrieval(**own, **options, k=k)
+                assert_close({name: metrics[name] for name in wanted}, wanted, (binary, cosine, protocol, k))
+
+    @on_ranks(2)
+    def test_the_full_ranking_of_graded_references_some_of_which_are_not_searched(self):
+        rows, grades = randn(30, 4).sign(), randint(9, 12 * 34).view(12, 34).sub(6).clamp(min=0)
+        left_out = torch.eye(12, 30, dtype=torch.bool, device=rows.device)
+        wanted = by_a_plain_sort(rows[:12], rows, grades, left_out, True, (5,))
+        relevance = {q: dict(enumerate(row)) for q, row in enumerate(grades.tolist())}
+        ids, ref_ids = (shard(self, torch.arange(count)) for count in (12, 30))
+        metrics = evaluate_retrieval(
+            rows[ids],
+            None,
+            rows[ref_ids],
+            ids=ids,
+            ref_ids=ref_ids,
+            relevance=relevance,
+            skip_own_id=True,
+            full_ranking=True,
+        )
+        assert_close({name: metrics[name] for name in wanted}, wanted)
+
+    @on_ranks(2)
+    def test_queries_that_find_themselves_get_one_warning(self):
+        (rows, labels), ids = (
+            (shard(self, each) for each in data(20, 4).values()),
+            shard(self, torch.arange(20)),
+        )
+        for expected, references, options in (
+            (0, rows, {}),  # the references are the queries, and so each searches the others
+            (1, rows[1:], {"ref_ids": ids[1:]}),
+            (1, rows[1:], {"ref_ids": ids[1:], "normalize": False}),
+            (0, rows[1:], {"ref_ids": ids[1:], "skip_own_id": True}),
+            (0, rows, {"ref_ids": ids + 20}),
+            (0, rows + 0.3 * rows.flip(1), {}),
+        ):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                evaluate_retrieval(
+                    rows,
+                    labels,
+                    references,
+                    labels[-len(references) :],
+                    **{"ids": ids, "ref_ids": ids} | options,
+                )
+            self.assertEqual(sum("skip_own_id" in str(each.message) for each in caught), expected, options)
+
+    def test_options_that_lack_their_arguments(self):
+        rows, labels = data(9, 2).values()
+        for bad in (
+            {"ref_emb": rows, "ref_labels": labels, "skip_own_id": True},
+            {"ref_emb": rows, "ref_labels": labels, "cameras": labels},
+            {"ref_cameras": labels},
+            {"cameras": labels[:3]},
+        ):
+            self.assertRaises(errors.InputError, evaluate_retrieval, rows, labels, **bad)
+        self.assertTrue(
+            math.isnan(evaluate_retrieval(rows, labels, rows[:0], [], full_ranking=True)["ndcg_at_1"])
+        )
+
+
+class TestRetrieval(RankTestCase):
+    @on_ranks(1, 3)
+    def test_graded_relevance_with_string_ids(self):
+        queries, references = randn(23, 6), randn(40, 6, seed=1)
+        table = randint(12, 23 * 44).view(23, 44).sub(8).clamp(min=0)  # the last four are not searched
+        table[5] = 0
+        grades = {
+            str(q): {str(r): grade for r, grade in enumerate(row)} for q, row in enumerate(table.tolist())
+        }
+        wanted = by_trec_eval((normalize(queries) @ normalize(references).T).cpu(), grades)
+        for counts in layouts(23, self.size):
+            own = sharded(self, {"embeddings": queries, "ids": torch.arange(23)}, counts)
+            own |= sharded(
+                self, {"ref_emb": references, "ref_ids": torch.arange(40)} | {"embeddings": queries}, counts
+            )
+            own |= {name: list(map(str, own[name].tolist())) for name in ("ids", "ref_ids")}
+            metrics = evaluate_retrieval(**own, relevance={query: grades[query] for query in own["ids"]})
+            assert_close({name: metrics[name] for name in wanted}, wanted)
+        for bad in ({"ids": None}, {"labels": [0] * len(own["ids"])}, {"relevance": {"0": {"1": "high"}}}):
+            self.assertRaises(errors.InputError, evaluate_retrieval, **own | {"relevance": grades} | bad)
+
+    @on_ranks(2)
+    def test_ids_that_cannot_be_meant_are_refused(self):
+        rows, ids = randn(2, 6, seed=self.rank), [2 * self.rank, 2 * self.rank + 1]
+        for side, relevance in (("query", {"0": {1: 1}}), ("reference", {0: {"1": 1}})):
+            with self.assertRaisesRegex(errors.InputError, f"no {side} in relevance"):
+                evaluate_retrieval(rows, ids=ids, relevance=relevance)
+        self.assertRaisesRegex(errors.InputError, "None", evaluate_retrieval, rows, [0, 0], ids=[None, None])
+        first_rank_s = {0: {1: 1, 99: 1}} if self.rank == 0 else {}
+        self.assertEqual(evaluate_retrieval(rows, ids=ids, relevance=first_rank_s, k=99)["recall_at_99"], 1)
+
+    def test_one_large_class_deepens_only_its_own_searches(self):
+        labels = torch.cat([torch.zeros(200), 1 + torch.arange(1800) // 2]).long()
+        with mock.patch.object(rounds, "nearest_here", side_effect=rounds.nearest_here) as search:
+            evaluate_retrieval(randn(2000, 6), labels)
+        self.assertEqual(
+            sum(len(call.args[0].rows) * call.args[2] for call in search.mock_calls), 200 * 200 + 1800 * 10
+        )
+
+    def test_under_another_default_device(self):
+        batch = data(30, 5)
+        wanted = evaluate_retrieval(**batch)
+        with torch.device("meta"):
+            self.assertEqual(evaluate_retrieval(**batch), wanted)
+
+    @on_ranks(1, 3)
+    def test_with_and_without_references(self):
+        queries, references = data(61, 25), data(47, 20, seed=1)  # some queries have no match
+        both = queries | {"ref_emb": references["embeddings"], "ref_labels": references["labels"]}
+        with mock.patch.object(rounds, "NEIGHBOUR_BUDGET", 70):
+            for counts in layouts(61, self.size):
+                metrics = evaluate_retrieval(**sharded(self, queries, counts))
+                assert_close(metrics, expected(queries))
+                self.assertEqual(everyones(metrics), [metrics] * self.size)
+                assert_close(evaluate_retrieval(**sharded(self, both, counts)), expected(queries, references))
+
+    @on_ranks(3)
+    def test_ids_remove_a_sampler_s_padding(self):
+        queries, references = data(61, 5), data(47, 5, seed=1)
+        ids, ref_ids = (list(DistributedSampler(range(rows), self.size, self.rank)) for rows in (61, 47))
+        own, own_references = ([t[i] for t in d.values()] for d, i in ((queries, ids), (references, ref_ids)))
+        assert_close(evaluate_retrieval(*own, ids=ids), expected(queries))
+        assert_close(
+            evaluate_retrieval(*own, *own_references, ids=ids, ref_ids=ref_ids), expected(queries, references)
+        )
+
+    def test_edge_cases(self):
+        rows = randn(1, 3).repeat(30, 1)
+        self.assertEqual(set(evaluate_retrieval(rows, [1] * 30, k=100).values()), {1.0})
+        self.assertEqual(evaluate_retrieval(rows, list(range(15)) * 2, k=29)["recall_at_29"], 1)
+        self.assertTrue(all(map(math.isnan, evaluate_retrieval(rows, range(30)).values())))
+        self.assertRaises(errors.InputError, evaluate_retrieval, rows / 0, [1] * 30)
+        self.assertRaises(errors.InputError, evaluate_retrieval, rows, [1] * 30, k=0)
+
+    def test_memory_is_bounded_with_few_classes(self):
+        queries = data(3000, 2)
+        with mock.patch.object(rounds, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
+            evaluate_retrieval(**queries)
+        self.assertLess(used.peak, 3000 * 1500)
+
+
+def as_accelerate_deals(case, rows, batch_size):
+    batches = BatchSampler(range(rows), batch_size, drop_last=False)
+    return [index for batch in BatchSamplerShard(batches, case.size, case.rank) for index in batch]
+
+
+class TestRepeats(RankTestCase):
+    @on_ranks(2, 3)
+    def test_a_loader_s_padding_counts_once_without_ids(self):
+        queries, references = data(61, 12), data(47, 5, seed=1)
+        wanted, wanted_of_both = expected(queries), expected(queries, references)
+        for deal in (
+            lambda rows: list(DistributedSampler(range(rows), self.size, self.rank)),
+            *(functools.partial(as_accelerate_deals, self, batch_size=size) for size in (4, 10, 14, 64)),
+        ):
+            own = [each[deal(len(each))] for side in (queries, references) for each in side.values()]
+            own[0] = own[0] + 1e-12 * randn(*own[0].shape, seed=self.rank)  # other batches round differently
+            assert_close(evaluate_retrieval(*own[:2]), wanted)
+            assert_close(evaluate_retrieval(*own), wanted_of_both)
+
+    @on_ranks(2)
+    def test_padding_that_half_precision_has_rounded_differently(self):
+        rows, labels = randn(61, 32).float(), randint(12, 61)
+        own, count = as_accelerate_deals(self, 61, 4), 61 // self.size
+        rounded = torch.cat([rows[own[:count]], rows[own[count:]].bfloat16()])
+        self.assertEqual(*(evaluate_retrieval(rounded, labels[own], ids=ids) for ids in (None, own)))
+
+    @on_ranks(1, 3)
+    def test_gathered_rows_and_the_queries_as_references(self):
+        batch = data(61, 12)
+        rows, labels = batch.values()
+        own_rows, own_labels = sharded(self, batch).values()
+        order = torch.randperm(61, generator=torch.Generator().manual_seed(self.rank))
+        for arguments in (
+            (rows, labels),
+            (rows[order], labels[order]),
+            (rows, labels, rows, labels),
+            (own_rows, own_labels, own_rows),
+            (own_rows, own_labels, own_rows.clone(), own_labels.clone()),
+            (own_rows, own_labels, rows, labels),
+            (own_rows.cpu().numpy(), own_labels.cpu().numpy()),
+        ):
+            assert_close(evaluate_retrieval(*arguments), expected(batch))
+
+    @on_ranks(1, 3)
+    def test_true_duplicates_stay(self):
+        labels = torch.arange(60, device=DEVICE) % 5
+        tight = {"embeddings": randn(5, 6)[labels] + 1e-3 * randn(60, 6, seed=1), "labels": labels}
+        duplicated = data(60, 12)
+        for each in duplicated.values():
+            each[[19, 25, 39, 59]] = each[[3, 4, 4, 30]]  # some of them at the end of a rank
+        views = data(20, 20)["embeddings"].repeat(3, 1) + 0.005 * randn(60, 6, seed=2)
+        for batch in (duplicated, tight, {"embeddings": views, "labels": torch.arange(60) % 20}):
+            own = [each.tensor_split(self.size)[self.rank] for each in batch.values()]
+            ids = dml_dist.global_arange(len(own[0]))
+            self.assertEqual(evaluate_retrieval(*own), evaluate_retrieval(*own, ids=ids))
+
+    @on_ranks(2)
+    def test_ids_that_number_each_rank_s_rows_are_refused(self):
+        self.require_peers()
+        rows, labels = sharded(self, data(20, 7)).values()
+        with self.assertRaisesRegex(errors.InputError, "same id.*global_arange"):
+            evaluate_retrieval(rows, labels, ids=torch.arange(len(rows)))
+
+    def test_numpy_rows_and_relevance_as_sets(self):
+        queries, references = randn(3, 6).cpu(), randn(9, 6, seed=1).cpu()
+        given = {"ids": ["a", "b", "c"], "ref_ids": range(9)}
+        graded = {"a": {1: 1, 2: 1}, "b": {5: 1}, "c": {0: 1, 7: 1}}
+        wanted = evaluate_retrieval(queries, None, references, **given, relevance=graded)
+        arrays = queries.numpy(), references.flip(0).numpy()[::-1]
+        as_sets = {"a": {1, 2}, "b": [5], "c": torch.tensor([0, 7])}
+        self.assertEqual(evaluate_retrieval(arrays[0], None, arrays[1], **given, relevance=as_sets), wanted)
+        assert_close(dml_dist.search(*arrays, 3), dml_dist.search(queries, references, 3))
