@@ -8,7 +8,7 @@ from pytorch_metric_learning import losses
 from pytorch_metric_learning.utils import distributed as pml_distributed
 
 import dml_dist
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 
 from .contenders import Shape
 from .measure import assert_agree, median_seconds, on_ranks
@@ -65,7 +65,7 @@ def _count_traffic():
         "InfoNCELoss": lambda rows, _: infonce(rows, rows.flip(1)),
         "TwoTowerLoss": lambda rows, _: towers(rows, rows.flip(1)),
     }
-    counts, run, share_header = {}, Channel._run, Channel.share_header
+    counts, run, share_header = {}, Communicator._run, Communicator.share_header
     for name, recipe in recipes.items():
         step, seen = _step(recipe, ROWS), Counter()
         step()
@@ -76,8 +76,10 @@ def _count_traffic():
             return received
 
         with (
-            mock.patch.object(Channel, "_run", counted),
-            mock.patch.object(Channel, "share_header", autospec=True, side_effect=share_header) as headers,
+            mock.patch.object(Communicator, "_run", counted),
+            mock.patch.object(
+                Communicator, "share_header", autospec=True, side_effect=share_header
+            ) as headers,
         ):
             step()
         counts[name] = headers.call_count, seen["collectives"] - headers.call_count, seen["bytes"]

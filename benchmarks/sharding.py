@@ -10,7 +10,7 @@ from pytorch_metric_learning import losses
 from torch.nn.functional import normalize
 
 import dml_dist
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 
 from . import across_ranks, report
 from .contenders import Shape
@@ -104,9 +104,11 @@ def _head_memory(ours):
 
 
 def _head_traffic():
-    step, moved, run = _head_step(True), [], Channel._run
+    step, moved, run = _head_step(True), [], Communicator._run
     step()
-    with mock.patch.object(Channel, "_run", lambda *arguments: moved.append(run(*arguments)) or moved[-1]):
+    with mock.patch.object(
+        Communicator, "_run", lambda *arguments: moved.append(run(*arguments)) or moved[-1]
+    ):
         step()
     return sum(received.nbytes for received in moved) / MIB
 

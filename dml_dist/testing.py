@@ -76,16 +76,16 @@ class _Check:
 
     def run(self) -> list[str]:
         rank, size = rank_and_size()
-        own = {name: _shard(tensor, rank, size) for name, tensor in self.batch.items()}
+        local = {name: _shard(tensor, rank, size) for name, tensor in self.batch.items()}
         expected, failures = self.single_process(), []
         for efficient in self.modes:
             wrapped = DistributedLossWrapper(copy.deepcopy(self.loss).double(), efficient)
             miner = self.miner and DistributedMinerWrapper(copy.deepcopy(self.miner), efficient)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", WholeBatchWarning)
-                actual = _results(wrapped, miner, own)
+                actual = _results(wrapped, miner, local)
             for name, value in expected.items():
-                if name.removeprefix("gradient of ") in own:
+                if name.removeprefix("gradient of ") in local:
                     value = size * _shard(value, rank, size)
                 excess = (actual[name] - value).abs() - self.tolerance * value.abs()
                 worst = all_gather(torch.cat([excess.flatten(), excess.new_zeros(1)]).max().double())

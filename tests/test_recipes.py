@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 import dml_dist
 from dml_dist.fused import backends
 from dml_dist.fused.pairs import Pairs
-from dml_dist.fused.relations import AllNegative, Side
+from dml_dist.fused.relations import AllNegative, PairType
 from dml_dist.fused.score import DOT
-from dml_dist.fused.score_matrix import Grid
+from dml_dist.fused.score_matrix import ScoreMatrix
 from tests.helpers.formulas import by_hand, number, plain_infonce, plain_siglip
 from tests.helpers.launching import launch, launch_with_folder
 from tests.helpers.models import assert_same_gradients, encoder
@@ -137,11 +137,13 @@ class TestRecipes(RankTestCase):
 
     def test_adding_a_reduction(self):
         reduction, rows = (
-            run("architecture", "class SquaredHinge").SquaredHinge(Side.NEGATIVES),
+            run("architecture", "class SquaredHinge").SquaredHinge(PairType.NEGATIVES),
             randn(18, WIDTH).requires_grad_(),
         )
         with tiny_blocks():
-            (found,) = Pairs(Grid(rows, rows + 1, DOT, AllNegative()), backends.in_pytorch).reduce(reduction)
+            (found,) = Pairs(ScoreMatrix(rows, rows + 1, DOT, AllNegative()), backends.in_pytorch).reduce(
+                reduction
+            )
         values = found.value.sum(), (rows @ (rows + 1).T).relu().square().sum()
         assert_close(*([value, *torch.autograd.grad(value, rows)] for value in values))
 

@@ -97,7 +97,7 @@ SIGNATURES = {
 
 # Each of these needs an entry in base/migration.py if it is ever moved or renamed.
 PRIVATE_IN_PICKLES = {
-    *("QueueStorage", "PmlStorage", "ShardedStorage", "_Column", "Cut", "refuse_partial_result"),
+    *("QueueStorage", "PmlStorage", "ShardedStorage", "_Column", "ShardSpec", "refuse_partial_result"),
     *("TheirLoss", "_OfDotProducts"),
 }
 

@@ -16,7 +16,7 @@ def needs_grad(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def detached(value: Number) -> Number:
+def detach_number(value: Number) -> Number:
     return value.detach() if isinstance(value, Tensor) else value
 
 
@@ -27,7 +27,7 @@ def as_scalar(value: Number) -> Number:
     return float(value)
 
 
-def widened(dtype: torch.dtype) -> torch.dtype:
+def widen_dtype(dtype: torch.dtype) -> torch.dtype:
     """float32 for half precision; any other dtype as it is."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
@@ -47,12 +47,12 @@ def refuse_double_backward() -> None:
         )
 
 
-def first_order(tensor: Tensor) -> Tensor:
+def forbid_double_backward(tensor: Tensor) -> Tensor:
     """`tensor`, with a backward that refuses create_graph=True."""
-    return _FirstOrder.apply(tensor) if needs_grad(tensor) else tensor
+    return _ForbidDoubleBackward.apply(tensor) if needs_grad(tensor) else tensor
 
 
-class _FirstOrder(torch.autograd.Function):
+class _ForbidDoubleBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, tensor: Tensor) -> Tensor:
         return tensor.detach()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError, InputTypeError
 from .autograd import Number, as_scalar
-from .devices import moved
+from .devices import move_to
 from .tuples import Indices, as_pairs
 
 LabelsLike = Tensor | np.ndarray | Sequence[float]
@@ -118,7 +118,7 @@ def whole_labels(labels: Tensor, user: str = "the queue") -> Tensor:
     return labels.long()
 
 
-def comparable(labels: Tensor, ref_labels: Tensor) -> tuple[Tensor, Tensor]:
+def to_common_dtype(labels: Tensor, ref_labels: Tensor) -> tuple[Tensor, Tensor]:
     if labels.dtype == ref_labels.dtype:
         return labels, ref_labels
     return labels.double(), ref_labels.double()
@@ -128,7 +128,7 @@ def label_type(labels: Tensor | None) -> int:
     return NO_LABELS if labels is None or labels.shape[0] == 0 else LABEL_TYPES.index(labels.dtype)
 
 
-def tensor_facts(name: str, tensor: Tensor, is_padded: bool = False) -> dict[str, object]:
+def describe_tensor(name: str, tensor: Tensor, is_padded: bool = False) -> dict[str, object]:
     widths = ("any", *tensor.shape[2:]) if is_padded else tuple(tensor.shape[1:])
     return {
         f"{name} axes": tensor.ndim,
@@ -138,7 +138,7 @@ def tensor_facts(name: str, tensor: Tensor, is_padded: bool = False) -> dict[str
     }
 
 
-def presence(value: object) -> str:
+def describe_presence(value: object) -> str:
     return "None" if value is None else "given"
 
 
@@ -158,7 +158,7 @@ def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
     if tensor.is_complex():
         raise InputTypeError(f"{name} must be real, not {tensor.dtype}")
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor if tensor.device == device else moved(tensor, device)
+    return tensor if tensor.device == device else move_to(tensor, device)
 
 
 def _one_per_row(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UnsupportedError
-from .autograd import Context, detached, needs_grad, refuse_double_backward
-from .partial_loss import Tally
+from .autograd import Context, detach_number, needs_grad, refuse_double_backward
+from .partial_loss import PartialLoss
 
 Chunk = TypeVar("Chunk")
 Given = TypeVar("Given")
@@ -41,15 +41,15 @@ def cell_budget(like: Tensor) -> int:
     return CPU_CELLS if like.is_cpu else GPU_CELLS
 
 
-def tally_by_rows(
-    function: Callable[[Chunk, Given], Tally],
+def sum_over_chunks(
+    function: Callable[[Chunk, Given], PartialLoss],
     chunks: Iterable[Chunk],
     inputs: Given,
     *,
     name: str,
     other_ranks_add: bool,
     may_keep_graph: bool = True,
-) -> Tally:
+) -> PartialLoss:
     """The sum of `function(chunk, inputs)` over the chunks.
 
     Args:
@@ -61,10 +61,10 @@ def tally_by_rows(
     rest = iter(chunks)
     first_two = list(islice(rest, 2))
     if len(first_two) == 1 and may_keep_graph:
-        tally = function(first_two[0], inputs)
+        partial_loss = function(first_two[0], inputs)
         if other_ranks_add:
-            _nodes_of(name, tally, _by_node(tree_leaves(inputs)))
-        return tally
+            _nodes_of(name, partial_loss, _by_node(tree_leaves(inputs)))
+        return partial_loss
 
     sums = _SumsWithGradients(name, tree_leaves(inputs))
     leaves = tree_map_only(Tensor, sums.leaf_for, inputs)
@@ -86,32 +86,32 @@ class _SumsWithGradients:
         self.leaves = {key: value.detach().requires_grad_() for key, value in self.inputs.items()}
         self.leaves_by_node = _by_node(self.leaves.values())
         self.largest_scale = 1 / SMALLEST_SCALE
-        self.total = Tally()
+        self.total = PartialLoss()
         self.gradients: dict[str, dict[int, Tensor]] = {}  # for each sum, by the id of the leaf
 
     def leaf_for(self, tensor: Tensor) -> Tensor:
         return self.leaves.get(id(tensor), tensor)
 
-    def try_to_add(self, tally: Tally) -> bool:
+    def try_to_add(self, partial_loss: PartialLoss) -> bool:
         """Differentiate one chunk and add it. Returns False, and adds nothing, if float16 overflowed."""
-        nodes = _nodes_of(self.name, tally, self.leaves_by_node)
+        nodes = _nodes_of(self.name, partial_loss, self.leaves_by_node)
         reached = [leaf for node, leaf in self.leaves_by_node.items() if node in nodes]
         has_float16 = any(map(_uses_float16, nodes))
-        trained = {name: value for name, value in tally.sums.items() if needs_grad(value)}
+        trained = {name: value for name, value in partial_loss.sums.items() if needs_grad(value)}
         results = []
         for number, (name, value) in enumerate(trained.items(), 1):
             scale = self._float16_scale(value.item()) if has_float16 else UPSTREAM
             upstream = torch.full_like(value, scale)
             is_needed_again = number < len(trained)
-            found = torch.autograd.grad(value, reached, upstream, is_needed_again, allow_unused=True)
-            if has_float16 and scale > SMALLEST_SCALE and value.isfinite() and not _are_finite(found):
+            result = torch.autograd.grad(value, reached, upstream, is_needed_again, allow_unused=True)
+            if has_float16 and scale > SMALLEST_SCALE and value.isfinite() and not _are_finite(result):
                 self.largest_scale = scale / BACKOFF
                 return False
-            results.append((name, found, scale))
-        for name, found, scale in results:
-            self._add_gradients(name, reached, found, scale)
-        values = {name: detached(value) for name, value in tally.sums.items()}
-        self.total.add(replace(tally, sums=values))
+            results.append((name, result, scale))
+        for name, result, scale in results:
+            self._add_gradients(name, reached, result, scale)
+        values = {name: detach_number(value) for name, value in partial_loss.sums.items()}
+        self.total.add(replace(partial_loss, sums=values))
         return True
 
     def _float16_scale(self, loss: float) -> float:
@@ -119,7 +119,7 @@ class _SumsWithGradients:
         wanted = max(FLOAT16_SCALE, FLOAT16_SCALED_LOSS / size)
         return 2.0 ** math.floor(math.log2(min(wanted, self.largest_scale)))
 
-    def attached(self) -> Tally:
+    def attached(self) -> PartialLoss:
         """The total, as a differentiable function of the inputs."""
         sums = dict(self.total.sums)
         for name, gradients in self.gradients.items():
@@ -127,11 +127,11 @@ class _SumsWithGradients:
         return replace(self.total, sums=sums)
 
     def _add_gradients(
-        self, name: str, leaves: list[Tensor], found: Sequence[Tensor | None], scale: float
+        self, name: str, leaves: list[Tensor], result: Sequence[Tensor | None], scale: float
     ) -> None:
         if name not in self.gradients:
             self.gradients[name] = {id(leaf): torch.zeros_like(leaf) for leaf in self.leaves.values()}
-        for leaf, gradient in zip(leaves, found, strict=True):
+        for leaf, gradient in zip(leaves, result, strict=True):
             if gradient is not None:
                 self.gradients[name][id(leaf)].add_(gradient, alpha=1 / scale)
 
@@ -174,10 +174,10 @@ def _uses_float16(node: Any) -> bool:
     return any(tensor is not None and tensor.dtype == torch.float16 for tensor in tensors)
 
 
-def _nodes_of(name: str, tally: Tally, inputs: Mapping[Node, Tensor]) -> set[Node]:
+def _nodes_of(name: str, partial_loss: PartialLoss, inputs: Mapping[Node, Tensor]) -> set[Node]:
     """The tally's graph, down to `inputs`. Raises if it reaches another tensor that needs a gradient."""
     seen = set()
-    nodes = [get_gradient_edge(total).node for total in tally.sums.values() if needs_grad(total)]
+    nodes = [get_gradient_edge(total).node for total in partial_loss.sums.values() if needs_grad(total)]
     while nodes:
         node = nodes.pop()
         if node in seen:

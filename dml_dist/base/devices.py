@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+def move_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`tensor` on `device`. The host does not wait for the copy, except on MPS, which would read it late."""
     return tensor.to(device, dtype, non_blocking=tensor.is_cpu and device.type != "mps")
 

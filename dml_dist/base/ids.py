@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, InputTypeError
-from .devices import moved
+from .devices import move_to
 
 NO_ID = -(2**63)  # the numbers just above it stand in for rows without an id
 
@@ -44,4 +44,4 @@ def read_ids(name: str, value: Any, shape: tuple[int, ...], device: torch.device
         )
     if ids.shape != shape and (ids.numel() or 0 not in shape):
         raise InputError(f"{name} has shape {tuple(ids.shape)}, but there are {tuple(shape)} rows")
-    return moved(ids.flatten(), device)
+    return move_to(ids.flatten(), device)

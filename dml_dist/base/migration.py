@@ -24,7 +24,7 @@ OLD_RINGS = {
 # For each old module: what pickles name in it, and where that is now. Both are relative to the package.
 OLD_NAMES = {
     "anchor_loss": {"AnchorLoss": ":AnchorLoss"},
-    "base.cuts": {"Cut": "sharding.spec:Cut"},
+    "base.cuts": {"Cut": "sharding.spec:ShardSpec"},
     "has_queue": {"_before_load": REMOVED_HOOK},
     "infonce": {"InfoNCELoss": ":InfoNCELoss"},
     "integrations.their_losses": {"TheirLoss": "integrations.sentence_transformers.their_losses:TheirLoss"},
@@ -50,7 +50,10 @@ OLD_NAMES = {
 }
 
 # By the name of a class: its attributes that have been renamed, and those that old pickles lack.
-RENAMED_ATTRIBUTES = {"QueueStorage": {"queue_idx": "next_slot", "has_been_filled": "is_full", "cut": "spec"}}
+RENAMED_ATTRIBUTES = {
+    "QueueStorage": {"queue_idx": "next_slot", "has_been_filled": "is_full", "cut": "spec"},
+    "TheirLoss": {"settled": "synced_version"},
+}
 MISSING_ATTRIBUTES: dict[str, dict[str, object]] = {
     "DistributedLossWrapper": {"miner": None, "sharded": False, "sample_rate": 1.0},
     "DistributedMPerClassSampler": {"_is_epoch_set": False},
@@ -58,7 +61,13 @@ MISSING_ATTRIBUTES: dict[str, dict[str, object]] = {
     "Loss": {"tokens": False, "_theirs": None, "constants": {}},
     "MoCoLoss": {"collect_stats": False},
 }
-REMOVED_ATTRIBUTES = {"_dml_dist_hooked", "_dml_dist_loads", "_dml_dist_unseen_load", "_seen_to_draw"}
+REMOVED_ATTRIBUTES = {
+    "_dml_dist_hooked",
+    "_dml_dist_loads",
+    "_dml_dist_unseen_load",
+    "_seen_to_draw",
+    "_settled",
+}
 
 
 class Migrating:

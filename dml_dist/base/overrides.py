@@ -21,13 +21,13 @@ class _Shadowed(dict[str, Any]):
         return name not in self.names and super().__contains__(name)
 
 
-def runs(module: nn.Module, method: Callable[..., object]) -> bool:
+def uses_method(module: nn.Module, method: Callable[..., object]) -> bool:
     """Whether the module's method of that name is `method`: neither overridden nor replaced."""
     return getattr(getattr(module, method.__name__), "__func__", None) is method
 
 
 @contextmanager
-def overriding(values: Attributes) -> Iterator[None]:
+def override_attributes(values: Attributes) -> Iterator[None]:
     """An instance's __dict__ is looked at before its parameters. What the body assigns is undone too."""
     changes: dict[tuple[nn.Module, str], Any] = {}
     for (module, name), value in values.items():

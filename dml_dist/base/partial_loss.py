@@ -6,7 +6,7 @@ from .autograd import Number
 
 
 @dataclass
-class Tally:
+class PartialLoss:
     """Named scalars. A mean is a sum and a count, which are divided once they are global."""
 
     sums: dict[str, Number] = field(default_factory=dict)
@@ -14,7 +14,7 @@ class Tally:
     result: object = None  # what is final on this rank already, and is not added up
     stats: dict[str, Number] = field(default_factory=dict)  # sums over the anchors, without a gradient
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "PartialLoss") -> None:
         for own, others in ((self.sums, other.sums), (self.counts, other.counts), (self.stats, other.stats)):
             for name, number in others.items():
                 own[name] = own[name] + number if name in own else number

@@ -31,7 +31,7 @@ def has_drawn_since(state: RandomState) -> bool:
     return not (same_torch and same_numpy and now.of_python == state.of_python)
 
 
-def restore(state: RandomState) -> None:
+def restore_rng(state: RandomState) -> None:
     for device, value in state.of_torch.items():
         if device.type == "cpu":
             torch.set_rng_state(value)
@@ -42,18 +42,18 @@ def restore(state: RandomState) -> None:
 
 
 @contextmanager
-def replaying(state: RandomState) -> Iterator[None]:
+def replay_rng(state: RandomState) -> Iterator[None]:
     """Draw from `state` in the body, and leave the generators as they were."""
     before = current_state(state.of_torch)
-    restore(state)
+    restore_rng(state)
     try:
         yield
     finally:
-        restore(before)
+        restore_rng(before)
 
 
 @contextmanager
-def own_draws(stream: int, device: torch.device) -> Iterator[None]:
+def per_rank_rng(stream: int, device: torch.device) -> Iterator[None]:
     """The body's draws depend on `stream` too, so that ranks with one seed do not repeat each other's.
 
     Afterwards the generators are as they were, or one draw further if the body has drawn.
@@ -71,4 +71,4 @@ def own_draws(stream: int, device: torch.device) -> Iterator[None]:
     try:
         yield
     finally:
-        restore(advanced if has_drawn_since(seeded) else before)
+        restore_rng(advanced if has_drawn_since(seeded) else before)

@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import UnsupportedError
 
-MOST_MEMBERS = 256  # that are searched in one container, since a function may refer to a whole data set
+MAX_MEMBERS = 256  # that are searched in one container, since a function may refer to a whole data set
 
 _running_loss: ContextVar[str | None] = ContextVar("running_loss", default=None)
 
@@ -91,7 +91,7 @@ def _tensors_in(name: str, value: object, depth: int) -> Iterator[tuple[str, Ten
                 if isinstance(member, Tensor):
                     yield from _tensors_in(f"{path}.{key}", member, depth)
     elif depth > 0:
-        for key, member in islice(_members(value).items(), MOST_MEMBERS):
+        for key, member in islice(_members(value).items(), MAX_MEMBERS):
             yield from _tensors_in(f"{name}.{key}", member, depth - 1)
 
 
@@ -99,7 +99,7 @@ def _members(value: object) -> Mapping[Any, object]:
     if isinstance(value, dict):
         return value
     if isinstance(value, list | tuple):
-        return dict(enumerate(value[:MOST_MEMBERS]))
+        return dict(enumerate(value[:MAX_MEMBERS]))
     if isinstance(value, partial):
         return {"func": value.func, "args": value.args, **value.keywords}
     if inspect.ismethod(value):

@@ -13,7 +13,7 @@ def no_tuples(device: torch.device) -> Indices:
     return tuple(torch.empty(0, dtype=torch.int64, device=device) for _ in range(4))
 
 
-def groups(indices: Indices) -> list[Indices]:
+def aligned_groups(indices: Indices) -> list[Indices]:
     """The vectors that are aligned with each other: one group of three, or two of two. Anchors come first."""
     return [indices] if len(indices) == 3 else [indices[:2], indices[2:]]
 
@@ -39,35 +39,35 @@ def as_triplets(indices: Indices) -> Indices:
     return a1[pair], p[pair], n[order][negative]
 
 
-def shifted(indices: Indices, by: int) -> Indices:
+def shift_anchors(indices: Indices, by: int) -> Indices:
     """The same tuples, with `by` added to every anchor."""
     if by == 0:
         return indices
     moved: list[Tensor] = []
-    for anchors, *others in groups(indices):
+    for anchors, *others in aligned_groups(indices):
         moved += [anchors + by, *others]
     return tuple(moved)
 
 
-def concatenated(parts: list[Indices]) -> Indices:
+def concatenate_tuples(parts: list[Indices]) -> Indices:
     if len(parts) == 1:
         return parts[0]
     return tuple(torch.cat(vectors) for vectors in zip(*parts, strict=True))
 
 
-def between(indices: Indices, start: int, stop: int) -> Indices:
+def select_anchors(indices: Indices, start: int, stop: int) -> Indices:
     """The tuples whose anchor is in [start, stop), with anchors counted from `start`."""
     kept: list[Tensor] = []
-    for anchors, *others in groups(indices):
+    for anchors, *others in aligned_groups(indices):
         (keep,) = torch.where((anchors >= start) & (anchors < stop))
         kept += [anchors[keep] - start, *(part[keep] for part in others)]
     return tuple(kept)
 
 
-def in_runs(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:
-    """`between` for each run of `step` anchors, without looking through all the tuples for each run."""
+def split_by_anchor(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:
+    """`select_anchors` for each run of `step` anchors, in one pass over the tuples."""
     runs_of_groups = []
-    for group in groups(indices):
+    for group in aligned_groups(indices):
         is_unsorted = (group[0][1:] < group[0][:-1]).any()  # most miners list their tuples by anchor
         if is_unsorted:
             order = group[0].argsort(stable=True)
@@ -76,4 +76,4 @@ def in_runs(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:
         ends = torch.searchsorted(group[0].contiguous(), edges).tolist()
         runs_of_groups.append(zip(*(part.tensor_split(ends) for part in group), strict=True))
     for start, *runs in zip(range(0, anchors, step), *runs_of_groups, strict=True):
-        yield shifted(tuple(chain(*runs)), -start)
+        yield shift_anchors(tuple(chain(*runs)), -start)

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ..base.slices import spans
+from ..base.slices import split_range
 from ..errors import InputError, InputTypeError
 
 Split = Callable[[Any, int], Iterable[Any]]
@@ -31,7 +31,7 @@ class InputChunk:
         return encoder(**value) if self.by_keyword else encoder(value)
 
 
-def chunks_of(batch: Any, chunk_size: int, split: Split | None) -> list[InputChunk]:
+def split_into_chunks(batch: Any, chunk_size: int, split: Split | None) -> list[InputChunk]:
     if split is not None:
         made = split(batch, chunk_size)
         chunks = [] if isinstance(made, Tensor | Mapping) else list(map(InputChunk, made))
@@ -40,7 +40,7 @@ def chunks_of(batch: Any, chunk_size: int, split: Split | None) -> list[InputChu
         return chunks
     rows = _count_rows(batch)
     # An empty batch is one empty chunk, so that this rank still takes part in DDP's collectives.
-    runs = spans(rows, chunk_size) or [slice(0, 0)]
+    runs = split_range(rows, chunk_size) or [slice(0, 0)]
     parts = cut_by_rows(batch, runs)
     return [InputChunk(part, run.stop - run.start) for part, run in zip(parts, runs, strict=True)]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..base.autograd import widened
+from ..base.autograd import widen_dtype
 from ..errors import InputError
 
 # The relative distance that a replay may have from the first pass. Kernels differ with and without a graph,
@@ -37,7 +37,7 @@ class ChunkedOutput:
     def compare(self, number: int, replayed: Tensor, gradient: Tensor) -> None:
         """Note how far a replayed part is off, in the entries that get a gradient. Padding gets none."""
         counts = gradient != 0
-        wide = widened(replayed.dtype)
+        wide = widen_dtype(replayed.dtype)
         first = self.parts[number].to(wide).where(counts, 0)
         again = replayed.to(wide).where(counts, 0)
         self.distances.append(vector_norm(again - first) / vector_norm(first).clamp(min=1e-6))

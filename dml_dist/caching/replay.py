@@ -15,11 +15,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.autograd import Context, refuse_double_backward
-from ..base.overrides import overriding
-from ..comm.communicator import Channel
+from ..base.overrides import override_attributes
+from ..comm.communicator import Communicator
 from ..comm.ddp import is_inside_a_ddp, running_ddp, shares_weights
 from ..comm.groups import rank_and_size
-from ..comm.handshake import agree
+from ..comm.handshake import require_same
 from ..errors import RankFailedError, UnsupportedError
 from .parallel import (
     SHARDING,
@@ -46,12 +46,12 @@ class Encoders:
     def outputs(self, call: str, runs_backward: bool) -> list[Any]:
         """Each encoder's output for all its rows."""
         with ExitStack() as stack:
-            found = []
+            result = []
             for tower in self.towers:
                 with self._watching(tower, call, stack):
-                    found.append(tower.embed())
-        tensors = [tensor for output in found for tensor in output]
-        self.counts = [len(output) for output in found]
+                    result.append(tower.embed())
+        tensors = [tensor for output in result for tensor in output]
+        self.counts = [len(output) for output in result]
         if torch.is_grad_enabled():
             torch.clear_autocast_cache()  # it now holds casts of the weights that have no graph
             self._refuse_unreduced(call, runs_backward)
@@ -77,10 +77,10 @@ class Encoders:
             changes |= {
                 (module, name): stand_ins[id(weight)] for name, weight in named if id(weight) in stand_ins
             }
-        found: list[Tensor | None] = []
-        with overriding(changes):
+        result: list[Tensor | None] = []
+        with override_attributes(changes):
             for tower, own in self.by_tower(gradients):
-                found += tower.replay(own)
+                result += tower.replay(own)
         torch.clear_autocast_cache()
         self._require_faithful_replay()
         for ddp in self.reducing:
@@ -88,7 +88,7 @@ class Encoders:
         grads = [weight.grad for weight in stand_ins.values()]
         for weight in stand_ins.values():
             weight.grad = None  # so that autograd can keep them without a copy
-        return [*found, *grads]
+        return [*result, *grads]
 
     def is_frozen(self, tower: Tower) -> bool:
         weights = tower.encoder.parameters() if isinstance(tower.encoder, nn.Module) else None
@@ -102,7 +102,7 @@ class Encoders:
         def bypass(ddp: Any, *_: object) -> None:  # a hook is too late for the call that runs it
             if ddp not in self.ddps:
                 self.ddps.append(ddp)
-                bypasses.enter_context(overriding({(ddp, "forward"): without_collectives(ddp)}))
+                bypasses.enter_context(override_attributes({(ddp, "forward"): without_collectives(ddp)}))
 
         def add(root: nn.Module, *_: object) -> None:
             if root in seen:
@@ -118,8 +118,8 @@ class Encoders:
                 if ddp is root and root is not tower.encoder:
                     bypass(ddp)
             for group in groups_called_in_forward(parts):
-                with Channel(call, group, None) as channel:
-                    agree(channel, "", {CHUNKS: len(tower.chunks)})
+                with Communicator(call, group, None) as comm:
+                    require_same(comm, "", {CHUNKS: len(tower.chunks)})
 
         with ExitStack() as hooks:
             if isinstance(tower.encoder, nn.Module):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..base.checks import require_positive_int
-from ..base.overrides import overriding
-from ..base.random_state import RandomState, current_state, replaying, restore
+from ..base.overrides import override_attributes
+from ..base.random_state import RandomState, current_state, replay_rng, restore_rng
 from ..errors import InputError
-from .chunks import InputChunk, Split, chunks_of
+from .chunks import InputChunk, Split, split_into_chunks
 from .outputs import ChunkedOutput, read_outputs
 
 
@@ -49,7 +49,7 @@ class Tower:
         by_chunk = []
         for chunk in self.chunks:
             self.states.append(current_state(self.devices))
-            restore(self.states[-1])  # cuDNN's dropout follows the generator only once that has been set
+            restore_rng(self.states[-1])  # cuDNN's dropout follows the generator only once that has been set
             leaves, self.structure = _flattened(chunk.encode(self.encoder, chunk.tensors))
             # A view, such as the first token, would keep all of its base.
             by_chunk.append([leaf.clone() for leaf in leaves if isinstance(leaf, Tensor)])
@@ -69,11 +69,11 @@ class Tower:
             return [None] * len(self.tensors)
         by_output = [output.by_chunk(whole) for output, whole in zip(self.outputs, gradients, strict=True)]
         state = self.modes | {key: buffer.clone() for key, buffer in self.buffers.items()}
-        found = []
-        with torch.enable_grad(), overriding(state), _autocasts(dict.fromkeys(self.autocasts)):
+        result = []
+        with torch.enable_grad(), override_attributes(state), _autocasts(dict.fromkeys(self.autocasts)):
             for number, of_chunk in enumerate(zip(*by_output, strict=True)):
-                found += self._replay_chunk(number, of_chunk)
-        return found
+                result += self._replay_chunk(number, of_chunk)
+        return result
 
     def was_replayed_alike(self) -> bool:
         """Whether the last replay gave the first pass's outputs. This waits for the device."""
@@ -86,7 +86,7 @@ class Tower:
             keep_own_gradient(tensor.detach().requires_grad_(tensor.requires_grad))
             for tensor in chunk.tensors
         ]
-        with replaying(self.states[number]), _autocasts(self.autocasts):
+        with replay_rng(self.states[number]), _autocasts(self.autocasts):
             leaves, _ = _flattened(chunk.encode(self.encoder, inputs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         roots, upstream = [], []
@@ -108,7 +108,7 @@ def keep_own_gradient(leaf: Tensor) -> Tensor:
     if leaf.requires_grad:
         reference = weakref.ref(leaf)
         leaf.register_hook(
-            lambda found: found.clone() if getattr(reference(), "grad", None) is None else found
+            lambda result: result.clone() if getattr(reference(), "grad", None) is None else result
         )
     return leaf
 
@@ -121,7 +121,7 @@ def read_towers(encoders: Any, inputs: Any, chunk_size: int, split: Split | None
     if len(callables) != len(batches) or not batches:
         raise InputError(f"encoders has {len(callables)} entries, but inputs has {len(batches)}")
     pairs = zip(callables, batches, strict=True)
-    return [Tower(encoder, chunks_of(batch, chunk_size, split)) for encoder, batch in pairs]
+    return [Tower(encoder, split_into_chunks(batch, chunk_size, split)) for encoder, batch in pairs]
 
 
 def _flattened(output: Any) -> tuple[list[Any], Any]:

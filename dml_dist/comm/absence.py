@@ -87,7 +87,7 @@ def roll_call(store: Store, rank: int, size: int, call: str, timeout: float) -> 
             if digest != signed:
                 store.append(f"{digests}/{digest}", f"{rank}:\n")
                 signed = digest
-            present = posted(store, f"{digests}/{digest}")
+            present = read_posts(store, f"{digests}/{digest}")
             if len(present) == size:
                 return digest
             # Ranks that time out stop posting, so a late digest must not turn them into absentees.
@@ -100,7 +100,7 @@ def roll_call(store: Store, rank: int, size: int, call: str, timeout: float) -> 
         raise wait.lost() from error
 
 
-class Attendance:
+class WaitingRanks:
     """Who is waiting in one collective of a link. Only ranks that have waited for a while write to the store.
 
     Beside that, the link has two lists: the ranks that have seen it fail, and so are alive and not to blame,
@@ -120,20 +120,20 @@ class Attendance:
             self.signed = True
 
     def unsigned(self) -> list[int]:
-        present = posted(self.store, self.key)
+        present = read_posts(self.store, self.key)
         return [name for rank, name in enumerate(self.ranks) if rank not in present]
 
     def absent(self) -> list[int]:
         self.sign()
-        witnesses = {self.ranks[rank] for rank in posted(self.store, WITNESSES)}
+        witnesses = {self.ranks[rank] for rank in read_posts(self.store, WITNESSES)}
         return [name for name in self.unsigned() if name not in witnesses]
 
     def silent(self) -> list[int]:
-        witnesses = posted(self.store, WITNESSES)
+        witnesses = read_posts(self.store, WITNESSES)
         return [name for rank, name in enumerate(self.ranks) if rank not in witnesses]
 
     def departures(self) -> str:
-        left = posted(self.store, LEAVERS)
+        left = read_posts(self.store, LEAVERS)
         return "; ".join(f"rank {self.ranks[rank]} left a call halfway ({why})" for rank, why in left.items())
 
     def give_up(self, timed_out: bool, grace: float) -> bool:
@@ -145,7 +145,7 @@ class Attendance:
         deadline = time.monotonic() + grace
         while True:
             time.sleep(0.25)
-            timed_out = any(posted(self.store, WITNESSES).values())
+            timed_out = any(read_posts(self.store, WITNESSES).values())
             # A healthy rank may be busy, and notices only in its next collective.
             if timed_out or len(self.silent()) <= 1 or self.departures() or time.monotonic() > deadline:
                 return timed_out
@@ -157,7 +157,7 @@ def announce_leaving(store: Store, rank: int, error: BaseException) -> None:
     )
 
 
-def posted(store: Store, key: str) -> dict[int, str]:
+def read_posts(store: Store, key: str) -> dict[int, str]:
     """What each rank has appended to a key, as a line of "rank:text"."""
     lines = store.get(key).decode().splitlines() if store.check([key]) else []
     return {int(rank): text for rank, _, text in (line.partition(":") for line in lines)}

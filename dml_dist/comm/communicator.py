@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ..base.stateless import refuse_inside_a_loss_function
 from ..errors import DmlDistError, InputError, RankFailedError, RankLostError
-from .absence import Attendance, Wait, announce_leaving
-from .connections import CPU, Link, given_link, side_link
+from .absence import Wait, WaitingRanks, announce_leaving
+from .connections import CPU, Connection, given_connection, side_connection
 from .groups import Group, default_timeout, find_group
 
 BUSY_RANK_GRACE = 10.0  # seconds that a healthy rank has to notice a death, before it is named too
@@ -31,7 +31,7 @@ def check_timeout(timeout: float | None) -> None:
         raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
 
 
-class Channel:
+class Communicator:
     """The ranks of one call. With a single rank there is no link, and no collective may be issued.
 
     `ranks` holds their global numbers, which messages use; `rank` is this one's place among them.
@@ -39,7 +39,7 @@ class Channel:
     leaves it halfway, by an error of its own, gives up the link, and the others hear of it.
     """
 
-    link: Link
+    connection: Connection
     failure: BaseException | None = None  # an error that the ranks need not tell each other about again
     is_halfway = False  # whether the others may be counting on one more collective of this call
     _earlier_work: Any = None
@@ -56,19 +56,21 @@ class Channel:
         self.size = len(self.ranks)
         self.timeout = timeout or default_timeout(members if self.size > 1 else None)
         if members is not None and self.size > 1:
-            self.link = side_link(members, call, self.timeout) if group is None else given_link(members)
+            self.connection = (
+                side_connection(members, call, self.timeout) if group is None else given_connection(members)
+            )
 
-    def __enter__(self) -> "Channel":
+    def __enter__(self) -> "Communicator":
         self.is_halfway = False
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # Our own errors follow from what the ranks have agreed on, so all raise them at the same place.
         shared = error is None or error is self.failure or isinstance(error, DmlDistError)
-        if error is not None and not shared and self.is_halfway and not self.link.broken:
+        if error is not None and not shared and self.is_halfway and not self.connection.broken:
             with suppress(dist.DistError):
-                announce_leaving(self.link.store, self.rank, error)
-            self.link.abandon()
+                announce_leaving(self.connection.store, self.rank, error)
+            self.connection.abandon()
         self.failure = None
 
     def mark_device(self) -> None:
@@ -76,7 +78,7 @@ class Channel:
         if self.size > 1 and self.device.type == "cuda":
             self._earlier_work = _recorded(self.device)
 
-    def await_device(self) -> None:
+    def wait_for_device(self) -> None:
         """Call this before reading from a GPU, where a stuck collective would block the read for ever.
 
         The ranks whose earlier work is done are those that the others' devices are waiting for.
@@ -84,23 +86,25 @@ class Channel:
         if self.size == 1 or self.device.type != "cuda":
             return
         event = _recorded(self.device)
-        attendance = Attendance(self.link.store, f"device {self.link.collectives}", self.rank, self.ranks)
+        waiting = WaitingRanks(
+            self.connection.store, f"device {self.connection.collectives}", self.rank, self.ranks
+        )
         wait = Wait(
-            f"{self.stage} (behind an earlier collective on the device)", self.timeout, attendance.unsigned
+            f"{self.stage} (behind an earlier collective on the device)", self.timeout, waiting.unsigned
         )
         while not _polled(event.query, self._patience):
             if not (self._earlier_work or event).query():
-                attendance.sign()
+                waiting.sign()
             wait.warn_if_due()
-            if (left := attendance.departures()) or wait.elapsed >= self.timeout:
-                self.link.abandon()
+            if (left := waiting.departures()) or wait.elapsed >= self.timeout:
+                self.connection.abandon()
                 self.failure = RankLostError(f"{self.stage}: {left}.") if left else wait.timed_out()
                 raise self.failure
 
     def share_header(self, header: Sequence[float]) -> list[list[float]]:
         """Every rank's header. No collective of a DDP step can pair with it."""
-        own = torch.from_numpy(np.array(header, dtype=np.float64))
-        return self._run(own, (self.size, len(own)), _start_gather).tolist()
+        local = torch.from_numpy(np.array(header, dtype=np.float64))
+        return self._run(local, (self.size, len(local)), _start_gather).tolist()
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """(n,) -> (W, n), for the same n on every rank."""
@@ -140,7 +144,7 @@ class Channel:
         )
 
     def _run(self, tensor: Tensor, shape: Sequence[int], start: Callable[..., Any]) -> Tensor:
-        if self.link.broken:
+        if self.connection.broken:
             raise RankLostError(
                 f"{self.stage}: an earlier call was left halfway, so the ranks may be out of step, and its "
                 "connection cannot be used. With group=, make a new group."
@@ -148,20 +152,20 @@ class Channel:
         self.is_halfway = True
         # gloo's thread writes the result outside inference mode, which an inference tensor forbids.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            self.link.prepare(tensor.device, self.timeout, self.await_device)
-            group, device = self.link.route(tensor.device, self.device)
+            self.connection.prepare(tensor.device, self.timeout, self.wait_for_device)
+            group, device = self.connection.route(tensor.device, self.device)
             received = torch.empty(shape, dtype=tensor.dtype, device=device)
             if 0 in shape[1:]:
                 return received.to(tensor.device)
             if device != tensor.device:
-                self.await_device()
-            self.link.collectives += 1
-            attendance = Attendance(self.link.store, self.link.collectives, self.rank, self.ranks)
-            sent, wait = tensor.to(device), Wait(self.stage, self.timeout, attendance.absent)
+                self.wait_for_device()
+            self.connection.collectives += 1
+            waiting = WaitingRanks(self.connection.store, self.connection.collectives, self.rank, self.ranks)
+            sent, wait = tensor.to(device), Wait(self.stage, self.timeout, waiting.absent)
             work = start(group, sent, received, timedelta(seconds=self.timeout))
             try:
                 if (tensor.is_cpu or sent.is_cpu) and not _completes_at_once(work):
-                    self._watch(work, device, wait, attendance)
+                    self._watch(work, device, wait, waiting)
                 # On an accelerator this orders the streams and returns; a header has just found every rank.
                 work.wait()
             except BaseException as error:
@@ -172,7 +176,7 @@ class Channel:
                 group = work = None
                 if not isinstance(error, RuntimeError):
                     raise
-                self.failure = self._give_up(wait, attendance, error.with_traceback(None))
+                self.failure = self._give_up(wait, waiting, error.with_traceback(None))
                 raise self.failure from error
             return received.to(tensor.device)
 
@@ -181,31 +185,31 @@ class Channel:
         """How long a rank waits before it signs the attendance list, and between its looks at the clock."""
         return min(1.0, self.timeout / 8)
 
-    def _watch(self, work: Any, device: torch.device, wait: Wait, attendance: Attendance) -> None:
+    def _watch(self, work: Any, device: torch.device, wait: Wait, waiting: WaitingRanks) -> None:
         while not _completes_within(work, device, self._patience):
             left = ""
             with suppress(dist.DistError):
-                attendance.sign()
-                left = attendance.departures()
+                waiting.sign()
+                left = waiting.departures()
             wait.warn_if_due()
             if left or wait.elapsed >= self.timeout:
                 raise RuntimeError("the collective did not complete")
 
-    def _give_up(self, wait: Wait, attendance: Attendance, error: Exception) -> Exception:
+    def _give_up(self, wait: Wait, waiting: WaitingRanks, error: Exception) -> Exception:
         timed_out = wait.elapsed >= self.timeout
-        self.link.abandon()
+        self.connection.abandon()
         with suppress(dist.DistError):
-            timed_out = attendance.give_up(timed_out, grace=min(BUSY_RANK_GRACE, self.timeout))
-            if left := attendance.departures():
+            timed_out = waiting.give_up(timed_out, grace=min(BUSY_RANK_GRACE, self.timeout))
+            if left := waiting.departures():
                 return RankLostError(
                     f"{self.stage} cannot go on: {left}. Every rank must start the call again."
                 )
-            if not timed_out and not attendance.silent():
-                own = self.ranks[self.rank]
+            if not timed_out and not waiting.silent():
+                local = self.ranks[self.rank]
                 return RankFailedError(
-                    f"{self.stage}: every rank is alive, but on rank {own} a collective said: {error}"
+                    f"{self.stage}: every rank is alive, but on rank {local} a collective said: {error}"
                 )
-        return wait.timed_out() if timed_out else Wait(self.stage, self.timeout, attendance.silent).lost()
+        return wait.timed_out() if timed_out else Wait(self.stage, self.timeout, waiting.silent).lost()
 
 
 def _start_gather(group: Any, sent: Tensor, received: Tensor, limit: timedelta) -> Any:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import RankLostError
-from .absence import Store, name_ranks, posted, roll_call
+from .absence import Store, name_ranks, read_posts, roll_call
 
 CPU = torch.device("cpu")
 GENERATION = "dml_dist/generation"
@@ -26,7 +26,7 @@ REMEDY = (
 )
 
 
-class Link:
+class Connection:
     """What outlives one call between a set of ranks: their groups, their store and a collective count."""
 
     def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
@@ -41,7 +41,7 @@ class Link:
         """The group that carries a tensor of `device`, and the device on which it travels."""
         raise NotImplementedError
 
-    def prepare(self, device: torch.device, timeout: float, await_device: Callable[[], None]) -> None:
+    def prepare(self, device: torch.device, timeout: float, wait_for_device: Callable[[], None]) -> None:
         """Called on every rank before a tensor of `device` is routed."""
 
     def abandon(self) -> None:
@@ -52,7 +52,7 @@ class Link:
         return device.type != "cpu" and self.backends.get(device.type, "gloo") != "gloo"
 
 
-class GivenLink(Link):
+class GivenConnection(Connection):
     """The user's own group, which carries headers and payloads alike."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -77,7 +77,7 @@ class GivenLink(Link):
             self.group_store.set(GENERATION, str(self.generation + 1))
 
 
-class SideLink(Link):
+class SideConnection(Connection):
     """Groups of our own over all ranks, so that our collectives can never pair with DDP's.
 
     Headers always travel by gloo: that needs no device synchronisation, and a wait on it can be ended.
@@ -94,10 +94,10 @@ class SideLink(Link):
     def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:
         return (self.accelerated, device) if self.is_accelerated(device) else (self.gloo, CPU)
 
-    def prepare(self, device: torch.device, timeout: float, await_device: Callable[[], None]) -> None:
+    def prepare(self, device: torch.device, timeout: float, wait_for_device: Callable[[], None]) -> None:
         # A payload always follows a header, so every rank is known to be here.
         if self.accelerated is None and self.is_accelerated(device):
-            await_device()  # the new group may split DDP's communicator, which must be idle for that
+            wait_for_device()  # the new group may split DDP's communicator, which must be idle for that
             limit = timedelta(seconds=timeout + WATCHDOG_GRACE)  # NCCL ignores the limit of a single call
             self.accelerated = dist.new_group(timeout=limit, group_desc="dml_dist")
 
@@ -112,31 +112,31 @@ class SideLink(Link):
         self.gloo = None  # closing the sockets at once wakes the ranks that wait for this one
 
 
-_side_links: WeakKeyDictionary[dist.ProcessGroup, SideLink] = WeakKeyDictionary()
-_given_links: WeakKeyDictionary[dist.ProcessGroup, Link] = WeakKeyDictionary()
+_side_connections: WeakKeyDictionary[dist.ProcessGroup, SideConnection] = WeakKeyDictionary()
+_given_connections: WeakKeyDictionary[dist.ProcessGroup, Connection] = WeakKeyDictionary()
 
 
 @cache
-def _close_side_links_at_exit() -> None:
+def _close_side_connections_at_exit() -> None:
     """gloo's threads take the GIL to free tensors, so they must end before the interpreter does."""
 
     @atexit.register
     def close_all() -> None:
-        for link in _side_links.values():
-            link.close()
+        for connection in _side_connections.values():
+            connection.close()
 
 
-def side_link(world: dist.ProcessGroup, call: str, timeout: float) -> Link:
-    if world not in _side_links or _side_links[world].broken:
-        _close_side_links_at_exit()
-        _side_links[world] = SideLink(world, call, timeout)
-    return _side_links[world]
+def side_connection(world: dist.ProcessGroup, call: str, timeout: float) -> Connection:
+    if world not in _side_connections or _side_connections[world].broken:
+        _close_side_connections_at_exit()
+        _side_connections[world] = SideConnection(world, call, timeout)
+    return _side_connections[world]
 
 
-def given_link(group: dist.ProcessGroup) -> Link:
-    if group not in _given_links:
-        _given_links[group] = GivenLink(group)
-    return _given_links[group]
+def given_connection(group: dist.ProcessGroup) -> Connection:
+    if group not in _given_connections:
+        _given_connections[group] = GivenConnection(group)
+    return _given_connections[group]
 
 
 def connect(store: Store, rank: int, size: int, call: str, timeout: float) -> Any:
@@ -154,9 +154,9 @@ def connect(store: Store, rank: int, size: int, call: str, timeout: float) -> An
     # It cannot be interrupted, and waits for ranks that have already failed.
     thread, start = threading.Thread(target=make, args=(store.clone(),), daemon=True), time.monotonic()
     thread.start()
-    while len(connected := posted(store, "connected")) < size:
+    while len(connected := read_posts(store, "connected")) < size:
         elapsed = time.monotonic() - start
-        if failures := posted(store, "unconnected"):
+        if failures := read_posts(store, "unconnected"):
             said = f"{name_ranks(sorted(failures))} ({next(iter(failures.values()))})"
             raise RankLostError(f"{call} could not connect {said}. {REMEDY}")
         if elapsed > limit + 1:

@@ -6,14 +6,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..base.autograd import needs_grad
-from ..base.checks import require_axis_to_pad, require_tensor, tensor_facts
+from ..base.checks import describe_tensor, require_axis_to_pad, require_tensor
 from ..base.padding import is_padding_only
-from ..base.slices import padded_to
+from ..base.slices import pad_to
 from ..errors import InputError
-from .communicator import Channel
-from .gradients import for_split_use, requiring_grad
-from .handshake import agreement
-from .payload import Shard, gather_rows
+from .communicator import Communicator
+from .gradients import attach_summed_gradient, ensure_requires_grad
+from .handshake import handshake
+from .payload import LocalRows, gather_rows
 
 
 @torch.compiler.disable
@@ -29,26 +29,26 @@ def all_gather(
 
     Collectives: one header and one gather forward; one header and one reduce-scatter backward.
     """
-    with Channel("all_gather", group, timeout, tensor) as channel:
-        with agreement(channel) as header:
+    with Communicator("all_gather", group, timeout, tensor) as comm:
+        with handshake(comm) as header:
             require_tensor("tensor", tensor)
             rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor
             if is_padding_only() and tensor.ndim:
                 rows = rows[:0]
             if pad:
                 require_axis_to_pad("tensor", tensor)
-            header.facts |= {"pad": bool(pad), "grad mode": torch.is_grad_enabled()}
-            header.facts |= tensor_facts("tensor", tensor, is_padded=pad)
-            header.numbers = len(rows), needs_grad(tensor), rows.shape[1] if pad else 0
-        if channel.size == 1:
+            header.must_match |= {"pad": bool(pad), "grad mode": torch.is_grad_enabled()}
+            header.must_match |= describe_tensor("tensor", tensor, is_padded=pad)
+            header.per_rank = len(rows), needs_grad(tensor), rows.shape[1] if pad else 0
+        if comm.size == 1:
             return rows
         counts, trained, lengths = header.integer_columns()
         if pad:
-            rows = padded_to(rows, max(lengths))
-        gathered = gather_rows(channel, [Shard(rows, counts)])
+            rows = pad_to(rows, max(lengths))
+        gathered = gather_rows(comm, [LocalRows(rows, counts)])
     if not any(trained):
         return gathered[0]
-    return for_split_use(channel, [Shard(requiring_grad(rows), counts)], gathered)[0][0]
+    return attach_summed_gradient(comm, [LocalRows(ensure_requires_grad(rows), counts)], gathered)[0][0]
 
 
 @torch.compiler.disable
@@ -64,10 +64,10 @@ def global_arange(
     Returns (count,) in int64. Counts may differ between ranks. Collectives: one header.
     """
     like = torch.empty(0, device=device)
-    with Channel("global_arange", group, timeout, like) as channel, agreement(channel) as header:
+    with Communicator("global_arange", group, timeout, like) as comm, handshake(comm) as header:
         if not isinstance(count, int | np.integer) or count < 0:
             raise InputError(f"count must be this rank's number of rows, not {count!r}")
-        header.numbers = [count]
+        header.per_rank = [count]
     (counts,) = header.integer_columns()
-    start = 0 if is_padding_only() else sum(counts[: channel.rank])
+    start = 0 if is_padding_only() else sum(counts[: comm.rank])
     return torch.arange(start, start + count, device=device)

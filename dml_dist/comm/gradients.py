@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.slices import own_span
-from .communicator import Channel
-from .handshake import agree
-from .payload import Shard, gather_rows, sum_to_owners
+from ..base.slices import local_slice
+from .communicator import Communicator
+from .handshake import require_same
+from .payload import LocalRows, gather_rows, sum_to_owners
 
 Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -32,31 +32,34 @@ class _LinearMap(torch.autograd.Function):
         return None, None, None, *_LinearMap.apply(None, *ctx.maps, *gradients)
 
 
-def times_ranks(channel: Channel, rows: Tensor) -> Tensor:
+def scale_gradient_by_world_size(comm: Communicator, rows: Tensor) -> Tensor:
     """`rows`, with W times the gradient."""
-    return _LinearMap.apply([rows], tuple, lambda gradients: [gradients[0] * channel.size], rows)[0]
+    return _LinearMap.apply([rows], tuple, lambda gradients: [gradients[0] * comm.size], rows)[0]
 
 
-def for_replicated_use(channel: Channel, shard: Shard, gathered: Tensor) -> Tensor:
+def attach_replicated_gradient(comm: Communicator, shard: LocalRows, gathered: Tensor) -> Tensor:
     """`gathered`, for a result that every rank computes whole. Collectives in backward: none.
 
     Each rank then holds the entire gradient, and keeps W times its own rows of it.
     """
-    stage, counts = _stage(channel), shard.counts
+    stage, counts = _stage(comm), shard.counts
 
     def gather(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with channel:
-            agree(channel, f"second {stage}")
-            return gather_rows(channel, [Shard(inputs[0], counts)])
+        with comm:
+            require_same(comm, f"second {stage}")
+            return gather_rows(comm, [LocalRows(inputs[0], counts)])
 
     def keep_own(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [gradients[0][own_span(counts, channel.rank)] * channel.size]
+        return [gradients[0][local_slice(counts, comm.rank)] * comm.size]
 
     return _LinearMap.apply([gathered], gather, keep_own, shard.rows)[0]
 
 
-def for_split_use(
-    channel: Channel, shards: Sequence[Shard], gathered: Sequence[Tensor], parameters: Sequence[Tensor] = ()
+def attach_summed_gradient(
+    comm: Communicator,
+    shards: Sequence[LocalRows],
+    gathered: Sequence[Tensor],
+    parameters: Sequence[Tensor] = (),
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """`gathered` and `parameters`, for a result of which each rank computes a different part.
 
@@ -65,37 +68,37 @@ def for_split_use(
     """
     if not shards and not parameters:
         return [], []
-    stage, counts, n = _stage(channel), [shard.counts for shard in shards], len(shards)
+    stage, counts, n = _stage(comm), [shard.counts for shard in shards], len(shards)
 
     def gather(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with channel:
-            agree(channel, f"second {stage}")
-            rows = gather_rows(channel, list(map(Shard, inputs, counts)))
-            return [*rows, *(total / channel.size for total in _summed(channel, inputs[n:]))]
+        with comm:
+            require_same(comm, f"second {stage}")
+            rows = gather_rows(comm, list(map(LocalRows, inputs, counts)))
+            return [*rows, *(total / comm.size for total in _summed(comm, inputs[n:]))]
 
     def scatter(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        with channel:
-            agree(channel, stage)
-            rows = [sum_to_owners(channel, *pair) for pair in zip(gradients[:n], counts, strict=True)]
-            return [*rows, *_summed(channel, gradients[n:])]
+        with comm:
+            require_same(comm, stage)
+            rows = [sum_to_owners(comm, *pair) for pair in zip(gradients[:n], counts, strict=True)]
+            return [*rows, *_summed(comm, gradients[n:])]
 
     inputs = [*(shard.rows for shard in shards), *parameters]
     outputs = _LinearMap.apply([*gathered, *parameters], gather, scatter, *inputs)
     return outputs[:n], outputs[n:]
 
 
-def requiring_grad(tensor: Tensor) -> Tensor:
+def ensure_requires_grad(tensor: Tensor) -> Tensor:
     """A rank whose rows need no gradient (it may have none) must still take part in backward."""
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def _stage(channel: Channel) -> str:
-    return f"backward (of collective {channel.link.collectives})"
+def _stage(comm: Communicator) -> str:
+    return f"backward (of collective {comm.connection.collectives})"
 
 
-def _summed(channel: Channel, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _summed(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
-    total = channel.all_reduce(torch.cat([tensor.detach().flatten() for tensor in tensors]))
+    total = comm.all_reduce(torch.cat([tensor.detach().flatten() for tensor in tensors]))
     parts = total.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -66,10 +66,10 @@ def default_timeout(group: dist.ProcessGroup | None) -> float:
     """A little below the group's own, if the user has set that longer than NCCL's default."""
     if group is None:
         return DEFAULT_TIMEOUT
-    own = group.get_group_store().timeout  # type: ignore[attr-defined]
-    if own == dist.default_pg_timeout and "nccl" not in dist.get_backend_config(group):
+    local = group.get_group_store().timeout  # type: ignore[attr-defined]
+    if local == dist.default_pg_timeout and "nccl" not in dist.get_backend_config(group):
         return DEFAULT_TIMEOUT  # gloo's default, and so nobody's choice
-    return max(DEFAULT_TIMEOUT, own.total_seconds() - 60)
+    return max(DEFAULT_TIMEOUT, local.total_seconds() - 60)
 
 
 def rank_and_size(group: Group = None) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 
 from ..base.migration import Migrating
 from ..errors import UnsupportedError
-from .communicator import Channel, check_timeout
+from .communicator import Communicator, check_timeout
 from .groups import Group, restore_group, save_group
 
 
@@ -26,14 +26,14 @@ class GroupModule(Migrating, nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"group": restore_group(state["group"])})
 
-    def _channel(self, like: object, method: str = "") -> Channel:
+    def _channel(self, like: object, method: str = "") -> Communicator:
         """For one call, whose device is that of the tensor `like`."""
         if getattr(self, "_is_replica", False):
             raise UnsupportedError(
                 "inside nn.DataParallel, each replica would see only its part of the batch. Call the "
                 "loss on the model's gathered output, or use DistributedDataParallel."
             )
-        return Channel(type(self).__name__ + method, *self._group_and_timeout(), like)
+        return Communicator(type(self).__name__ + method, *self._group_and_timeout(), like)
 
     def _group_and_timeout(self) -> tuple[Group, float | None]:
         return self.group, self.timeout

@@ -9,20 +9,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from ..base.autograd import widened
-from .communicator import Channel
+from ..base.autograd import widen_dtype
+from .communicator import Communicator
 
 
-class Shard(NamedTuple):
+class LocalRows(NamedTuple):
     """This rank's rows of a tensor, and every rank's row count."""
 
     rows: Tensor
     counts: Sequence[int]
 
 
-def gather_rows(channel: Channel, shards: Sequence[Shard]) -> list[Tensor]:
+def gather_rows(comm: Communicator, shards: Sequence[LocalRows]) -> list[Tensor]:
     """Every rank's rows of each shard, in rank order. Collectives: one gather for all the shards."""
-    if channel.size == 1 or not shards:
+    if comm.size == 1 or not shards:
         return [shard.rows.detach() for shard in shards]
     sizes = [max(counts) * _row_bytes(rows) for rows, counts in shards]
     parts = [_to_bytes(rows) for rows, _ in shards]
@@ -30,39 +30,39 @@ def gather_rows(channel: Channel, shards: Sequence[Shard]) -> list[Tensor]:
         [p if p.numel() == n else pad(p, (0, n - p.numel())) for p, n in zip(parts, sizes, strict=True)]
     )
     gathered = []
-    for (rows, counts), part in zip(shards, channel.all_gather(sent).split(sizes, dim=1), strict=True):
+    for (rows, counts), part in zip(shards, comm.all_gather(sent).split(sizes, dim=1), strict=True):
         if min(counts) < max(counts):
-            part = torch.cat([own[: n * _row_bytes(rows)] for own, n in zip(part, counts, strict=True)])
+            part = torch.cat([local[: n * _row_bytes(rows)] for local, n in zip(part, counts, strict=True)])
         gathered.append(_from_bytes(part, sum(counts), rows))
     return gathered
 
 
-def send_rows(channel: Channel, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+def send_rows(comm: Communicator, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
     """Send `send[r]` consecutive rows to each rank r. Collectives: one all-to-all."""
-    received = channel.all_to_all(_to_bytes(rows).view(len(rows), _row_bytes(rows)), send, receive)
+    received = comm.all_to_all(_to_bytes(rows).view(len(rows), _row_bytes(rows)), send, receive)
     return received.view(-1).view(rows.dtype).view(sum(receive), *rows.shape[1:])
 
 
-def sum_to_owners(channel: Channel, rows: Tensor, counts: Sequence[int]) -> Tensor:
+def sum_to_owners(comm: Communicator, rows: Tensor, counts: Sequence[int]) -> Tensor:
     """(all rows, ...) -> (own rows, ...), summed over the ranks. Collectives: one reduce-scatter.
 
     On gloo that is an all-to-all of the same bytes, which is faster there, and honours a timeout. NCCL would
     keep buffers for every two ranks that an all-to-all has connected.
     """
-    own, trailing = counts[channel.rank], rows.shape[1:]
-    if not channel.link.is_accelerated(rows.device):
-        received = send_rows(channel, rows, counts, [own] * channel.size)
-        return received.view(channel.size, own, *trailing).sum(0)
-    sent = rows.detach().to(widened(rows.dtype))
+    local, trailing = counts[comm.rank], rows.shape[1:]
+    if not comm.connection.is_accelerated(rows.device):
+        received = send_rows(comm, rows, counts, [local] * comm.size)
+        return received.view(comm.size, local, *trailing).sum(0)
+    sent = rows.detach().to(widen_dtype(rows.dtype))
     if min(counts) < max(counts):
         sent = pad_sequence(list(sent.split(list(counts))), batch_first=True)
-    total = channel.reduce_scatter(sent.reshape(channel.size, sent.numel() // channel.size).contiguous())
-    return total.view(max(counts), *trailing)[:own].to(rows.dtype)
+    total = comm.reduce_scatter(sent.reshape(comm.size, sent.numel() // comm.size).contiguous())
+    return total.view(max(counts), *trailing)[:local].to(rows.dtype)
 
 
-def copy_from_first_rank(channel: Channel, tensor: Tensor) -> Tensor:
+def copy_from_first_rank(comm: Communicator, tensor: Tensor) -> Tensor:
     """Rank 0's value of a tensor whose shape all ranks share. Collectives: one broadcast."""
-    return _from_bytes(channel.broadcast(_to_bytes(tensor)), 1, tensor[None])[0]
+    return _from_bytes(comm.broadcast(_to_bytes(tensor)), 1, tensor[None])[0]
 
 
 def _row_bytes(rows: Tensor) -> int:

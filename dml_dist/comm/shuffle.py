@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..base.checks import require_tensor, tensor_facts
-from ..base.devices import moved
-from ..base.slices import own_span
+from ..base.checks import describe_tensor, require_tensor
+from ..base.devices import move_to
+from ..base.slices import local_slice
 from ..errors import InputError
-from .communicator import Channel
-from .handshake import agreement
+from .communicator import Communicator
+from .handshake import handshake
 from .payload import send_rows
 
 
@@ -27,20 +27,20 @@ def shuffle_batch(
 
     Collectives: one header and one all-to-all, and the same again in `unshuffle`.
     """
-    with Channel("shuffle_batch", group, timeout, tensor) as channel:
-        with agreement(channel) as header:
-            header.facts |= _check("tensor", tensor)
-            header.numbers = len(tensor), int(torch.randint(2**48, (), device="cpu"))
+    with Communicator("shuffle_batch", group, timeout, tensor) as comm:
+        with handshake(comm) as header:
+            header.must_match |= _check("tensor", tensor)
+            header.per_rank = len(tensor), int(torch.randint(2**48, (), device="cpu"))
         counts = [int(count) for count, _ in header.by_rank]
         generator = torch.Generator().manual_seed(int(header.by_rank[0][1]))
         sources = torch.randperm(sum(counts), generator=generator, device="cpu")
-        shuffled = _permute(channel, tensor, counts, sources)
+        shuffled = _permute(comm, tensor, counts, sources)
 
     @torch.compiler.disable
     def unshuffle(outputs: Tensor) -> Tensor:
-        with Channel("unshuffle", group, timeout, outputs) as back:
-            with agreement(back) as answer:
-                answer.facts |= _check("outputs", outputs) | {"shuffle": generator.initial_seed()}
+        with Communicator("unshuffle", group, timeout, outputs) as back:
+            with handshake(back) as answer:
+                answer.must_match |= _check("outputs", outputs) | {"shuffle": generator.initial_seed()}
                 if len(outputs) != counts[back.rank]:
                     raise InputError(
                         f"outputs has {len(outputs)} rows, but {counts[back.rank]} were shuffled"
@@ -54,22 +54,22 @@ def _check(name: str, tensor: Tensor) -> dict[str, object]:
     require_tensor(name, tensor)
     if tensor.ndim == 0:
         raise InputError(f"{name} must have rows, but has 0 axes")
-    return tensor_facts(name, tensor)
+    return describe_tensor(name, tensor)
 
 
-def _permute(channel: Channel, rows: Tensor, counts: Sequence[int], sources: Tensor) -> Tensor:
+def _permute(comm: Communicator, rows: Tensor, counts: Sequence[int], sources: Tensor) -> Tensor:
     """This rank's share of `global batch[sources]`. Each row travels once, to the rank that needs it."""
-    if channel.size == 1:
+    if comm.size == 1:
         return _rows_at(rows, sources)
-    own = own_span(counts, channel.rank)
+    local = local_slice(counts, comm.rank)
     owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
-    leaving = owners[sources] == channel.rank
-    senders = owners[sources[own]]
-    send, receive = (ranks.bincount(minlength=channel.size).tolist() for ranks in (owners[leaving], senders))
-    received = send_rows(channel, _rows_at(rows, sources[leaving] - own.start), send, receive)
+    leaving = owners[sources] == comm.rank
+    senders = owners[sources[local]]
+    send, receive = (ranks.bincount(minlength=comm.size).tolist() for ranks in (owners[leaving], senders))
+    received = send_rows(comm, _rows_at(rows, sources[leaving] - local.start), send, receive)
     return _rows_at(received, senders.argsort(stable=True).argsort())
 
 
-def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
+def _rows_at(rows: Tensor, indices: Tensor) -> Tensor:
     """Indexing a GPU's rows by a CPU tensor would make the host wait."""
-    return rows.detach()[moved(places, rows.device)]
+    return rows.detach()[move_to(indices, rows.device)]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.autograd import first_order, needs_grad
+from ..base.autograd import forbid_double_backward, needs_grad
 from ..base.devices import predates_ampere
 from .dense import Dense
-from .score_matrix import Backend, Grid
-from .tiled.autograd import Taped
-from .tiled.backend import Walk
+from .score_matrix import Backend, ScoreMatrix
+from .tiled.autograd import TiledAutograd
+from .tiled.backend import TiledBackend
 from .tiled.tiles import limits_of
 
 TRITON_MAX_WIDTH = 2048
@@ -26,41 +26,45 @@ class RowType(NamedTuple):
     width: int
 
 
-def in_pytorch(grid: Grid) -> Backend:
+def in_pytorch(matrix: ScoreMatrix) -> Backend:
     """The dense backend for a small grid, and the walk for any other."""
-    limits = limits_of(grid)
-    columns = grid.shape[1]
-    is_small = grid.size * columns <= limits.dense and columns * grid.anchors.shape[1] <= limits.cells
-    return dense(grid) if is_small or 0 in grid.shape else Taped(Walk(grid))
+    limits = limits_of(matrix)
+    columns = matrix.shape[1]
+    is_small = matrix.size * columns <= limits.dense and columns * matrix.anchors.shape[1] <= limits.cells
+    return dense(matrix) if is_small or 0 in matrix.shape else TiledAutograd(TiledBackend(matrix))
 
 
-def with_whole_rows(grid: Grid) -> Backend:
+def with_whole_rows(matrix: ScoreMatrix) -> Backend:
     """A walk that indexes all the positives. Its gradient must be taken before the references change."""
-    return Taped(Walk(grid, whole_rows=True))
+    return TiledAutograd(TiledBackend(matrix, whole_rows=True))
 
 
-def in_triton(grid: Grid) -> Backend:
-    from .triton.backend import TritonWalk
+def in_triton(matrix: ScoreMatrix) -> Backend:
+    from .triton.backend import TritonBackend
 
-    return dense(grid) if 0 in grid.shape else Taped(TritonWalk(grid))
+    return dense(matrix) if 0 in matrix.shape else TiledAutograd(TritonBackend(matrix))
 
 
-def dense(grid: Grid) -> Backend:
+def dense(matrix: ScoreMatrix) -> Backend:
     # The walk has no second derivative, and whether a loss has one must not depend on the batch size.
-    return Dense(first_order(_matrix(grid)), grid.relation, grid.layout)
+    return Dense(forbid_double_backward(_matrix(matrix)), matrix.relation, matrix.layout)
 
 
-def _matrix(grid: Grid) -> Tensor:
-    anchors = references = grid.anchors
-    if 0 in grid.shape:  # a large queue is not read, yet the result needs a gradient if any side does
-        column = grid.references[:][:, 0] if needs_grad(grid.references) else anchors.new_zeros(grid.shape[1])
-        return (anchors[:, :1] + column.to(anchors.dtype)) * grid.gain
-    if needs_grad(grid.references):
-        references = grid.references.to(anchors.dtype)
-    elif grid.references is not anchors:
-        references = grid.references[:].to(anchors.dtype, copy=True)  # a queue changes before backward
-    matrix = grid.score.matrix(anchors, references, grid.relation)
-    return matrix * grid.gain if isinstance(grid.gain, Tensor) or grid.gain != 1 else matrix
+def _matrix(matrix: ScoreMatrix) -> Tensor:
+    anchors = references = matrix.anchors
+    if 0 in matrix.shape:  # a large queue is not read, yet the result needs a gradient if any side does
+        column = (
+            matrix.references[:][:, 0]
+            if needs_grad(matrix.references)
+            else anchors.new_zeros(matrix.shape[1])
+        )
+        return (anchors[:, :1] + column.to(anchors.dtype)) * matrix.scale
+    if needs_grad(matrix.references):
+        references = matrix.references.to(anchors.dtype)
+    elif matrix.references is not anchors:
+        references = matrix.references[:].to(anchors.dtype, copy=True)  # a queue changes before backward
+    all_scores = matrix.score.matrix(anchors, references, matrix.relation)
+    return all_scores * matrix.scale if isinstance(matrix.scale, Tensor) or matrix.scale != 1 else all_scores
 
 
 def why_triton_cannot_run(rows: RowType | None) -> str | None:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.autograd import first_order, needs_grad
+from ..base.autograd import forbid_double_backward, needs_grad
 from .reductions import Reduction
-from .score_matrix import Reduced
+from .score_matrix import ReductionResult
 
 
-class Peers(NamedTuple):
+class CrossRankOps(NamedTuple):
     """The ranks that share the work of a loss."""
 
     rank: int
@@ -21,66 +21,71 @@ class Peers(NamedTuple):
     total: Callable[[Tensor], Tensor]
 
 
-def needs_slope(reduction: Reduction) -> bool:
+def needs_grad_bias(reduction: Reduction) -> bool:
     """An offset for each anchor comes from an earlier merge, and needs all ranks' parts of its gradient."""
-    return needs_grad(reduction.offset) and reduction.offset.ndim > 0
+    return needs_grad(reduction.bias) and reduction.bias.ndim > 0
 
 
 def merge_across(
-    peers: Peers, reductions: Sequence[Reduction], results: Sequence[Reduced], shared: slice
-) -> list[Reduced]:
+    cross_rank: CrossRankOps,
+    reductions: Sequence[Reduction],
+    results: Sequence[ReductionResult],
+    shared: slice,
+) -> list[ReductionResult]:
     """`results`, with those of the `shared` anchors, which come last, over every rank's references.
 
     Every rank then adds 1/W of each shared anchor's term to the loss. Collectives: two all-reduces.
     """
     values = torch.stack([result.value.detach()[shared] for result in results]).double()
-    peaks = peers.largest(values)
-    parts = [Partial(*each) for each in zip(reductions, results, values, peaks, strict=True)]
-    totals = iter(peers.total(torch.stack([field for part in parts for field in _summands(part, shared)])))
-    return [_merged(peers.size, part, shared, totals) for part in parts]
+    maxima = cross_rank.largest(values)
+    parts = [LocalReduction(*each) for each in zip(reductions, results, values, maxima, strict=True)]
+    totals = iter(
+        cross_rank.total(torch.stack([field for part in parts for field in _summands(part, shared)]))
+    )
+    return [_merged(cross_rank.size, part, shared, totals) for part in parts]
 
 
-class Partial(NamedTuple):
+class LocalReduction(NamedTuple):
     """A reduction over this rank's references. The last two fields are for the shared anchors alone."""
 
     reduction: Reduction
-    own: Reduced
+    local: ReductionResult
     value: Tensor  # without a gradient
-    peak: Tensor  # the largest value on any rank
+    running_max: Tensor  # the largest value on any rank
 
 
-def _summands(part: Partial, shared: slice) -> list[Tensor]:
-    reduction, own, value, peak = part
-    fields = [reduction.summand(value, peak), own.members[shared]]
-    if own.counts is not None:
-        fields.append(own.counts[shared])
-    if needs_slope(reduction):
-        assert own.slope is not None
-        fields.append(reduction.share(value, peak) * own.slope[shared])
+def _summands(part: LocalReduction, shared: slice) -> list[Tensor]:
+    reduction, local, value, running_max = part
+    fields = [reduction.summand(value, running_max), local.num_pairs[shared]]
+    if local.counts is not None:
+        fields.append(local.counts[shared])
+    if needs_grad_bias(reduction):
+        assert local.grad_bias is not None
+        fields.append(reduction.share(value, running_max) * local.grad_bias[shared])
     return [field.detach() for field in fields]
 
 
-def _merged(ranks: int, part: Partial, shared: slice, totals: Iterator[Tensor]) -> Reduced:
+def _merged(ranks: int, part: LocalReduction, shared: slice, totals: Iterator[Tensor]) -> ReductionResult:
     """`totals` gives this part's fields next, in the order of `_summands`, each summed over the ranks."""
-    reduction, own = part.reduction, part.own
+    reduction, local = part.reduction, part.local
 
     def with_shared(field: Tensor, merged: Tensor) -> Tensor:
         return torch.cat([field[: shared.start], merged.to(field.dtype)])
 
-    whole = reduction.from_total(next(totals), part.peak)
-    members = with_shared(own.members.long(), next(totals))
-    counts = None if own.counts is None else with_shared(own.counts.long(), next(totals))
+    whole = reduction.from_total(next(totals), part.running_max)
+    num_pairs = with_shared(local.num_pairs.long(), next(totals))
+    counts = None if local.counts is None else with_shared(local.counts.long(), next(totals))
 
     # Only this rank reaches its own references, so they need W times the gradient of its 1/W of the term.
-    own_factor = ranks * reduction.share(part.value, whole)
-    value = whole + own_factor * _only_gradient(own.value[shared])
-    if needs_slope(reduction):
-        assert isinstance(reduction.offset, Tensor) and own.slope is not None
+    local_factor = ranks * reduction.share(part.value, whole)
+    value = whole + local_factor * _only_gradient(local.value[shared])
+    if needs_grad_bias(reduction):
+        assert isinstance(reduction.bias, Tensor) and local.grad_bias is not None
         # The offset needs the slope over all the references, in place of the one that it gets above.
-        slope = reduction.share(part.peak, whole) * next(totals)
-        correction = slope - own_factor * own.slope[shared].detach()
-        value = value + correction * _only_gradient(reduction.offset[shared])
-    return Reduced(with_shared(own.value, first_order(value)), members, counts)
+        grad_bias = reduction.share(part.running_max, whole) * next(totals)
+        correction = grad_bias - local_factor * local.grad_bias[shared].detach()
+        value = value + correction * _only_gradient(reduction.bias[shared])
+    return ReductionResult(with_shared(local.value, forbid_double_backward(value)), num_pairs, counts)
 
 
 def _only_gradient(tensor: Tensor) -> Tensor:

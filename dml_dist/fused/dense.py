@@ -6,86 +6,95 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .masked_scores import MASKED, Cells
+from .masked_scores import MASKED, MaskedScores
 from .reductions import Reduction
-from .relations import Relation, Side
-from .score_matrix import Backend, Band, Layout, Reduced
+from .relations import PairType, Relation
+from .score_matrix import Backend, Layout, ReductionResult, ScoreFilter
 
 
 class Dense(Backend):
     has_whole_rows = True
 
-    def __init__(self, matrix: Tensor, relation: Relation, layout: Layout = Layout.ROWS) -> None:
-        self.matrix = matrix
+    def __init__(self, all_scores: Tensor, relation: Relation, layout: Layout = Layout.ROWS) -> None:
+        self.all_scores = all_scores
         self.relation = relation
         self.layout = layout
-        self.rows = slice(0, matrix.shape[0])
-        self.columns = slice(0, matrix.shape[1])
-        self._scores = self._by_anchor(matrix, padding=0)
-        self._by_side: dict[Side, Cells] = {}
+        self.rows = slice(0, all_scores.shape[0])
+        self.columns = slice(0, all_scores.shape[1])
+        self._scores = self._by_anchor(all_scores, padding=0)
+        self._by_type: dict[PairType, MaskedScores] = {}
 
-    def reduce(self, reductions: Sequence[Reduction], band: Band | None, with_slope: bool) -> list[Reduced]:
-        by_side = {side: self._cells(side, band) for side in {reduction.side for reduction in reductions}}
-        return [reduce_cells(reduction, by_side[reduction.side], with_slope) for reduction in reductions]
+    def reduce(
+        self, reductions: Sequence[Reduction], score_filter: ScoreFilter | None, with_grad_bias: bool
+    ) -> list[ReductionResult]:
+        by_type = {
+            pair_type: self._cells(pair_type, score_filter)
+            for pair_type in {reduction.pair_type for reduction in reductions}
+        }
+        return [
+            reduce_cells(reduction, by_type[reduction.pair_type], with_grad_bias) for reduction in reductions
+        ]
 
-    def positives(self, band: Band | None) -> Cells:
-        return self._cells(Side.POSITIVES, band)
+    def positives(self, score_filter: ScoreFilter | None) -> MaskedScores:
+        return self._cells(PairType.POSITIVES, score_filter)
 
-    def hardest(self, side: Side) -> Tensor:
-        hardness, columns = hardest_of(side, self._cells(side, None))
+    def hardest(self, pair_type: PairType) -> Tensor:
+        hardness, columns = hardest_of(pair_type, self._cells(pair_type, None))
         return columns.masked_fill_(hardness < MASKED / 2, -1)
 
     def scores(self, rows: slice, columns: slice) -> Tensor:
-        return self.matrix.detach()[rows, columns]
+        return self.all_scores.detach()[rows, columns]
 
-    def _cells(self, side: Side, band: Band | None) -> Cells:
-        if side not in self._by_side:
-            dropped = self.relation.dropped(side, self.rows, self.columns, self.matrix)
-            if dropped is None:
-                dropped = torch.zeros_like(self.matrix)
-            self._by_side[side] = Cells(self._scores, self._by_anchor(dropped, padding=1))
-        cells = self._by_side[side]
-        if band is None:
+    def _cells(self, pair_type: PairType, score_filter: ScoreFilter | None) -> MaskedScores:
+        if pair_type not in self._by_type:
+            excluded = self.relation.excluded(pair_type, self.rows, self.columns, self.all_scores)
+            if excluded is None:
+                excluded = torch.zeros_like(self.all_scores)
+            self._by_type[pair_type] = MaskedScores(self._scores, self._by_anchor(excluded, padding=1))
+        cells = self._by_type[pair_type]
+        if score_filter is None:
             return cells
-        judged = cells.scores if band.judge is None else band.judge.positives(None).scores
-        return band.narrowed(side, cells, judged, slice(None))
+        judged = (
+            cells.scores if score_filter.scored_by is None else score_filter.scored_by.positives(None).scores
+        )
+        return score_filter.apply(pair_type, cells, judged, slice(None))
 
-    def _by_anchor(self, matrix: Tensor, padding: float) -> Tensor:
+    def _by_anchor(self, all_scores: Tensor, padding: float) -> Tensor:
         """One row for each anchor. If the columns are anchors too, they follow, padded to the same length."""
-        rows, columns = matrix.shape
+        rows, columns = all_scores.shape
         if self.layout is not Layout.BOTH:
-            return matrix
+            return all_scores
         if rows in (0, columns):
-            return torch.cat([matrix, matrix.T]) if rows else matrix.T
-        return torch.cat([matrix, pad(matrix.T, (0, columns - rows), value=padding)])
+            return torch.cat([all_scores, all_scores.T]) if rows else all_scores.T
+        return torch.cat([all_scores, pad(all_scores.T, (0, columns - rows), value=padding)])
 
 
-def reduce_cells(reduction: Reduction, cells: Cells, with_slope: bool = False) -> Reduced:
+def reduce_cells(reduction: Reduction, cells: MaskedScores, with_grad_bias: bool = False) -> ReductionResult:
     """The reduction's definition, on cells that hold all that counts of each anchor."""
     if cells.scores.shape[1] == 0:
         cells = _with_a_masked_column(cells)
-    value, counts = reduction.with_counts(cells.logits(reduction.gain, reduction.offset))
-    slope = _slope(reduction, cells) if with_slope else None
-    return Reduced(value, cells.members, counts, slope)
+    value, counts = reduction.with_counts(cells.logits(reduction.scale, reduction.bias))
+    grad_bias = _slope(reduction, cells) if with_grad_bias else None
+    return ReductionResult(value, cells.num_pairs, counts, grad_bias)
 
 
-def hardest_of(side: Side, cells: Cells) -> tuple[Tensor, Tensor]:
+def hardest_of(pair_type: PairType, cells: MaskedScores) -> tuple[Tensor, Tensor]:
     """For each row: how hard its hardest cell is, or about MASKED without one; and that cell's column."""
     if cells.scores.shape[1] == 0:
         cells = _with_a_masked_column(cells)
     with torch.no_grad():
-        return cells.logits(-1.0 if side is Side.POSITIVES else 1.0).max(1)
+        return cells.logits(-1.0 if pair_type is PairType.POSITIVES else 1.0).max(1)
 
 
 @torch.no_grad()
-def _slope(reduction: Reduction, cells: Cells) -> Tensor:
-    total, slopes, peak, _ = reduction.of_tile(cells)
-    if total is None or slopes is None:
+def _slope(reduction: Reduction, cells: MaskedScores) -> Tensor:
+    total, grad_logits, running_max, _ = reduction.reduce_tile(cells)
+    if total is None or grad_logits is None:
         return cells.scores.new_zeros(len(cells.scores))
-    return slopes.sum(1) if peak is None else slopes.sum(1) / total
+    return grad_logits.sum(1) if running_max is None else grad_logits.sum(1) / total
 
 
-def _with_a_masked_column(cells: Cells) -> Cells:
+def _with_a_masked_column(cells: MaskedScores) -> MaskedScores:
     """A maximum over no columns is an error in torch."""
     scores = pad(cells.scores, (0, 1))
-    return Cells(scores, torch.ones_like(scores))
+    return MaskedScores(scores, torch.ones_like(scores))

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from .operations import lengths
+from .operations import row_norms
 
 Places = tuple[Tensor, Tensor]  # the rows and the columns of some cells of a matrix
 
 FAR = 1e12  # the squared distance given to an own copy, which no loss reads, so that it needs no mending
-MENDED_AT_ONCE = 2**13
+RECOMPUTED_AT_ONCE = 2**13
 DUPLICATE_ULPS = 4  # normalising can set two multiples of one row apart by so many units in the last place
 PRODUCT_ERRORS = {"tf32": 2.0**-8, "bf16": 2.0**-5}  # of a squared distance, over the rows' squared length
 
 
-class Sides(NamedTuple):
+class Operands(NamedTuple):
     """The rows behind a matrix of distances."""
 
     left: Tensor
@@ -30,7 +30,7 @@ class Sides(NamedTuple):
 
 def exact_distances(left: Tensor, right: Tensor, normalized: bool) -> Tensor:
     """(..., width) twice -> (...), from the rows' differences. Distance 0 has a gradient of 0."""
-    return lengths(left - right, noise=DUPLICATE_ULPS * torch.finfo(left.dtype).eps if normalized else 0)
+    return row_norms(left - right, noise=DUPLICATE_ULPS * torch.finfo(left.dtype).eps if normalized else 0)
 
 
 def safe_root(squared: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def safe_root(squared: Tensor) -> Tensor:
     return threshold(squared.clamp(min=tiny).sqrt(), 2 * tiny**0.5, 0)
 
 
-def mend_close_cells(squared: Tensor, left_squares: Tensor, sides: Sides) -> Places | None:
+def recompute_close_cells(squared: Tensor, left_squares: Tensor, sides: Operands) -> Places | None:
     """Compute again, in place, the cells of the matrix `squared` that are mostly rounding.
 
     Returns them, if there are any. `left_squares` is (rows, 1). On a GPU the host waits once.
@@ -54,19 +54,19 @@ def mend_close_cells(squared: Tensor, left_squares: Tensor, sides: Sides) -> Pla
     return rows, columns
 
 
-def mend_close_pairs(squared: Tensor, places: Tensor, left_squares: Tensor, sides: Sides) -> bool:
-    """The same for the cells at some `places` of the flattened matrix. Returns whether there were any."""
+def recompute_close_pairs(squared: Tensor, indices: Tensor, left_squares: Tensor, sides: Operands) -> bool:
+    """The same for the cells at some `indices` of the flattened matrix. Returns whether there were any."""
     limit = left_squares.amax() * _relative_error(squared)
     if len(squared) == 0 or (squared.is_cpu and not squared.amin() <= limit):
         return False
     (close,) = torch.where(squared <= limit)
-    cells = places[close] // len(sides.right), places[close] % len(sides.right)
+    cells = indices[close] // len(sides.right), indices[close] % len(sides.right)
     squared[close] = _exact_at(cells, sides)
     return len(close) > 0
 
 
-def _exact_at(cells: Places, sides: Sides) -> Tensor:
-    parts = zip(cells[0].split(MENDED_AT_ONCE), cells[1].split(MENDED_AT_ONCE), strict=True)
+def _exact_at(cells: Places, sides: Operands) -> Tensor:
+    parts = zip(cells[0].split(RECOMPUTED_AT_ONCE), cells[1].split(RECOMPUTED_AT_ONCE), strict=True)
     left, right, normalized = sides
     distances = [exact_distances(left[rows], right[columns], normalized) for rows, columns in parts]
     return torch.cat(distances).square_()

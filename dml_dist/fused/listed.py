@@ -11,7 +11,7 @@ from .dense import Dense
 from .pairs import Pairs
 from .relations import GivenMasks
 from .score import Score
-from .score_matrix import Grid
+from .score_matrix import ScoreMatrix
 
 # Costs, in the time for one cell of the whole matrix.
 CELLS_PER_LOOKUP = 160  # fetching the two rows of a pair
@@ -45,15 +45,17 @@ def listed_scores(score: Score, anchors: Tensor, references: Tensor, indices: In
 def listed_pairs(score: Score, anchors: Tensor, references: Tensor, indices: Indices) -> Pairs:
     """The given pairs as masks on the dense backend, so that a repeated one counts once."""
     a1, p, a2, n = as_pairs(indices)
-    matrix = score.matrix(anchors, references)
+    all_scores = score.matrix(anchors, references)
     positive_places = _flat(a1, p, references)
-    not_positive = matrix.new_ones(matrix.numel()).scatter_(0, positive_places, 0)
-    not_negative = matrix.new_ones(matrix.numel()).scatter_(0, _flat(a2, n, references), 0)
+    not_positive = all_scores.new_ones(all_scores.numel()).scatter_(0, positive_places, 0)
+    not_negative = all_scores.new_ones(all_scores.numel()).scatter_(0, _flat(a2, n, references), 0)
     if not not_negative.index_select(0, positive_places).all():
         raise AssertionError("indices_tuple has a pair on both sides, but each must be positive or negative")
-    masks = GivenMasks(not_positive.view_as(matrix), not_negative.view_as(matrix))
-    grid = Grid(anchors, references, score, masks)
-    return Pairs(grid, in_pytorch, given=Dense(matrix, masks), largest_scores=matrix.detach().amax(1))
+    masks = GivenMasks(not_positive.view_as(all_scores), not_negative.view_as(all_scores))
+    matrix = ScoreMatrix(anchors, references, score, masks)
+    return Pairs(
+        matrix, in_pytorch, given=Dense(all_scores, masks), largest_scores=all_scores.detach().amax(1)
+    )
 
 
 def _flat(rows: Tensor, columns: Tensor, references: Tensor) -> Tensor:

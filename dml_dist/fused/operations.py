@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..base.autograd import Context, without_autocast
 
-SMALLEST_NORM = 1e-12  # as in torch.nn.functional.normalize
+MIN_NORM = 1e-12  # as in torch.nn.functional.normalize
 
 
 def unit_rows(rows: Tensor) -> Tensor:
@@ -13,7 +13,7 @@ def unit_rows(rows: Tensor) -> Tensor:
     return _UnitRows.apply(rows)[0]
 
 
-def lengths(rows: Tensor, noise: float) -> Tensor:
+def row_norms(rows: Tensor, noise: float) -> Tensor:
     """The norm along the last axis. Up to `noise` it is 0, and so are both its derivatives."""
     return _Lengths.apply(rows, noise)
 
@@ -28,7 +28,7 @@ class _UnitRows(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, rows: Tensor) -> tuple[Tensor, Tensor]:
-        norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).clamp_(min=SMALLEST_NORM)
+        norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).clamp_(min=MIN_NORM)
         unit = rows / norms
         ctx.save_for_backward(unit, norms)
         ctx.set_materialize_grads(False)
@@ -73,7 +73,7 @@ class _DotProducts(torch.autograd.Function):
         left, right = ctx.saved_tensors
         with without_autocast(left.device):
             if right is None:
-                return scaled_product(folded(upstream), left, ctx.factor), None, None
+                return scaled_product(add_transpose(upstream), left, ctx.factor), None, None
             of_left = scaled_product(upstream, right, ctx.factor) if ctx.needs_input_grad[0] else None
             of_right = scaled_product(upstream.T, left, ctx.factor) if ctx.needs_input_grad[1] else None
         return of_left, of_right, None
@@ -86,6 +86,6 @@ def scaled_product(left: Tensor, right: Tensor, factor: float) -> Tensor:
     return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=factor)
 
 
-def folded(square: Tensor) -> Tensor:
+def add_transpose(square: Tensor) -> Tensor:
     """`square + square.T`. A CPU transposes faster in a copy of its own."""
     return square.T.clone(memory_format=torch.contiguous_format).add_(square)

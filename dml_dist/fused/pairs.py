@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.partial_loss import Tally
-from ..base.slices import part_of
-from .cross_rank import Peers, merge_across, needs_slope
-from .masked_scores import Cells
+from ..base.partial_loss import PartialLoss
+from ..base.slices import narrow_rows
+from .cross_rank import CrossRankOps, merge_across, needs_grad_bias
+from .masked_scores import MaskedScores
 from .reductions import Reduction
 from .relations import SameLabel
 from .score import Score
-from .score_matrix import Backend, Band, Grid, Layout, Reduced
+from .score_matrix import Backend, Layout, ReductionResult, ScoreFilter, ScoreMatrix
 
 
 class SubLoss(NamedTuple):
@@ -27,7 +27,7 @@ class SubLoss(NamedTuple):
     nonzero: Tensor | None = None
 
 
-class Outcome(NamedTuple):
+class FusedTerms(NamedTuple):
     """A fused loss before its reducer, and each anchor's number of pairs that took part."""
 
     sub_losses: dict[str, SubLoss]
@@ -40,96 +40,101 @@ class Direction:
     """The anchors that are the rows of the score matrix, or those that are its columns."""
 
     anchors: slice
-    peers: Peers | None  # the ranks that have these same anchors
+    cross_rank: CrossRankOps | None  # the ranks that have these same anchors
 
     def total(self, values: Tensor) -> Tensor:
         """This rank's part of the sum of one value for each anchor."""
-        total = part_of(values, self.anchors).sum()
-        return total if self.peers is None else total / self.peers.size
+        total = narrow_rows(values, self.anchors).sum()
+        return total if self.cross_rank is None else total / self.cross_rank.size
 
     def count(self, counts: Tensor | int) -> Number:
         """The same for whole numbers, which the first rank counts. An integer stands for every anchor's."""
-        if self.peers is not None and self.peers.rank > 0:
+        if self.cross_rank is not None and self.cross_rank.rank > 0:
             return 0
         if isinstance(counts, int):
             return counts * (self.anchors.stop - self.anchors.start)
-        return part_of(counts, self.anchors).sum(dtype=torch.int64)
+        return narrow_rows(counts, self.anchors).sum(dtype=torch.int64)
 
 
 @dataclass
 class Pairs:
-    """Every anchor with every reference. With `peers`, each rank has a part of the last direction's pairs."""
+    """Every anchor with every reference.
 
-    grid: Grid
-    make_backend: Callable[[Grid], Backend]
-    peers: Peers | None = None
-    band: Band | None = None
+    With `cross_rank`, each rank has a part of the last direction's pairs.
+    """
+
+    matrix: ScoreMatrix
+    make_backend: Callable[[ScoreMatrix], Backend]
+    cross_rank: CrossRankOps | None = None
+    score_filter: ScoreFilter | None = None
     given: Backend | None = None  # the backend, if it has its scores already
-    gain: Number | None = None  # what `times` has left for the reductions to apply
+    scale: Number | None = None  # what `times` has left for the reductions to apply
     largest_scores: Tensor | None = None  # see `closest`
 
     @cached_property
     def backend(self) -> Backend:
-        return self.given or self.make_backend(self.grid)
+        return self.given or self.make_backend(self.matrix)
 
     @property
     def score(self) -> Score:
-        return self.grid.score
+        return self.matrix.score
 
     @property
     def directions(self) -> list[Direction]:
-        rows = slice(0, self.grid.shape[0])
-        if self.grid.layout is Layout.BOTH:
-            return [Direction(rows, None), Direction(slice(rows.stop, self.grid.size), self.peers)]
-        return [Direction(rows, self.peers)]
+        rows = slice(0, self.matrix.shape[0])
+        if self.matrix.layout is Layout.BOTH:
+            return [Direction(rows, None), Direction(slice(rows.stop, self.matrix.size), self.cross_rank)]
+        return [Direction(rows, self.cross_rank)]
 
-    def reduce(self, *reductions: Reduction) -> list[Reduced]:
-        """One result for each reduction, from one pass. Collectives: with `peers`, a merge."""
-        if self.gain is not None:
-            reductions = tuple(reduction.times(self.gain) for reduction in reductions)
-        if self.peers is None:
-            return self.backend.reduce(reductions, self.band, with_slope=False)
-        results = self.backend.reduce(reductions, self.band, with_slope=any(map(needs_slope, reductions)))
-        return merge_across(self.peers, reductions, results, self.directions[-1].anchors)
+    def reduce(self, *reductions: Reduction) -> list[ReductionResult]:
+        """One result for each reduction, from one pass. Collectives: with `cross_rank`, a merge."""
+        if self.scale is not None:
+            reductions = tuple(reduction.times(self.scale) for reduction in reductions)
+        if self.cross_rank is None:
+            return self.backend.reduce(reductions, self.score_filter, with_grad_bias=False)
+        results = self.backend.reduce(
+            reductions, self.score_filter, with_grad_bias=any(map(needs_grad_bias, reductions))
+        )
+        return merge_across(self.cross_rank, reductions, results, self.directions[-1].anchors)
 
-    def positives(self) -> Cells:
+    def positives(self) -> MaskedScores:
         """Each anchor's positives side by side, if `backend.has_whole_rows`."""
-        return self.backend.positives(self.band)
+        return self.backend.positives(self.score_filter)
 
-    def mean(self, terms: Tensor) -> Tally:
+    def mean(self, terms: Tensor) -> PartialLoss:
         """This rank's part of the mean of one term for each anchor."""
-        tally = Tally()
+        partial_loss = PartialLoss()
         for direction in self.directions:
-            tally.add(Tally({"loss": direction.total(terms)}, {"loss": direction.count(1)}))
-        return tally
+            partial_loss.add(PartialLoss({"loss": direction.total(terms)}, {"loss": direction.count(1)}))
+        return partial_loss
 
-    def times(self, gain: Number) -> "Pairs":
-        """The same pairs, with every score multiplied by `gain`, such as one over a temperature.
+    def times(self, scale: Number) -> "Pairs":
+        """The same pairs, with every score multiplied by `scale`, such as one over a temperature.
 
         Call it once, after any `within`, whose limits are for the plain scores.
         """
         if self.given is not None or self.score.euclidean:
-            return replace(self, gain=gain)
+            return replace(self, scale=scale)
         # Inside the matrix product, a learned gain costs no pass over the cells.
-        return replace(self, grid=replace(self.grid, gain=gain))
+        return replace(self, matrix=replace(self.matrix, scale=scale))
 
     def under(self, score: Score) -> "Pairs":
         """The same pairs with another score."""
         if score == self.score:
             return self
-        return Pairs(replace(self.grid, score=score), self.make_backend, self.peers)
+        return Pairs(replace(self.matrix, score=score), self.make_backend, self.cross_rank)
 
-    def within(self, band: Band) -> "Pairs":
-        """Only the pairs that `band` lets through."""
-        return replace(self, band=band, given=self.backend)
+    def within(self, score_filter: ScoreFilter) -> "Pairs":
+        """Only the pairs that `score_filter` lets through."""
+        return replace(self, score_filter=score_filter, given=self.backend)
 
     def closest(self) -> Number | None:
         """Each anchor's largest score with any reference, even one of no pair, where that is known."""
         if self.largest_scores is not None:
             return self.largest_scores
-        relation = self.grid.relation
-        if not isinstance(relation, SameLabel) or relation.own is None:
+        relation = self.matrix.relation
+        if not isinstance(relation, SameLabel) or relation.self_index is None:
             return None
         if self.score.euclidean or self.score.normalized:  # it is the score with its own copy
             return float(self.score.is_cosine)
-        return self.grid.anchors.detach().square().sum(1)
+        return self.matrix.anchors.detach().square().sum(1)

@@ -9,34 +9,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..base.checks import comparable
-from ..base.slices import part_of
+from ..base.checks import to_common_dtype
+from ..base.slices import narrow_rows
 
 
-class Side(Enum):
+class PairType(Enum):
     POSITIVES = auto()
     NEGATIVES = auto()
 
 
 class Relation:
-    """A new relation defines `dropped`, and then works on every backend."""
+    """A new relation defines `excluded`, and then works on every backend."""
 
-    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor | None:
+    def excluded(self, pair_type: PairType, rows: slice, columns: slice, like: Tensor) -> Tensor | None:
         """A mask for the block `like` of the score matrix, which holds those rows and columns.
 
-        It has the block's shape and dtype: 1 where a cell is not on `side`, and 0 where it is. None is all 0.
+        It has the block's shape and dtype: 1 where a cell is not on `pair_type`, and 0 where it is. None is
+        all 0.
         """
         raise NotImplementedError
 
-    def add_to_own_copies(self, block: Tensor, rows: slice, columns: slice, value: float) -> None:
+    def add_to_self_pairs(self, block: Tensor, rows: slice, columns: slice, value: float) -> None:
         """Add `value` in place to the cells of an anchor with its own copy, if there are such."""
 
 
 class AllNegative(Relation):
     """Every reference is a negative."""
 
-    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor | None:
-        return torch.ones_like(like) if side is Side.POSITIVES else None
+    def excluded(self, pair_type: PairType, rows: slice, columns: slice, like: Tensor) -> Tensor | None:
+        return torch.ones_like(like) if pair_type is PairType.POSITIVES else None
 
 
 class Classes(NamedTuple):
@@ -53,11 +54,13 @@ class SameLabel(Relation):
     labels: Tensor
     reference_labels: Tensor
     # For each anchor, the reference that is its own copy, or -1. An integer is the first of consecutive ones.
-    own: Tensor | int | None = None
+    self_index: Tensor | int | None = None
 
     @cached_property
     def classes(self) -> Classes:
-        labels, reference_labels = comparable(self.labels.contiguous(), self.reference_labels.contiguous())
+        labels, reference_labels = to_common_dtype(
+            self.labels.contiguous(), self.reference_labels.contiguous()
+        )
         ordered = labels.sort().values
         of_anchors = torch.searchsorted(ordered, labels).float()
         if reference_labels is labels:
@@ -66,27 +69,29 @@ class SameLabel(Relation):
         is_unmatched = pad(ordered, (0, 1)).index_select(0, nearest) != reference_labels
         return Classes(of_anchors, nearest.masked_fill_(is_unmatched, len(labels)).float())
 
-    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor:
-        classes = part_of(self.classes.of_anchors, rows).unsqueeze(1)
-        reference_classes = part_of(self.classes.of_references, columns)
-        if side is Side.NEGATIVES:
+    def excluded(self, pair_type: PairType, rows: slice, columns: slice, like: Tensor) -> Tensor:
+        classes = narrow_rows(self.classes.of_anchors, rows).unsqueeze(1)
+        reference_classes = narrow_rows(self.classes.of_references, columns)
+        if pair_type is PairType.NEGATIVES:
             return torch.eq(classes, reference_classes, out=torch.empty_like(like))
         mask = torch.ne(classes, reference_classes, out=torch.empty_like(like))
-        self.add_to_own_copies(mask, rows, columns, 1)
+        self.add_to_self_pairs(mask, rows, columns, 1)
         return mask
 
-    def add_to_own_copies(self, block: Tensor, rows: slice, columns: slice, value: float) -> None:
-        if isinstance(self.own, int):
-            block.diagonal(self.own + rows.start - columns.start).add_(value)
-        elif self.own is not None and block.shape[1] > 0:
-            own = self.own[rows, None] - columns.start
-            inside = own.clamp(0, block.shape[1] - 1)
-            block.scatter_add_(1, inside, (inside == own).to(block.dtype).mul_(value))
+    def add_to_self_pairs(self, block: Tensor, rows: slice, columns: slice, value: float) -> None:
+        if isinstance(self.self_index, int):
+            block.diagonal(self.self_index + rows.start - columns.start).add_(value)
+        elif self.self_index is not None and block.shape[1] > 0:
+            self_index = self.self_index[rows, None] - columns.start
+            inside = self_index.clamp(0, block.shape[1] - 1)
+            block.scatter_add_(1, inside, (inside == self_index).to(block.dtype).mul_(value))
 
-    def own_references(self) -> Tensor | None:
-        if isinstance(self.own, int):
-            return torch.arange(self.own, self.own + len(self.labels), device=self.labels.device)
-        return self.own
+    def self_indices(self) -> Tensor | None:
+        if isinstance(self.self_index, int):
+            return torch.arange(
+                self.self_index, self.self_index + len(self.labels), device=self.labels.device
+            )
+        return self.self_index
 
 
 @dataclass
@@ -99,21 +104,21 @@ class Partners(Relation):
     first: int
     ids: SameLabel | None = None
 
-    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor:
-        if side is Side.NEGATIVES and self.ids is not None:
-            return self.ids.dropped(side, rows, columns, like)
-        mask = torch.full_like(like, side is Side.POSITIVES)
-        mask.diagonal(self.first + rows.start - columns.start).fill_(side is Side.NEGATIVES)
+    def excluded(self, pair_type: PairType, rows: slice, columns: slice, like: Tensor) -> Tensor:
+        if pair_type is PairType.NEGATIVES and self.ids is not None:
+            return self.ids.excluded(pair_type, rows, columns, like)
+        mask = torch.full_like(like, pair_type is PairType.POSITIVES)
+        mask.diagonal(self.first + rows.start - columns.start).fill_(pair_type is PairType.NEGATIVES)
         return mask
 
 
 @dataclass
 class GivenMasks(Relation):
-    """The masks of the whole matrix, as `dropped` returns them."""
+    """The masks of the whole matrix, as `excluded` returns them."""
 
     not_positive: Tensor
     not_negative: Tensor
 
-    def dropped(self, side: Side, rows: slice, columns: slice, like: Tensor) -> Tensor:
-        mask = self.not_positive if side is Side.POSITIVES else self.not_negative
+    def excluded(self, pair_type: PairType, rows: slice, columns: slice, like: Tensor) -> Tensor:
+        mask = self.not_positive if pair_type is PairType.POSITIVES else self.not_negative
         return mask if mask.shape == like.shape else mask[rows, columns]

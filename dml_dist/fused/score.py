@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .distances import FAR, Sides, exact_distances, mend_close_cells, mend_close_pairs, safe_root
+from .distances import FAR, Operands, exact_distances, recompute_close_cells, recompute_close_pairs, safe_root
 from .operations import dot_products, unit_rows
 from .relations import Relation
 
@@ -43,8 +43,8 @@ class Score:
         squared, left_squares = self._squared_distances(left, right)
         with torch.no_grad():
             if relation is not None:
-                relation.add_to_own_copies(squared, slice(0, len(left)), slice(0, len(right)), FAR)
-            close = mend_close_cells(squared, left_squares, Sides(left, right, self.normalized))
+                relation.add_to_self_pairs(squared, slice(0, len(left)), slice(0, len(right)), FAR)
+            close = recompute_close_cells(squared, left_squares, Operands(left, right, self.normalized))
         return self._of_squared(squared, may_be_zero=close is not None)
 
     def aligned(self, anchors: Tensor, references: Tensor) -> Tensor:
@@ -56,15 +56,17 @@ class Score:
         left, right = self._compared(anchors, references)
         return self._of_aligned(left.index_select(0, rows), right.index_select(0, columns))
 
-    def picked(self, anchors: Tensor, references: Tensor, places: Tensor) -> Tensor:
-        """`matrix(anchors, references).take(places)`, with no root taken of the other cells."""
+    def picked(self, anchors: Tensor, references: Tensor, indices: Tensor) -> Tensor:
+        """`matrix(anchors, references).take(indices)`, with no root taken of the other cells."""
         left, right = self._compared(anchors, references)
         if not self.euclidean:
-            return dot_products(left, right).view(-1).index_select(0, places)
+            return dot_products(left, right).view(-1).index_select(0, indices)
         squared, left_squares = self._squared_distances(left, right)
-        squared = squared.view(-1).index_select(0, places)
+        squared = squared.view(-1).index_select(0, indices)
         with torch.no_grad():
-            any_close = mend_close_pairs(squared, places, left_squares, Sides(left, right, self.normalized))
+            any_close = recompute_close_pairs(
+                squared, indices, left_squares, Operands(left, right, self.normalized)
+            )
         return self._of_squared(squared, may_be_zero=any_close)
 
     def _compared(self, anchors: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from .masked_scores import Cells
+from .masked_scores import MaskedScores
 from .reductions import Reduction
-from .relations import Relation, Side
+from .relations import PairType, Relation
 from .score import Score
 
 
@@ -36,7 +36,7 @@ class Layout(Enum):
 
 
 @dataclass
-class Grid:
+class ScoreMatrix:
     """An anchors x references matrix of scores that has not been computed."""
 
     anchors: Tensor  # in the dtype of the scores
@@ -44,8 +44,8 @@ class Grid:
     score: Score
     relation: Relation
     layout: Layout = Layout.ROWS
-    operands: torch.dtype | None = None  # the dtype that a GPU may multiply in, if it is a narrower one
-    gain: Number = 1  # multiplies every score. Only for dot products
+    matmul_dtype: torch.dtype | None = None  # the dtype that a GPU may multiply in, if it is a narrower one
+    scale: Number = 1  # multiplies every score. Only for dot products
 
     @cached_property
     def shape(self) -> tuple[int, int]:
@@ -58,13 +58,13 @@ class Grid:
         return rows + columns if self.layout is Layout.BOTH else rows
 
 
-class Reduced(NamedTuple):
+class ReductionResult(NamedTuple):
     """A reduction's result. Each field has one entry for each anchor."""
 
     value: Tensor
-    members: Tensor  # the number of cells that counted. Like the next, whole numbers of any dtype
+    num_pairs: Tensor  # the number of cells that counted. Like the next, whole numbers of any dtype
     counts: Tensor | None = None  # the reduction's own
-    slope: Tensor | None = None  # the derivative of `value` in the offset, if `reduce` was asked for it
+    grad_bias: Tensor | None = None  # the derivative of `value` in the offset, if `reduce` was asked for it
 
 
 class Backend:
@@ -72,15 +72,17 @@ class Backend:
 
     has_whole_rows: bool  # whether `positives` can be called
 
-    def reduce(self, reductions: Sequence[Reduction], band: "Band | None", with_slope: bool) -> list[Reduced]:
+    def reduce(
+        self, reductions: Sequence[Reduction], score_filter: "ScoreFilter | None", with_grad_bias: bool
+    ) -> list[ReductionResult]:
         """Differentiable in the rows, the gains and the offsets."""
         raise NotImplementedError
 
-    def positives(self, band: "Band | None") -> Cells:
+    def positives(self, score_filter: "ScoreFilter | None") -> MaskedScores:
         """Differentiable cells in which each anchor's row holds all its positives."""
         raise NotImplementedError
 
-    def hardest(self, side: Side) -> Tensor:
+    def hardest(self, pair_type: PairType) -> Tensor:
         """Each row's farthest positive or closest negative: the first of equals, or -1 if it has none."""
         raise NotImplementedError
 
@@ -90,25 +92,27 @@ class Backend:
 
 
 @dataclass
-class Band:
+class ScoreFilter:
     """Leaves out the cells whose score is not within their anchor's limits. This carries no gradient."""
 
     positives_below: Tensor | None = None
     negatives_above: Tensor | None = None
     negatives_up_to: Tensor | None = None
-    judge: Backend | None = None  # has the scores that the limits are for, if a miner has a Score of its own
+    scored_by: Backend | None = (
+        None  # has the scores that the limits are for, if a miner has a Score of its own
+    )
 
-    def limits(self, side: Side) -> list[tuple[Callable[..., Tensor], Tensor]]:
+    def limits(self, pair_type: PairType) -> list[tuple[Callable[..., Tensor], Tensor]]:
         """That side's limits, each after the comparison that puts a score outside it."""
-        if side is Side.POSITIVES:
+        if pair_type is PairType.POSITIVES:
             tests = [(torch.ge, self.positives_below)]
         else:
             tests = [(torch.le, self.negatives_above), (torch.gt, self.negatives_up_to)]
         return [(is_outside, limits) for is_outside, limits in tests if limits is not None]
 
-    def narrowed(self, side: Side, cells: Cells, judged: Tensor, anchors: slice) -> Cells:
+    def apply(self, pair_type: PairType, cells: MaskedScores, judged: Tensor, anchors: slice) -> MaskedScores:
         """`cells` without those whose score in `judged` is outside the limits of `anchors`."""
-        for is_outside, limits in self.limits(side):
+        for is_outside, limits in self.limits(pair_type):
             outside = is_outside(judged, limits[anchors, None], out=torch.empty_like(judged))
             cells = cells.without(outside)
         return cells

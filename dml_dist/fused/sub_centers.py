@@ -11,10 +11,10 @@ from .dense import Dense
 from .reductions import Reduction
 from .relations import SameLabel
 from .score import Score
-from .score_matrix import Backend, Band, Reduced
+from .score_matrix import Backend, ReductionResult, ScoreFilter
 
 
-class Pooled(Backend):
+class SubCenterBackend(Backend):
     """The dense backend on one block of groups at a time, which backward computes again."""
 
     has_whole_rows = False
@@ -30,22 +30,28 @@ class Pooled(Backend):
         size = max(1, cell_budget(anchors) // cells_per_group)
         self.blocks = list(zip(groups.split(size), group_labels.split(size), strict=True))
 
-    def reduce(self, reductions: Sequence[Reduction], band: Band | None, with_slope: bool) -> list[Reduced]:
-        assert band is None and not with_slope
+    def reduce(
+        self, reductions: Sequence[Reduction], score_filter: ScoreFilter | None, with_grad_bias: bool
+    ) -> list[ReductionResult]:
+        assert score_filter is None and not with_grad_bias
         by_block = [
             checkpoint(self._of_block, reductions, *block, use_reentrant=False, preserve_rng_state=False)
             for block in self.blocks
         ]
         return [_joined(*pair) for pair in zip(reductions, zip(*by_block, strict=True), strict=True)]
 
-    def _of_block(self, reductions: Sequence[Reduction], groups: Tensor, labels: Tensor) -> list[Reduced]:
+    def _of_block(
+        self, reductions: Sequence[Reduction], groups: Tensor, labels: Tensor
+    ) -> list[ReductionResult]:
         scores = self.score.matrix(self.anchors, groups.flatten(0, 1).to(self.anchors.dtype))
         closest = scores.unflatten(1, groups.shape[:2]).max(2).values
-        return Dense(closest, SameLabel(self.labels, labels)).reduce(reductions, None, with_slope=False)
+        return Dense(closest, SameLabel(self.labels, labels)).reduce(reductions, None, with_grad_bias=False)
 
 
-def _joined(reduction: Reduction, parts: Sequence[Reduced]) -> Reduced:
+def _joined(reduction: Reduction, parts: Sequence[ReductionResult]) -> ReductionResult:
     values = torch.stack([part.value for part in parts])
-    peak = values.detach().amax(0)
-    members = torch.stack([part.members.long() for part in parts]).sum(0)
-    return Reduced(reduction.from_total(reduction.summand(values, peak).sum(0), peak), members)
+    running_max = values.detach().amax(0)
+    num_pairs = torch.stack([part.num_pairs.long() for part in parts]).sum(0)
+    return ReductionResult(
+        reduction.from_total(reduction.summand(values, running_max).sum(0), running_max), num_pairs
+    )

@@ -19,20 +19,20 @@ from ..base.checks import (
     require_positive_int,
 )
 from ..base.ids import NO_ID, read_ids
-from ..base.partial_loss import Tally
+from ..base.partial_loss import PartialLoss
 from ..errors import InputError
 from ..fused.backends import RowType
 from ..fused.masked_scores import MASKED
 from ..fused.pairs import Pairs
 from ..fused.reductions import Largest, LogSumExp, Sum, softplus
-from ..fused.relations import AllNegative, Partners, Relation, SameLabel, Side
+from ..fused.relations import AllNegative, PairType, Partners, Relation, SameLabel
 from ..fused.score import COSINE, DOT, Score
-from ..fused.score_matrix import Band, Layout
+from ..fused.score_matrix import Layout, ScoreFilter
 from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Learned, Objective
-from ..pipeline.routes import Method, Route, own_route
+from ..pipeline.objective import Objective, Parameters
+from ..pipeline.routes import Method, Route, fused_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .matryoshka import AtWidth, sum_over_widths
 from .stats import STATS, rounding_error, summed_stats
@@ -109,12 +109,12 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         headers and two all-reduces of a few numbers for each document forward; or with `dims`, a
         reduce-scatter for the queries backward.
         """
-        with self._reading(queries) as channel:
+        with self._checking_arguments(queries) as comm:
             inputs = self._read(queries, documents, negatives, ids, negative_ids)
             inputs.settings["temperature"] = self.temperature if temperature is None else temperature
             checked = self._checked_temperature(inputs.settings["temperature"])
             call = Call(inputs, self._terms(inputs.type, checked))
-        return self._run(channel, call)
+        return self._run(comm, call)
 
     @torch.compiler.disable
     def enqueue(self, documents: Tensor, ids: Ids | None = None) -> None:
@@ -155,11 +155,11 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
             "documents": documents.to(device),
             "negatives": negatives.flatten(0, -2).to(device),
         }
-        tags = {
+        label_tensors = {
             "ids": read_ids("ids", ids, documents.shape[:-1], device),
             "negative_ids": read_ids("negative_ids", negative_ids, negatives.shape[:-1], device),
         }
-        return Inputs(rows, tags, flags={"has ids": ids is not None})
+        return Inputs(rows, label_tensors, flags={"has ids": ids is not None})
 
     def _options(self) -> dict[str, object]:
         names = "symmetric", "normalize", "false_negative_margin", "dims", "memory_size", "backend"
@@ -185,10 +185,10 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         for width in self.dims or ():
             require_positive_int("each of dims", width)
         not_triton = "the kernels take no dims and no margin" if self.dims or margin is not None else None
-        route = own_route("InfoNCELoss", self.backend, rows, not_triton=not_triton)
+        route = fused_route("InfoNCELoss", self.backend, rows, not_triton=not_triton)
         return InfoNCE(
             route=route._replace(method=Method.BY_ROWS) if self.dims else route,
-            learned={"temperature": temperature},
+            parameters={"temperature": temperature},
             score=COSINE if self.normalize else DOT,
             symmetric=bool(self.symmetric),
             margin=margin,
@@ -210,7 +210,7 @@ class InfoNCE(Objective):
     """For each query: softplus(log-sum-exp of the wrong answers' logits - the right answer's logit)."""
 
     route: Route
-    learned: Learned
+    parameters: Parameters
     score: Score
     symmetric: bool
     margin: float | None
@@ -225,34 +225,36 @@ class InfoNCE(Objective):
         elif self.symmetric and self.margin is not None:
             self.constants = ["queries"]
 
-    def tally(self, batch: Batch, learned: Learned) -> Tally:
-        gain = 1 / learned["temperature"]
-        tally = self._matryoshka(batch, gain) if self.widths else self._fused(batch, gain)
+    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        scale = 1 / parameters["temperature"]
+        partial_loss = self._matryoshka(batch, scale) if self.widths else self._fused(batch, scale)
         if self.stats:
-            tally.stats = self._stats(batch)
-        return tally
+            partial_loss.stats = self._stats(batch)
+        return partial_loss
 
-    def _fused(self, batch: Batch, gain: Number) -> Tally:
-        queries = batch.own["queries"]
-        limits = self._margin_limits(queries, batch.own["documents"])
+    def _fused(self, batch: Batch, scale: Number) -> PartialLoss:
+        queries = batch.local["queries"]
+        limits = self._margin_limits(queries, batch.local["documents"])
         if self.symmetric and self.margin is not None:
-            of_documents = self._margin_limits(batch.all["queries"], batch.all["documents"])
+            of_documents = self._margin_limits(batch.gathered["queries"], batch.gathered["documents"])
             limits = torch.cat([limits, of_documents])  # type: ignore[list-item]
         first, *others = _candidates(batch, separate_negatives=self.symmetric)
         # With `symmetric`, the documents are anchors too. Their results follow those of the queries.
         layout = Layout.BOTH if self.symmetric else Layout.ROWS
-        pairs = self._pairs(batch, queries, first, limits, layout).times(gain)
-        negatives, right = pairs.reduce(LogSumExp(Side.NEGATIVES), Sum(Side.POSITIVES))
+        pairs = self._pairs(batch, queries, first, limits, layout).times(scale)
+        negatives, right = pairs.reduce(LogSumExp(PairType.NEGATIVES), Sum(PairType.POSITIVES))
         wrong = negatives.value
         for candidates in others:
             (more,) = (
-                self._pairs(batch, queries, candidates, limits).times(gain).reduce(LogSumExp(Side.NEGATIVES))
+                self._pairs(batch, queries, candidates, limits)
+                .times(scale)
+                .reduce(LogSumExp(PairType.NEGATIVES))
             )
             wrong = torch.logaddexp(wrong, pad(more.value, (0, len(wrong) - len(queries)), value=MASKED))
         return pairs.mean(softplus(wrong - right.value))
 
-    def _matryoshka(self, batch: Batch, gain: Number) -> Tally:
-        queries, documents = batch.own["queries"], batch.own["documents"]
+    def _matryoshka(self, batch: Batch, scale: Number) -> PartialLoss:
+        queries, documents = batch.local["queries"], batch.local["documents"]
         candidates, *queues = _candidates(batch, separate_negatives=False)
         widths = []
         for width in self.widths:
@@ -260,28 +262,30 @@ class InfoNCE(Objective):
             limits, queued = self._margin_limits(*pair), None
             if queues:  # fused, which does not copy the queue
                 pairs = self._pairs(batch, pair[0], queues[0], limits)
-                queued = pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES))[0].value
+                queued = pairs.times(scale).reduce(LogSumExp(PairType.NEGATIVES))[0].value
             widths.append(AtWidth(width, self.score.aligned(*pair), limits, queued))
         directions = [(queries, candidates, widths)]
         if self.symmetric:
-            all_queries = Candidates(batch.all["queries"], _document_ids(batch), has_answers=True)
+            all_queries = Candidates(batch.gathered["queries"], _document_ids(batch), has_answers=True)
             directions.append((documents, all_queries, [each._replace(queued=None) for each in widths]))
-        options = {"normalize": self.score.normalized, "other_ranks_add": batch.is_shared}
+        options = {"normalize": self.score.normalized, "other_ranks_add": batch.is_split}
         total = sum(
-            sum_over_widths(anchors, others.rows, _relation(batch, others), at_widths, gain, **options)
+            sum_over_widths(anchors, others.rows, _relation(batch, others), at_widths, scale, **options)
             for anchors, others, at_widths in directions
         )
-        return Tally({"loss": total}, {"loss": len(directions) * len(queries)})
+        return PartialLoss({"loss": total}, {"loss": len(directions) * len(queries)})
 
     @torch.no_grad()
     def _stats(self, batch: Batch) -> dict[str, Number]:
         """These take a pass of their own, since the margin does not apply to them."""
         width = max(self.widths, default=None)
-        queries, documents = (batch.own[name][:, :width].detach() for name in ("queries", "documents"))
+        queries, documents = (batch.local[name][:, :width].detach() for name in ("queries", "documents"))
         by_set = [
             self._pairs(batch, queries, each, None) for each in _candidates(batch, separate_negatives=True)
         ]
-        hardest = torch.stack([pairs.reduce(Largest(Side.NEGATIVES))[0].value for pairs in by_set]).amax(0)
+        hardest = torch.stack([pairs.reduce(Largest(PairType.NEGATIVES))[0].value for pairs in by_set]).amax(
+            0
+        )
         return summed_stats(self.score, queries, documents, hardest, by_set[0].directions[0])
 
     def _pairs(
@@ -298,7 +302,11 @@ class InfoNCE(Objective):
         pairs = batch.pairs(
             queries, rows, self.score, _relation(batch, candidates), layout, stored=candidates.is_queue
         )
-        return pairs if limits is None else pairs.within(Band(negatives_up_to=limits[: pairs.grid.size]))
+        return (
+            pairs
+            if limits is None
+            else pairs.within(ScoreFilter(negatives_up_to=limits[: pairs.matrix.size]))
+        )
 
     @torch.no_grad()
     def _margin_limits(self, queries: Tensor, documents: Tensor) -> Tensor | None:
@@ -312,8 +320,8 @@ class InfoNCE(Objective):
 
 def _candidates(batch: Batch, separate_negatives: bool) -> list[Candidates]:
     """The documents, then the negatives, then the queue. The first two are joined where they may be."""
-    documents = Candidates(batch.all["documents"], _document_ids(batch), has_answers=True)
-    negatives = Candidates(batch.all["negatives"], batch.all["negative_ids"])
+    documents = Candidates(batch.gathered["documents"], _document_ids(batch), has_answers=True)
+    negatives = Candidates(batch.gathered["negatives"], batch.gathered["negative_ids"])
     sets = [documents, negatives] if len(negatives.rows) else [documents]
     if len(sets) == 2 and not separate_negatives:
         ids = torch.cat([documents.ids, negatives.ids]) if batch.flags["has ids"] else documents.ids
@@ -329,14 +337,14 @@ def _relation(batch: Batch, candidates: Candidates) -> Relation:
     """Which candidates are right for this rank's rows, which are wrong, and which share the answer's id."""
     start, same_id = batch.starts["queries"], None
     if batch.flags["has ids"]:
-        ids = _document_ids(batch)[start : start + len(batch.own["queries"])]
+        ids = _document_ids(batch)[start : start + len(batch.local["queries"])]
         same_id = SameLabel(ids, candidates.ids)
     return Partners(start, same_id) if candidates.has_answers else same_id or AllNegative()
 
 
 def _document_ids(batch: Batch) -> Tensor:
     """A document without an id gets a unique one, which matches its own query and nothing else."""
-    ids = batch.all["ids"]
+    ids = batch.gathered["ids"]
     if not batch.flags["has ids"]:
         return ids
     return ids.where(ids != NO_ID, torch.arange(1, len(ids) + 1, device=ids.device) + NO_ID)

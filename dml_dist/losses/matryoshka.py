@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.chunked import cell_budget, tally_by_rows
-from ..base.partial_loss import Tally
-from ..base.slices import spans
-from ..fused.masked_scores import Cells, above
-from ..fused.operations import SMALLEST_NORM, dot_products
+from ..base.chunked import cell_budget, sum_over_chunks
+from ..base.partial_loss import PartialLoss
+from ..base.slices import split_range
+from ..fused.masked_scores import MaskedScores, greater_mask
+from ..fused.operations import MIN_NORM, dot_products
 from ..fused.reductions import logsumexp, softplus
-from ..fused.relations import Relation, Side
+from ..fused.relations import PairType, Relation
 
 
 class AtWidth(NamedTuple):
@@ -43,18 +43,18 @@ def sum_over_widths(
     candidates: Tensor,
     relation: Relation,
     widths: Sequence[AtWidth],
-    gain: Number,
+    scale: Number,
     *,
     normalize: bool,
     other_ranks_add: bool,
 ) -> Number:
     """The sum of the cross-entropies over the anchors and over the ascending `widths`."""
-    inputs = _segments(anchors, widths, normalize), _segments(candidates, widths, normalize), widths, gain
+    inputs = _segments(anchors, widths, normalize), _segments(candidates, widths, normalize), widths, scale
     cells_per_anchor = max(1, len(candidates) * len(widths))
-    chunks = spans(len(anchors), max(1, 4 * cell_budget(anchors) // cells_per_anchor))
+    chunks = split_range(len(anchors), max(1, 4 * cell_budget(anchors) // cells_per_anchor))
     function = partial(_sum_for_chunk, relation)
-    tally = tally_by_rows(function, chunks, inputs, name="InfoNCE", other_ranks_add=other_ranks_add)
-    return tally.sums.get("loss", 0)
+    partial_loss = sum_over_chunks(function, chunks, inputs, name="InfoNCE", other_ranks_add=other_ranks_add)
+    return partial_loss.sums.get("loss", 0)
 
 
 def _segments(rows: Tensor, widths: Sequence[AtWidth], normalize: bool) -> Segments:
@@ -63,25 +63,25 @@ def _segments(rows: Tensor, widths: Sequence[AtWidth], normalize: bool) -> Segme
     if not normalize:
         return Segments(columns, rows.new_ones(len(widths), len(rows)))
     squared_norms = torch.stack([(segment * segment).sum(1) for segment in columns]).cumsum(0)
-    return Segments(columns, squared_norms.clamp(min=SMALLEST_NORM**2).rsqrt())
+    return Segments(columns, squared_norms.clamp(min=MIN_NORM**2).rsqrt())
 
 
 def _sum_for_chunk(
     relation: Relation, rows: slice, inputs: tuple[Segments, Segments, Sequence[AtWidth], Number]
-) -> Tally:
-    anchors, candidates, widths, gain = inputs
+) -> PartialLoss:
+    anchors, candidates, widths, scale = inputs
     segments = zip(anchors.columns, candidates.columns, strict=True)
     products = list(accumulate(dot_products(left[rows], right) for left, right in segments))
-    not_negative = relation.dropped(Side.NEGATIVES, rows, slice(0, products[0].shape[1]), products[0])
+    not_negative = relation.excluded(PairType.NEGATIVES, rows, slice(0, products[0].shape[1]), products[0])
     total: Number = 0
     for number, (_, right, limits, queued) in enumerate(widths):
         # The anchors are normalised together with the temperature, which saves a pass over the matrix.
         inverse_norms = anchors.inverse_norms[number, rows, None]
-        cells = Cells(products[number] * candidates.inverse_norms[number], not_negative)
+        cells = MaskedScores(products[number] * candidates.inverse_norms[number], not_negative)
         if limits is not None:
-            cells = cells.without(above(cells.scores * inverse_norms, limits[rows, None]))
-        wrong = logsumexp(cells.logits(inverse_norms * gain))
+            cells = cells.without(greater_mask(cells.scores * inverse_norms, limits[rows, None]))
+        wrong = logsumexp(cells.logits(inverse_norms * scale))
         if queued is not None:
             wrong = torch.logaddexp(wrong, queued[rows])
-        total = total + softplus(wrong - gain * right[rows]).sum()
-    return Tally({"loss": total})
+        total = total + softplus(wrong - scale * right[rows]).sum()
+    return PartialLoss({"loss": total})

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, max_pool2d
 
-from ..base.autograd import Context, refuse_double_backward, widened, without_autocast
+from ..base.autograd import Context, refuse_double_backward, widen_dtype, without_autocast
 from ..base.checks import read_embeddings, require_tensor
 from ..base.chunked import cell_budget
-from ..base.slices import spans
+from ..base.slices import split_range
 from ..errors import InputError
 
 
@@ -58,7 +58,7 @@ def _read_mask(name: str, mask: Tensor, tokens: Tensor) -> Tensor:
 
 def _grouped_maxsim(queries: Tensor, documents: Tensor, mask: Tensor | None) -> Tensor:
     """-> (groups, n, m). `mask` is that of the documents' tokens."""
-    dtype = widened(torch.promote_types(queries.dtype, documents.dtype))
+    dtype = widen_dtype(torch.promote_types(queries.dtype, documents.dtype))
     if 0 in (*queries.shape, *documents.shape):  # zeros, but in the graph of both
         return 0 * (queries.sum((2, 3), dtype=dtype)[:, :, None] + documents[:, :, :0].sum((2, 3))[:, None])
     return _MaxSim.apply(queries.to(dtype), documents, mask)
@@ -75,14 +75,14 @@ class _MaxSim(torch.autograd.Function):
         for groups, columns in _blocks(queries, documents):
             tokens, sources = _real_tokens(documents, mask, groups, columns)
             tokens = tokens.to(queries.dtype)
-            for rows in spans(n, max(1, cell_budget(queries) // (tokens.shape[:3].numel() * s))):
-                best, places = _best_tokens(tokens, queries[groups, rows])
+            for rows in split_range(n, max(1, cell_budget(queries) // (tokens.shape[:3].numel() * s))):
+                best, indices = _best_tokens(tokens, queries[groups, rows])
                 scores[groups, columns, rows] = best.sum(3)
                 if winners is not None:
-                    places = (
-                        places if sources is None else sources.gather(2, places.flatten(2)).view_as(places)
+                    indices = (
+                        indices if sources is None else sources.gather(2, indices.flatten(2)).view_as(indices)
                     )
-                    winners[groups, columns, rows] = places
+                    winners[groups, columns, rows] = indices
         ctx.save_for_backward(queries, documents, mask, winners)
         return scores.mT.contiguous()
 
@@ -114,7 +114,7 @@ def _blocks(queries: Tensor, documents: Tensor) -> Iterator[tuple[slice, slice]]
     count, m, t, _ = documents.shape
     budget, query_tokens = cell_budget(queries), queries.shape[1] * queries.shape[2]
     tokens = max(2 * int(budget**0.5), budget // max(query_tokens, documents.shape[3]))
-    return product(spans(count, max(1, tokens // (m * t))), spans(m, max(1, tokens // t)))
+    return product(split_range(count, max(1, tokens // (m * t))), split_range(m, max(1, tokens // t)))
 
 
 def _real_tokens(
@@ -140,10 +140,10 @@ def _best_tokens(documents: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
     (count, m, t, _), (_, n, s, _) = documents.shape, queries.shape
     scores = documents.flatten(1, 2) @ queries.flatten(1, 2).mT
     # Pooling with the channels last is vectorised on a CPU, and `max` with indices is not.
-    best, places = max_pool2d(
+    best, indices = max_pool2d(
         scores.view(count * m, t, 1, n * s).permute(0, 3, 1, 2), (t, 1), return_indices=True
     )
-    return best.reshape(count, m, n, s), places.reshape(count, m, n, s)
+    return best.reshape(count, m, n, s), indices.reshape(count, m, n, s)
 
 
 def _sum_for_queries(tokens: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:

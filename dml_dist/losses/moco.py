@@ -5,18 +5,18 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import normalize
 
-from ..base.autograd import Number, widened
+from ..base.autograd import Number, widen_dtype
 from ..base.checks import read_matrix, read_temperature, require_aligned
-from ..base.partial_loss import Tally
+from ..base.partial_loss import PartialLoss
 from ..fused.backends import RowType
 from ..fused.reductions import Largest, LogSumExp, softplus
-from ..fused.relations import AllNegative, Side
+from ..fused.relations import AllNegative, PairType
 from ..fused.score import Score
 from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Learned, Objective
-from ..pipeline.routes import Route, own_route
+from ..pipeline.objective import Objective, Parameters
+from ..pipeline.routes import Route, fused_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .stats import STATS, summed_stats
 
@@ -66,15 +66,15 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
         learned: then one header and one all-reduce. A sharded queue adds two headers and two all-reduces of a
         few numbers for each query forward, and one header and one reduce-scatter backward.
         """
-        with self._reading(queries) as channel:
+        with self._checking_arguments(queries) as comm:
             require_aligned("queries and keys", read_matrix("queries", queries), read_matrix("keys", keys))
             inputs = Inputs({"queries": queries, "keys": keys.detach().to(queries.device)})
-            inputs.facts["keys dtype"] = keys.dtype
+            inputs.must_match["keys dtype"] = keys.dtype
             inputs.settings["temperature"] = self.temperature
             # Only now, so that `inputs.type` remains that of the arguments.
             inputs.rows["keys"] = normalize(inputs.rows["keys"].to(inputs.compute_dtype))
             call = Call(inputs, self._terms(inputs.type, self._checked_temperature(self.temperature)))
-        return self._run(channel, call)
+        return self._run(comm, call)
 
     @torch.compiler.disable
     def enqueue(self, keys: Tensor) -> None:
@@ -84,7 +84,7 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
         """
 
         def read() -> dict[str, Tensor]:
-            dtype = widened(read_matrix("keys", keys).dtype)
+            dtype = widen_dtype(read_matrix("keys", keys).dtype)
             return {"rows": normalize(keys.detach().to(dtype))}
 
         self._enqueue(keys, read)
@@ -93,7 +93,7 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
         return {"backend": self.backend} | ({"sharded": True} if self.queue.is_sharded else {})
 
     def _terms(self, rows: RowType | None = None, temperature: Number = 1.0) -> list[Term]:
-        route = own_route("MoCoLoss", self.backend, rows, sharded=self.queue.is_sharded)
+        route = fused_route("MoCoLoss", self.backend, rows, sharded=self.queue.is_sharded)
         objective = MoCo(route, temperature)
         objective.stats = STATS if self.collect_stats else ()
         return [Term(objective, queue=QueueWrite(self.queue, {"rows": ("keys",)}))]
@@ -112,20 +112,20 @@ class MoCo(Objective):
 
     def __init__(self, route: Route, temperature: Number) -> None:
         self.route = route
-        self.learned = {"temperature": temperature}
+        self.parameters = {"temperature": temperature}
 
-    def tally(self, batch: Batch, learned: Learned) -> Tally:
+    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
         assert batch.queue is not None
-        queries, keys = batch.own["queries"], batch.own["keys"]
-        gain = 1 / learned["temperature"]
+        queries, keys = batch.local["queries"], batch.local["keys"]
+        scale = 1 / parameters["temperature"]
         pairs = batch.pairs(
             queries, batch.queue.columns["rows"], COSINE_WITH_KEYS, AllNegative(), stored=True
         )
-        for_stats = [Largest(Side.NEGATIVES)] if self.stats else []
-        wrong, *largest = pairs.times(gain).reduce(LogSumExp(Side.NEGATIVES), *for_stats)
-        right = gain * COSINE_WITH_KEYS.aligned(queries, keys)
-        tally = pairs.mean(softplus(wrong.value - right))
+        for_stats = [Largest(PairType.NEGATIVES)] if self.stats else []
+        wrong, *largest = pairs.times(scale).reduce(LogSumExp(PairType.NEGATIVES), *for_stats)
+        right = scale * COSINE_WITH_KEYS.aligned(queries, keys)
+        partial_loss = pairs.mean(softplus(wrong.value - right))
         if self.stats:
-            hardest = (largest[0].value / gain).detach()
-            tally.stats = summed_stats(COSINE_WITH_KEYS, queries, keys, hardest, pairs.directions[0])
-        return tally
+            hardest = (largest[0].value / scale).detach()
+            partial_loss.stats = summed_stats(COSINE_WITH_KEYS, queries, keys, hardest, pairs.directions[0])
+        return partial_loss

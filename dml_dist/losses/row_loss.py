@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
-from ..base.autograd import needs_grad, widened
+from ..base.autograd import needs_grad, widen_dtype
 from ..base.checks import require_axis_to_pad, require_positive_int, require_tensor
-from ..base.chunked import cell_budget, tally_by_rows
-from ..base.devices import moved
-from ..base.overrides import overriding
-from ..base.partial_loss import Tally
-from ..base.random_state import own_draws
-from ..base.slices import spans
+from ..base.chunked import cell_budget, sum_over_chunks
+from ..base.devices import move_to
+from ..base.overrides import override_attributes
+from ..base.partial_loss import PartialLoss
+from ..base.random_state import per_rank_rng
+from ..base.slices import split_range
 from ..base.stateless import require_stateless
 from ..errors import InputError, InputTypeError
-from ..fused.cross_rank import Peers
+from ..fused.cross_rank import CrossRankOps
 from ..pipeline.batch import FIRST_TRAINING_CALL, Batch
 from ..pipeline.call import AnyTensors, Call, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Learned, Objective
+from ..pipeline.objective import Objective, Parameters
 from ..pipeline.routes import Method, Placement, Route
 
 
@@ -77,13 +77,13 @@ class RowLoss(DistributedModule):
         tensors and parameters.
         """
         given = list(rows.values()) if isinstance(rows, Mapping) else []
-        with self._reading(next(iter(given), None)) as channel:
+        with self._checking_arguments(next(iter(given), None)) as comm:
             references = {} if references is None else references
             inputs = self._read(rows, references)
-            inputs.facts["keyword arguments"] = sorted(shared)
+            inputs.must_match["keyword arguments"] = sorted(shared)
             inputs.settings = {"function": self.function} | {f"{key}=": shared[key] for key in sorted(shared)}
             objective = RowFunction(self.function, list(rows), list(references), shared, self.chunk_size)
-        return self._run(channel, Call(inputs, [Term(objective)]))
+        return self._run(comm, Call(inputs, [Term(objective)]))
 
     def _read(self, rows: Mapping[str, Tensor], references: Mapping[str, Tensor]) -> AnyTensors:
         _check_named("rows", rows)
@@ -100,8 +100,11 @@ class RowLoss(DistributedModule):
             require_axis_to_pad(name, given[name])
         # Sorted, since the ranks' dicts may be in different orders.
         tensors = {name: given[name].to(device) for name in (*sorted(rows), *sorted(references))}
-        facts: dict[str, object] = {"keys of rows": sorted(rows), "keys of references": sorted(references)}
-        return AnyTensors(tensors, facts=facts, padded=sorted(set(self.pad)))
+        must_match: dict[str, object] = {
+            "keys of rows": sorted(rows),
+            "keys of references": sorted(references),
+        }
+        return AnyTensors(tensors, must_match=must_match, padded=sorted(set(self.pad)))
 
     def _options(self) -> dict[str, object]:
         return {"pad": tuple(sorted(self.pad))}
@@ -121,16 +124,16 @@ def _check_named(argument: str, tensors: object) -> None:
             raise InputError(f"{argument}[{name!r}] has no rows: pass a scalar as a keyword argument")
 
 
-FEWEST_ROWS = 128  # of a chunk, below which a matrix product waits for memory
+MIN_CHUNK_ROWS = 128  # of a chunk, below which a matrix product waits for memory
 
 
 class Arguments(NamedTuple):
     """All that may need a gradient."""
 
     # In chunks, since a slice's gradient would be as large as all the rows.
-    own: dict[str, tuple[Tensor, ...]]
-    all: dict[str, Tensor]
-    learned: dict[Any, Any]
+    local: dict[str, tuple[Tensor, ...]]
+    gathered: dict[str, Tensor]
+    parameters: dict[Any, Any]
 
 
 @dataclass
@@ -141,63 +144,67 @@ class RowFunction(Objective):
     shared: Mapping[str, Any]
     chunk_size: int | None
     name = "RowLoss"
-    route = Route(Method.BY_ROWS, Placement.OWN_ANCHORS, reads_device=True)
+    route = Route(Method.BY_ROWS, Placement.LOCAL_ANCHORS, syncs_device=True)
 
     def __post_init__(self) -> None:
         self.references = [*self.rows, *self.others]
         # A shared tensor is known by its keyword, and a parameter by its module and name.
-        learned: dict[Any, Tensor] = {
+        parameters: dict[Any, Tensor] = {
             key: value for key, value in sorted(self.shared.items()) if needs_grad(value)
         }
         for module in self.function.modules() if isinstance(self.function, nn.Module) else ():
             for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-                learned[module, name] = weight
-        self.learned = learned
+                parameters[module, name] = weight
+        self.parameters = parameters
 
-    def tally(self, batch: Batch, learned: Learned) -> Tally:
-        first = batch.own[self.rows[0]]
-        whole = {name: batch.all[name] for name in self.references}
+    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        first = batch.local[self.rows[0]]
+        whole = {name: batch.gathered[name] for name in self.references}
         size = self.chunk_size or _rows_of_a_chunk(whole, first)
-        arguments = Arguments({name: batch.own[name].split(size) for name in self.rows}, whole, dict(learned))
-        chunks = spans(len(first), size)
+        arguments = Arguments(
+            {name: batch.local[name].split(size) for name in self.rows}, whole, dict(parameters)
+        )
+        chunks = split_range(len(first), size)
         shared = {
-            key: _constant(value, first.device) for key, value in self.shared.items() if key not in learned
+            key: _constant(value, first.device) for key, value in self.shared.items() if key not in parameters
         }
-        shared |= {key: learned[key] for key in self.shared if key in learned}
+        shared |= {key: parameters[key] for key in self.shared if key in parameters}
         keys: list[list[str]] = []
 
-        def of_chunk(span: slice, given: Arguments) -> Tally:
-            rows = {name: parts[span.start // size] for name, parts in given.own.items()}
+        def of_chunk(span: slice, given: Arguments) -> PartialLoss:
+            rows = {name: parts[span.start // size] for name, parts in given.local.items()}
             index = torch.arange(span.start, span.stop, device=first.device) + batch.starts[self.rows[0]]
-            tally = _tally_of(self._call(rows, index, given, shared, batch.autocast), len(index), batch.dtype)
-            keys.append(list(tally.stats))
+            partial_loss = _sum_result(
+                self._call(rows, index, given, shared, batch.autocast), len(index), batch.dtype
+            )
+            keys.append(list(partial_loss.stats))
             if keys[-1] != keys[0]:
                 raise InputError(
                     f"the function returned the keys {keys[0]} for some rows, and {keys[-1]} for others"
                 )
-            return tally
+            return partial_loss
 
-        inputs: dict[str, object] = {f"rows[{name!r}]": batch.own[name] for name in self.rows}
+        inputs: dict[str, object] = {f"rows[{name!r}]": batch.local[name] for name in self.rows}
         inputs |= {f"batch[{name!r}]": tensor for name, tensor in whole.items()}
         inputs |= {f"its argument {key}": value for key, value in shared.items()}
-        inputs |= {f"its parameter {key[1]}": value for key, value in learned.items() if key not in shared}
+        inputs |= {f"its parameter {key[1]}": value for key, value in parameters.items() if key not in shared}
         with (
             require_stateless(self.name, self.function, inputs, batch.flags[FIRST_TRAINING_CALL]),
-            own_draws(batch.rank, first.device) if batch.is_shared else nullcontext(),
+            per_rank_rng(batch.rank, first.device) if batch.is_split else nullcontext(),
         ):
-            found = tally_by_rows(
+            result = sum_over_chunks(
                 of_chunk,
                 chunks,
                 arguments,
                 name=self.name,
-                other_ranks_add=batch.is_shared,
+                other_ranks_add=batch.is_split,
                 may_keep_graph=False,
             )
-        stats = found.stats
-        if batch.peers is not None and 0 in batch.counts[self.rows[0]]:
-            of_others = _longest_list(batch.peers, list(stats))
+        stats = result.stats
+        if batch.cross_rank is not None and 0 in batch.counts[self.rows[0]]:
+            of_others = _longest_list(batch.cross_rank, list(stats))
             stats = stats if chunks else dict.fromkeys(of_others, 0)
-        return Tally({"loss": found.sums.get("loss", 0)}, {"loss": len(first)}, stats=stats)
+        return PartialLoss({"loss": result.sums.get("loss", 0)}, {"loss": len(first)}, stats=stats)
 
     def _call(
         self,
@@ -208,23 +215,23 @@ class RowFunction(Objective):
         half: torch.dtype | None,
     ) -> object:
         device = index.device
-        shared = {key: given.learned.get(key, value) for key, value in shared.items()}
-        weights = {key: value for key, value in given.learned.items() if key not in shared}
+        shared = {key: given.parameters.get(key, value) for key, value in shared.items()}
+        weights = {key: value for key, value in given.parameters.items() if key not in shared}
         autocast = torch.autocast(device.type, half, cache_enabled=False) if half else nullcontext()
-        with overriding(weights), autocast:
-            return self.function(rows, dict(given.all), index, **shared)
+        with override_attributes(weights), autocast:
+            return self.function(rows, dict(given.gathered), index, **shared)
 
 
 def _rows_of_a_chunk(batch: Mapping[str, Tensor], like: Tensor) -> int:
     """A quarter of the usual budget, since a function often compares its rows with several tensors."""
-    return max(FEWEST_ROWS, cell_budget(like) // 4 // max(1, *map(len, batch.values())))
+    return max(MIN_CHUNK_ROWS, cell_budget(like) // 4 // max(1, *map(len, batch.values())))
 
 
 def _constant(value: Any, device: torch.device) -> Any:
-    return moved(value, device, widened(value.dtype)) if isinstance(value, Tensor) else value
+    return move_to(value, device, widen_dtype(value.dtype)) if isinstance(value, Tensor) else value
 
 
-def _tally_of(result: object, rows: int, dtype: torch.dtype) -> Tally:
+def _sum_result(result: object, rows: int, dtype: torch.dtype) -> PartialLoss:
     values: dict[Any, Any] = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in values or not all(isinstance(key, str) for key in values):
         raise InputError(f'the function must return string keys with "loss" among them, not {list(values)}')
@@ -237,12 +244,14 @@ def _tally_of(result: object, rows: int, dtype: torch.dtype) -> Tally:
                 f'{tuple(value.shape)}. With torch\'s losses, pass reduction="none".'
             )
     loss = values.pop("loss").to(dtype).sum()
-    return Tally({"loss": loss}, stats={key: values[key].detach().sum(dtype=dtype) for key in sorted(values)})
+    return PartialLoss(
+        {"loss": loss}, stats={key: values[key].detach().sum(dtype=dtype) for key in sorted(values)}
+    )
 
 
-def _longest_list(peers: Peers, words: list[str]) -> list[str]:
+def _longest_list(cross_rank: CrossRankOps, words: list[str]) -> list[str]:
     """Of the ranks' `words`. A rank without rows never calls the function, and learns its keys this way."""
     text = torch.tensor(list(json.dumps(words).encode()), dtype=torch.uint8, device="cpu")
-    lengths = peers.gather(torch.tensor(len(text), device="cpu"))
-    texts = peers.gather(pad(text, (0, int(lengths.max()) - len(text))))
+    lengths = cross_rank.gather(torch.tensor(len(text), device="cpu"))
+    texts = cross_rank.gather(pad(text, (0, int(lengths.max()) - len(text))))
     return json.loads(bytes(texts[lengths.argmax()].tolist()))

@@ -6,16 +6,16 @@ from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number, as_scalar
 from ..base.checks import LabelsLike, check_number
-from ..base.partial_loss import Tally
+from ..base.partial_loss import PartialLoss
 from ..fused.backends import RowType
 from ..fused.reductions import Softplus
-from ..fused.relations import Partners, Relation, SameLabel, Side
+from ..fused.relations import PairType, Partners, Relation, SameLabel
 from ..fused.score import COSINE, Score
 from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Term, read_two_towers
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Learned, Objective
-from ..pipeline.routes import Route, own_route
+from ..pipeline.objective import Objective, Parameters
+from ..pipeline.routes import Route, fused_route
 from ..pipeline.row_numbers import refuse_row_numbers
 
 
@@ -56,19 +56,19 @@ class SigLIPLoss(DistributedModule):
         Collectives: two headers and one gather of `b` forward; one header, one reduce-scatter, and one
         all-reduce if `scale` or `bias` is learned, backward.
         """
-        with self._reading(a, labels) as channel:
+        with self._checking_arguments(a, labels) as comm:
             inputs = read_two_towers(a, b, labels)
             check_number("scale", scale)
             check_number("bias", bias)
             inputs.settings |= {"scale": scale, "bias": bias}
             call = Call(inputs, self._terms(inputs.type, as_scalar(scale), as_scalar(bias)))
-        return self._run(channel, call)
+        return self._run(comm, call)
 
     def _options(self) -> dict[str, object]:
         return {"backend": self.backend}
 
     def _terms(self, rows: RowType | None = None, scale: Number = 1.0, bias: Number = 0.0) -> list[Term]:
-        return [Term(SigLIP(own_route("SigLIPLoss", self.backend, rows), self._score, scale, bias))]
+        return [Term(SigLIP(fused_route("SigLIPLoss", self.backend, rows), self._score, scale, bias))]
 
 
 class SigLIP(Objective):
@@ -80,18 +80,18 @@ class SigLIP(Objective):
     def __init__(self, route: Route, score: Score, scale: Number, bias: Number) -> None:
         self.route = route
         self.score = score
-        self.learned = {"scale": scale, "bias": bias}
+        self.parameters = {"scale": scale, "bias": bias}
 
     def check_labels(self, batch: Batch) -> None:
-        refuse_row_numbers(batch, fewest_views=1)
+        refuse_row_numbers(batch, min_views=1)
 
-    def tally(self, batch: Batch, learned: Learned) -> Tally:
-        scale, bias = learned["scale"], learned["bias"]
+    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        scale, bias = parameters["scale"], parameters["bias"]
         relation: Relation = Partners(batch.starts["a"])
-        if "labels" in batch.own:
-            relation = SameLabel(batch.own["labels"], batch.all["labels"])
-        pairs = batch.pairs(batch.own["a"], batch.all["b"], self.score, relation)
+        if "labels" in batch.local:
+            relation = SameLabel(batch.local["labels"], batch.gathered["labels"])
+        pairs = batch.pairs(batch.local["a"], batch.gathered["b"], self.score, relation)
         positives, negatives = pairs.times(scale).reduce(
-            Softplus(Side.POSITIVES, -1.0, -bias), Softplus(Side.NEGATIVES, 1.0, bias)
+            Softplus(PairType.POSITIVES, -1.0, -bias), Softplus(PairType.NEGATIVES, 1.0, bias)
         )
         return pairs.mean(positives.value + negatives.value)

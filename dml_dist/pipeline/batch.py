@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..base.tuples import Indices
 from ..fused import backends
-from ..fused.cross_rank import Peers
+from ..fused.cross_rank import CrossRankOps
 from ..fused.pairs import Pairs
 from ..fused.relations import Relation
 from ..fused.score import Score
-from ..fused.score_matrix import Grid, Layout, References
+from ..fused.score_matrix import Layout, References, ScoreMatrix
 from ..queues.contents import Contents
 from .routes import Method, Placement, Route
 
@@ -23,8 +23,8 @@ FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of 
 class Batch:
     """The mappings are by the argument's name. Embeddings are in `dtype`."""
 
-    own: Mapping[str, Tensor]  # the rows whose terms this rank evaluates
-    all: Mapping[str, Tensor]  # every rank's rows in rank order, of the arguments that were gathered
+    local: Mapping[str, Tensor]  # the rows whose terms this rank evaluates
+    gathered: Mapping[str, Tensor]  # every rank's rows in rank order, of the arguments that were gathered
     starts: Mapping[str, int]  # where `own` lies in `all`
     counts: Mapping[str, list[int]]  # the number of rows on each rank
     flags: Mapping[str, bool]  # those of `Inputs.flags`, each true if it is on any rank
@@ -33,20 +33,20 @@ class Batch:
     dtype: torch.dtype  # float32 or float64
     given_dtype: torch.dtype  # of the embeddings as they were given
     autocast: torch.dtype | None = None  # in which an accelerator is to multiply
-    peers: Peers | None = None  # see `is_shared`
+    cross_rank: CrossRankOps | None = None  # see `is_shared`
     indices: Indices | None = None  # the given tuples of the anchors in `own`, counted from the first
     all_indices: Indices | None = None
     queue: Contents | None = None
 
     @property
-    def is_shared(self) -> bool:
+    def is_split(self) -> bool:
         """Whether other ranks evaluate other parts of the loss."""
-        return self.peers is not None
+        return self.cross_rank is not None
 
     def whole(self) -> "Batch":
         """The batch as one process would see it."""
         starts = dict.fromkeys(self.starts, 0)
-        return replace(self, own=self.all, starts=starts, indices=self.all_indices, peers=None)
+        return replace(self, local=self.gathered, starts=starts, indices=self.all_indices, cross_rank=None)
 
     def pairs(
         self,
@@ -60,7 +60,7 @@ class Batch:
     ) -> Pairs:
         """For a fused loss. `stored` references are a queue or class weights, with a dtype of their own."""
         operands = torch.promote_types(self.given_dtype, references.dtype) if stored else self.given_dtype
-        grid = Grid(anchors, references, score, relation, layout, self.autocast or operands)
+        matrix = ScoreMatrix(anchors, references, score, relation, layout, self.autocast or operands)
         make_backend = backends.in_triton if self.route.method is Method.TRITON else backends.in_pytorch
-        shares_anchors = layout is Layout.BOTH or self.route.placement is Placement.OWN_REFERENCES
-        return Pairs(grid, make_backend, self.peers if shares_anchors else None)
+        shares_anchors = layout is Layout.BOTH or self.route.placement is Placement.LOCAL_REFERENCES
+        return Pairs(matrix, make_backend, self.cross_rank if shares_anchors else None)

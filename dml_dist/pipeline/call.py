@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.autograd import Number, needs_grad, widened
-from ..base.checks import presence, read_labels, read_matrix, require_aligned
+from ..base.autograd import Number, needs_grad, widen_dtype
+from ..base.checks import describe_presence, read_labels, read_matrix, require_aligned
 from ..base.devices import autocast_dtype
 from ..base.settings import Settings, flatten_settings
 from ..base.tuples import Indices
@@ -23,9 +23,9 @@ class Inputs:
     """The tensors may have different numbers of rows on each rank. The first of `rows` are the anchors."""
 
     rows: dict[str, Tensor]  # embeddings, which may need a gradient
-    tags: dict[str, Tensor] = field(default_factory=dict)  # labels, ids and masks
+    labels: dict[str, Tensor] = field(default_factory=dict)  # labels, ids and masks
     indices: Indices | None = None  # in pml's numbering. They refer to the first and the last of `rows`
-    facts: dict[str, object] = field(default_factory=dict)  # these must be equal on all ranks
+    must_match: dict[str, object] = field(default_factory=dict)  # these must be equal on all ranks
     flags: dict[str, bool] = field(default_factory=dict)  # these may differ
     settings: dict[str, object] = field(default_factory=dict)  # hyperparameters, equal on all ranks
     mined_references: slice | None = None  # if a wrapped miner made `indices`: this rank's among all of them
@@ -45,7 +45,7 @@ class Inputs:
     def drop_rows(self) -> None:
         """Make this rank an empty one."""
         self.rows = {name: rows[:0] for name, rows in self.rows.items()}
-        self.tags = {name: tags[:0] for name, tags in self.tags.items()}
+        self.labels = {name: label_tensors[:0] for name, label_tensors in self.labels.items()}
         self.indices = self.indices and tuple(part[:0] for part in self.indices)
 
     def working_dtype(self, tensor: Tensor) -> torch.dtype:
@@ -59,7 +59,7 @@ class AnyTensors(Inputs):
     must_be_finite = False
 
     def working_dtype(self, tensor: Tensor) -> torch.dtype:
-        return widened(tensor.dtype)
+        return widen_dtype(tensor.dtype)
 
 
 class QueueWrite(NamedTuple):
@@ -113,5 +113,7 @@ class Call(NamedTuple):
 def read_two_towers(a: Tensor, b: Tensor, labels: object) -> Inputs:
     require_aligned("a and b", read_matrix("a", a), read_matrix("b", b))
     checked = read_labels("labels", labels, "a", a)
-    tags = {} if checked is None else {"labels": checked}
-    return Inputs({"a": a, "b": b.to(a.device)}, tags, facts={"labels": presence(labels)})
+    label_tensors = {} if checked is None else {"labels": checked}
+    return Inputs(
+        {"a": a, "b": b.to(a.device)}, label_tensors, must_match={"labels": describe_presence(labels)}
+    )

@@ -13,7 +13,7 @@ from .call import QueueWrite, Term
 
 
 @contextmanager
-def enqueued(terms: Sequence[Term], batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+def enqueue_transaction(terms: Sequence[Term], batches: Sequence[Batch]) -> Iterator[list[Batch]]:
     """Yields `batches` with their terms' queues. If the body raises, every queue is left as it was."""
     later: list[Callable[[], object]] = []
     with ExitStack() as undo:
@@ -52,10 +52,10 @@ def _contents(
 def _new_rows(write: QueueWrite, batch: Batch) -> dict[str, Tensor]:
     columns = write.storage.columns
     rows = {
-        column: torch.cat([batch.all[name].detach() for name in names]).to(columns[column].dtype)
+        column: torch.cat([batch.gathered[name].detach() for name in names]).to(columns[column].dtype)
         for column, names in write.sources.items()
     }
     if write.mask is None:
         return rows
-    (chosen,) = torch.where(batch.all[write.mask])
+    (chosen,) = torch.where(batch.gathered[write.mask])
     return {column: values[chosen] for column, values in rows.items()}

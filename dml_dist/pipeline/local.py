@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number, needs_grad
-from ..base.devices import moved
-from ..base.slices import own_span
+from ..base.devices import move_to
+from ..base.slices import local_slice
 from ..base.tuples import Indices
-from ..comm.communicator import Channel
-from ..comm.gradients import requiring_grad
-from ..comm.labels import reconciled
+from ..comm.communicator import Communicator
+from ..comm.gradients import ensure_requires_grad
+from ..comm.labels import unify_label_dtype
 from . import given_tuples
-from .batch_info import Census
+from .batch_info import BatchInfo
 from .call import Call, Inputs, Term
-from .objective import Learned
+from .objective import Parameters
 
 
 class Numbering(Enum):
@@ -30,38 +30,40 @@ class Numbering(Enum):
         return cls.QUEUE_SLOTS if term.indexes_slots else cls.GLOBAL_ROWS
 
 
-class Local(NamedTuple):
+class LocalInputs(NamedTuple):
     tensors: dict[str, Tensor]  # embeddings in the compute dtype, and labels in the dtype of all ranks
     tuples: dict[Numbering, Indices]  # the given ones whose anchor is this rank's own
-    learned: list[Learned]  # for each term, on the device and in the dtype of the embeddings
+    parameters: list[Parameters]  # for each term, on the device and in the dtype of the embeddings
     leaves: list[Tensor]  # the embeddings and learned tensors that backward must reach
     shards: list[Tensor]  # the sharded parameters that need a gradient
 
 
-def localise(channel: Channel, call: Call, census: Census) -> Local:
+def prepare_local(comm: Communicator, call: Call, info: BatchInfo) -> LocalInputs:
     inputs = call.inputs
     tensors = {name: rows.to(inputs.working_dtype(rows)) for name, rows in inputs.rows.items()}
-    for name in census.trained:
-        tensors[name] = requiring_grad(tensors[name])
-    for name, tag in inputs.tags.items():
-        tensors[name] = tag if channel.size == 1 else reconciled(channel, name, tag, census.label_types[name])
+    for name in info.trained:
+        tensors[name] = ensure_requires_grad(tensors[name])
+    for name, labels in inputs.labels.items():
+        tensors[name] = (
+            labels if comm.size == 1 else unify_label_dtype(comm, name, labels, info.label_types[name])
+        )
 
-    learned: list[Learned] = []
-    leaves = [tensors[name] for name in census.trained]
+    parameters: list[Parameters] = []
+    leaves = [tensors[name] for name in info.trained]
     shards: list[Tensor] = []
     for objective in call.objectives:
-        learned.append({key: _cast(value, inputs) for key, value in objective.learned.items()})
-        leaves += filter(needs_grad, objective.learned.values())
+        parameters.append({key: _cast(value, inputs) for key, value in objective.parameters.items()})
+        leaves += filter(needs_grad, objective.parameters.values())
         for shard in objective.shards:
             _move_once(shard, inputs.type.device)
         shards += filter(needs_grad, objective.shards)
-    return Local(tensors, _own_tuples(channel, call, census), learned, leaves, shards)
+    return LocalInputs(tensors, _local_tuples(comm, call, info), parameters, leaves, shards)
 
 
-def _own_tuples(channel: Channel, call: Call, census: Census) -> dict[Numbering, Indices]:
+def _local_tuples(comm: Communicator, call: Call, info: BatchInfo) -> dict[Numbering, Indices]:
     if call.inputs.indices is None:
         return {}
-    counts = [census.counts[name] for name in call.inputs.rows]
+    counts = [info.counts[name] for name in call.inputs.rows]
     anchor_counts, reference_counts = counts[0], counts[-1]
     for term in call.terms:
         references = None if term.indexes_slots else sum(reference_counts)
@@ -69,19 +71,19 @@ def _own_tuples(channel: Channel, call: Call, census: Census) -> dict[Numbering,
             references = min(
                 term.queue.storage.memory_size, term.queue.storage.num_filled + sum(anchor_counts)
             )
-        given_tuples.check_range(channel, census.surveys, sum(anchor_counts), references)
+        given_tuples.check_range(comm, info.index_bounds, sum(anchor_counts), references)
 
-    own = given_tuples.of_own_anchors(
-        call.inputs.indices, census.surveys[channel.rank], anchor_counts[channel.rank]
+    local = given_tuples.keep_local_anchors(
+        call.inputs.indices, info.index_bounds[comm.rank], anchor_counts[comm.rank]
     )
-    tuples = dict.fromkeys(map(Numbering.of, call.terms), own)
+    tuples = dict.fromkeys(map(Numbering.of, call.terms), local)
     if Numbering.GLOBAL_ROWS in tuples:
         tuples[Numbering.GLOBAL_ROWS] = given_tuples.in_rank_order(
-            own, own_span(reference_counts, channel.rank)
+            local, local_slice(reference_counts, comm.rank)
         )
     if Numbering.QUEUE_SLOTS in tuples and call.inputs.mined_references is not None:
         # In one process, the queue would read the miner's global row numbers as slots.
-        tuples[Numbering.QUEUE_SLOTS] = given_tuples.in_rank_order(own, call.inputs.mined_references)
+        tuples[Numbering.QUEUE_SLOTS] = given_tuples.in_rank_order(local, call.inputs.mined_references)
     return tuples
 
 
@@ -90,7 +92,7 @@ def _cast(value: Number, inputs: Inputs) -> Number:
     if not isinstance(value, Tensor):
         return value
     _move_once(value, inputs.type.device)
-    return moved(value, inputs.type.device, inputs.working_dtype(value))
+    return move_to(value, inputs.type.device, inputs.working_dtype(value))
 
 
 def _move_once(value: Tensor, device: torch.device) -> None:

@@ -14,29 +14,29 @@ from ..base.autograd import Number, without_autocast
 from ..base.checks import read_temperature
 from ..base.padding import is_padding_only
 from ..base.settings import without_tensor_values
-from ..comm.communicator import Channel
-from ..comm.handshake import agreement
+from ..comm.communicator import Communicator
+from ..comm.handshake import handshake
 from ..comm.module import GroupModule
 from ..errors import WholeBatchWarning
 from .batch import FIRST_TRAINING_CALL
-from .batch_info import Census, admit
+from .batch_info import BatchInfo, exchange_batch_info
 from .call import Call, Term
-from .state_sync import Marks, has_state, marks_of, settle
-from .step import take_step
+from .state_sync import StateVersion, has_state, state_version, sync_state
+from .step import run_call
 from .trainer import require_prepared_trainer
 
-UNSETTLED = "the module's state may have changed"
+NEEDS_SYNC = "the module's state may have changed"
 WHICH_MODULE = "the module's first call (do the ranks call different modules?), counted in collectives"
 
 
 class DistributedModule(GroupModule):
     """The base of our losses and wrappers.
 
-    A subclass's `forward` makes a Call inside `_reading`, and passes it to `_run`.
+    A subclass's `forward` makes a Call inside `_checking_arguments`, and passes it to `_run`.
     """
 
     _called = False  # some checks wait for the device, and so are made on the first call alone
-    _settled: Marks | None = None  # its state when the ranks last compared it
+    _synced_version: StateVersion | None = None  # its state when the ranks last compared it
     _has_trained = False
     _compared_tensors: frozenset[str] = frozenset()  # the names of the settings whose values were compared
     stats: Mapping[str, Tensor] = MappingProxyType({})  # of the last call, if the loss keeps any
@@ -46,7 +46,7 @@ class DistributedModule(GroupModule):
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        unchecked = {"_settled": None, "_called": False, "_has_trained": False}
+        unchecked = {"_synced_version": None, "_called": False, "_has_trained": False}
         return super().__getstate__() | unchecked
 
     def extra_repr(self) -> str:
@@ -64,71 +64,71 @@ class DistributedModule(GroupModule):
         raise NotImplementedError
 
     @contextmanager
-    def _reading(self, first: object, *labels: object) -> Iterator[Channel]:
+    def _checking_arguments(self, first: object, *labels: object) -> Iterator[Communicator]:
         """The body checks this rank's arguments. If it raises on any rank, all raise the same error.
 
         `first` is the first argument, whose device is the call's. Float `labels` are read by the host.
         """
-        channel = self._channel(first)
+        comm = self._channel(first)
         if any(isinstance(each, Tensor) and each.is_floating_point() for each in labels):
-            channel.await_device()
+            comm.wait_for_device()
         try:
             require_prepared_trainer(self)
-            yield channel
+            yield comm
         except Exception:
-            with channel, agreement(channel):  # it meets the first header of the other ranks' `_run`
+            with comm, handshake(comm):  # it meets the first header of the other ranks' `_run`
                 raise
 
-    def _run(self, channel: Channel, call: Call) -> Any:
+    def _run(self, comm: Communicator, call: Call) -> Any:
         if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
             with torch.inference_mode(False), torch.no_grad():
-                return self._run(channel, call)
+                return self._run(comm, call)
         if is_padding_only():
             call.inputs.drop_rows()
         is_first = not self._called
-        with channel, without_autocast(channel.device):
-            census = self._agree(channel, call)
-            step = take_step(channel, call, census, is_first)
+        with comm, without_autocast(comm.device):
+            info = self._handshake(comm, call)
+            step = run_call(comm, call, info, is_first)
         if is_first:
             self._called = True
         if step.checked_labels:
             self._has_trained = True
         if step.stats or self.stats:
             self.stats = step.stats or {}
-        for message in (call.warning, *step.advice):
+        for message in (call.warning, *step.warnings_to_give):
             self._warn_once(message)
         return step.result
 
-    def _agree(self, channel: Channel, call: Call) -> Census:
+    def _handshake(self, comm: Communicator, call: Call) -> BatchInfo:
         """Check that all ranks make the same call, and bring their states into line."""
-        facts = self._options() | {"mode": "train()" if self.training else "eval()"}
+        must_match = self._options() | {"mode": "train()" if self.training else "eval()"}
         flags = {FIRST_TRAINING_CALL: self.training and call.inputs.needs_grad and not self._has_trained}
-        if channel.size == 1:
-            return admit(channel, call, facts, flags)
+        if comm.size == 1:
+            return exchange_batch_info(comm, call, must_match, flags)
 
         settings = call.settings()
         tensors = {name: value for name, value in settings.items() if isinstance(value, Tensor)}
-        marks = marks_of(self)
-        facts |= without_tensor_values(settings)
-        if tensors or has_state(marks):
-            facts[WHICH_MODULE] = channel.link.first_calls.get(self, "this call")
-        flags[UNSETTLED] = self._settled != marks or not tensors.keys() <= self._compared_tensors
-        census = admit(channel, call, facts, flags)
-        channel.link.first_calls.setdefault(self, channel.link.collectives)
-        if census.flags[UNSETTLED]:
-            channel.await_device()
-            self._settle(channel, tensors)
+        version = state_version(self)
+        must_match |= without_tensor_values(settings)
+        if tensors or has_state(version):
+            must_match[WHICH_MODULE] = comm.connection.first_calls.get(self, "this call")
+        flags[NEEDS_SYNC] = self._synced_version != version or not tensors.keys() <= self._compared_tensors
+        info = exchange_batch_info(comm, call, must_match, flags)
+        comm.connection.first_calls.setdefault(self, comm.connection.collectives)
+        if info.flags[NEEDS_SYNC]:
+            comm.wait_for_device()
+            self._sync_state(comm, tensors)
             self._compared_tensors = self._compared_tensors.union(tensors)
         for objective in call.objectives:
             self._warn_once(objective.route.warning, WholeBatchWarning)
-        return census
+        return info
 
     def _checked_temperature(self, temperature: object) -> Number:
         """For a module that owns a temperature. Only its first call waits for a GPU to look at it."""
         return read_temperature(temperature, may_wait=not self._called)
 
-    def _settle(self, channel: Channel, settings: Mapping[str, Tensor]) -> None:
-        self._settled = settle(channel, self, settings)
+    def _sync_state(self, comm: Communicator, settings: Mapping[str, Tensor]) -> None:
+        self._synced_version = sync_state(comm, self, settings)
 
     def _warn_once(self, message: str | None, category: type[Warning] = UserWarning) -> None:
         if message is not None and message not in self._warned:

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.partial_loss import Tally
+from ..base.partial_loss import PartialLoss
 from ..base.settings import Settings
 from .batch import Batch
 from .routes import Route
 
-Learned = Mapping[Any, Number]  # under any keys that the objective likes
+Parameters = Mapping[Any, Number]  # under any keys that the objective likes
 
 TUPLES = "the given tuples"  # a name for `Objective.constants`, which fills `Batch.all_indices`
 
@@ -22,15 +22,15 @@ class Objective:
 
     name: str
     route: Route
-    # The arguments of which it reads every rank's rows, in `Batch.all`: with and without their gradient.
+    # The arguments of which it reads every rank's rows, in `Batch.gathered`: with and without their gradient.
     references: Collection[str] = ()
     constants: Collection[str] = ()
-    # Numbers and tensors that are equal on all ranks. `tally` is given the ones to compute with.
-    learned: Learned
+    # Numbers and tensors that are equal on all ranks. `partial_loss` is given the ones to compute with.
+    parameters: Parameters
     # Parameters of which each rank has a part of its own.
     shards: Sequence[Tensor] = ()
     # What else must be equal on all ranks, by the name that an error gives it.
-    facts: Mapping[str, object] = MappingProxyType({})
+    must_match: Mapping[str, object] = MappingProxyType({})
     # Whether it may draw random numbers. All ranks then make the draw of rank 0.
     uses_rng = False
     # The keys of its tally's `stats`, if they are known in advance.
@@ -40,22 +40,24 @@ class Objective:
         """The hyperparameters that the ranks compare in each call."""
         return {}
 
-    def tally(self, batch: Batch, learned: Learned) -> Tally:
-        """The part of `batch.own`. Its sums and counts must have the same names on every rank."""
+    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        """The part of `batch.local`. Its sums and counts must have the same names on every rank."""
         raise NotImplementedError
 
-    def finish(self, tally: Tally) -> object:
+    def finalize(self, partial_loss: PartialLoss) -> object:
         """The result, from the tally of the global batch. By default it is the mean called "loss"."""
-        count = tally.counts["loss"]
-        return tally.sums["loss"] / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
+        count = partial_loss.counts["loss"]
+        return partial_loss.sums["loss"] / (
+            count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
+        )
 
-    def spoiled(self, nan: Tensor) -> object:
+    def non_finite_result(self, nan: Tensor) -> object:
         """The result of a call in which some rank had a non-finite row."""
         return nan
 
     def check_labels(self, batch: Batch) -> None:
         """Raise if the global labels cannot be meant. A module calls this in its first call that trains."""
 
-    def advice(self, batch: Batch) -> str | None:
+    def find_likely_mistake(self, batch: Batch) -> str | None:
         """A likely mistake to warn of. It is asked on a module's first call, and may wait for a GPU."""
         return None

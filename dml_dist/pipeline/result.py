@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Context, Number, needs_grad
-from .batch_info import Census
+from .batch_info import BatchInfo
 from .call import Call
-from .local import Local
+from .local import LocalInputs
 from .totals import Totals
 
 
-def finish(call: Call, totals: Totals, local: Local, collective: Sequence[Tensor]) -> object:
+def combine_terms(call: Call, totals: Totals, local: LocalInputs, collective: Sequence[Tensor]) -> object:
     """The weighted sum of the terms; or what a lone term returns that is no number, as a miner does."""
     value: Number | None = None
-    for term, tally in zip(call.terms, totals.tallies, strict=True):
-        result = term.objective.finish(tally)
+    for term, partial_loss in zip(call.terms, totals.partial_losses, strict=True):
+        result = term.objective.finalize(partial_loss)
         if not isinstance(result, Tensor | float | int):
             if len(call.terms) > 1:
                 raise TypeError(
@@ -33,21 +33,27 @@ def finish(call: Call, totals: Totals, local: Local, collective: Sequence[Tensor
         tied += local.shards
     if not isinstance(value, Tensor):
         value = _scalar(call, value or 0)
-    return _Tied.apply(value, totals.probe, *tied) if tied or totals.probe is not None else value
+    return (
+        _ConnectToInputs.apply(value, totals.finite_sum, *tied)
+        if tied or totals.finite_sum is not None
+        else value
+    )
 
 
-def spoiled(call: Call, local: Local) -> object:
+def non_finite_result(call: Call, local: LocalInputs) -> object:
     """The result where some rank has a non-finite row: NaN, with NaN for every gradient."""
     nan = _scalar(call, math.nan)
     weights = [term.weight for term in call.terms if needs_grad(term.weight)]
-    return call.objectives[0].spoiled(_Tied.apply(nan, nan, *local.leaves, *local.shards, *weights))
+    return call.objectives[0].non_finite_result(
+        _ConnectToInputs.apply(nan, nan, *local.leaves, *local.shards, *weights)
+    )
 
 
-def mean_stats(call: Call, totals: Totals, census: Census) -> dict[str, Tensor]:
-    anchors = sum(next(iter(census.counts.values())))
+def mean_stats(call: Call, totals: Totals, info: BatchInfo) -> dict[str, Tensor]:
+    anchors = sum(next(iter(info.counts.values())))
     stats = {}
-    for tally in totals.tallies:
-        for name, total in tally.stats.items():
+    for partial_loss in totals.partial_losses:
+        for name, total in partial_loss.stats.items():
             scalar = (
                 total.to(call.inputs.compute_dtype) if isinstance(total, Tensor) else _scalar(call, total)
             )
@@ -55,7 +61,7 @@ def mean_stats(call: Call, totals: Totals, census: Census) -> dict[str, Tensor]:
     return stats
 
 
-def spoiled_stats(call: Call) -> dict[str, Tensor]:
+def non_finite_stats(call: Call) -> dict[str, Tensor]:
     return {name: _scalar(call, math.nan) for objective in call.objectives for name in objective.stats}
 
 
@@ -63,26 +69,27 @@ def _scalar(call: Call, value: float) -> Tensor:
     return torch.full((), value, dtype=call.inputs.compute_dtype, device=call.inputs.type.device)
 
 
-class _Tied(torch.autograd.Function):
+class _ConnectToInputs(torch.autograd.Function):
     """`value`, with a gradient of 0 for the tied tensors, so that DDP and our collectives always run.
 
-    If `probe` is not finite, the value and all gradients are NaN, so a GradScaler skips the step everywhere.
+    If `finite_sum` is not finite, the value and all gradients are NaN, so a GradScaler skips the step
+    everywhere.
     """
 
     @staticmethod
-    def forward(ctx: Context, value: Tensor, probe: Tensor | None, *tied: Tensor) -> Tensor:
-        ctx.probe = probe
+    def forward(ctx: Context, value: Tensor, finite_sum: Tensor | None, *tied: Tensor) -> Tensor:
+        ctx.finite_sum = finite_sum
         # An activation checkpoint repeats our forward when backward first reads a saved tensor. Reading one
         # here makes every rank do that at the same point, even a rank without rows.
         ctx.save_for_backward(value)
         ctx.layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tied]
-        return value.clone() if probe is None else torch.add(value, probe, alpha=0).to(value.dtype)
+        return value.clone() if finite_sum is None else torch.add(value, finite_sum, alpha=0).to(value.dtype)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors
-        if ctx.probe is not None:
-            upstream = torch.add(upstream, ctx.probe, alpha=0)
+        if ctx.finite_sum is not None:
+            upstream = torch.add(upstream, ctx.finite_sum, alpha=0)
         zero = (upstream.sum() if upstream.ndim else upstream) * 0
         return upstream, None, *(zero.to(device, dtype).expand(shape) for shape, dtype, device in ctx.layouts)

@@ -32,8 +32,8 @@ class Placement(Enum):
     """Which anchors and references a rank evaluates."""
 
     ALL = auto()
-    OWN_ANCHORS = auto()
-    OWN_REFERENCES = auto()  # all the anchors, against this rank's shard of a queue or of the classes
+    LOCAL_ANCHORS = auto()
+    LOCAL_REFERENCES = auto()  # all the anchors, against this rank's shard of a queue or of the classes
 
 
 class Route(NamedTuple):
@@ -41,7 +41,7 @@ class Route(NamedTuple):
 
     method: Method
     placement: Placement
-    reads_device: bool = False  # True if evaluating makes the host wait for a GPU
+    syncs_device: bool = False  # True if evaluating makes the host wait for a GPU
     warning: str | None = None  # why every rank does work that it was asked to share
 
 
@@ -50,7 +50,7 @@ def check_backend(backend: str) -> None:
         raise InputError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
 
 
-def own_route(
+def fused_route(
     name: str,
     backend: str,
     rows: RowType | None = None,
@@ -65,4 +65,4 @@ def own_route(
     if backend == "triton" and (reason := not_triton or why_triton_cannot_run(rows)):
         raise UnsupportedError(f"backend='triton' cannot serve {name}: {reason}")
     method = Method.TRITON if backend == "triton" else Method.BLOCKWISE
-    return Route(method, Placement.OWN_REFERENCES if sharded else Placement.OWN_ANCHORS)
+    return Route(method, Placement.LOCAL_REFERENCES if sharded else Placement.LOCAL_ANCHORS)

@@ -7,9 +7,9 @@ from ..errors import InputError
 from .batch import Batch
 
 
-def refuse_row_numbers(batch: Batch, fewest_views: int) -> None:
-    """Raise if every rank's labels are `start + arange(n)`, repeated for `fewest_views` or more views."""
-    labels = batch.all.get("labels")
+def refuse_row_numbers(batch: Batch, min_views: int) -> None:
+    """Raise if every rank's labels are `start + arange(n)`, repeated for `min_views` or more views."""
+    labels = batch.gathered.get("labels")
     if labels is None:
         return
     by_rank = [local for local in labels.cpu().split(batch.counts["labels"]) if len(local)]
@@ -17,9 +17,9 @@ def refuse_row_numbers(batch: Batch, fewest_views: int) -> None:
     if len(by_rank) < 2 or len(patterns) > 1 or (pattern := patterns.pop()) is None:
         return
     start, views = pattern
-    most_rows = max(map(len, by_rank)) // views
+    max_rows = max(map(len, by_rank)) // views
     # A few classes with many rows each look the same, so there must be twice as many numbers as views.
-    if views >= fewest_views and most_rows >= 2 * views:
+    if views >= min_views and max_rows >= 2 * views:
         raise InputError(
             f"Every rank's labels number its own rows from {start}, as arange(n).repeat({views}) does. "
             "Labels are compared across ranks, so unrelated rows would become positives. Use "

@@ -7,70 +7,70 @@ from torch import Tensor, nn
 
 from ..base.hooks import keep_out_of_copies
 from ..base.settings import tensor_values
-from ..comm.communicator import Channel
-from ..comm.handshake import agree
+from ..comm.communicator import Communicator
+from ..comm.handshake import require_same
 from ..comm.payload import copy_from_first_rank
 from ..queues.storage import QueueStorage
-from ..sharding.class_weights import cut_of, loaded_shards
+from ..sharding.class_weights import loaded_shards, shard_spec
 
-Marks = list[tuple[int, ...]]
+StateVersion = list[tuple[int, ...]]
 _load_counts: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
-def marks_of(module: nn.Module) -> Marks:
+def state_version(module: nn.Module) -> StateVersion:
     """Numbers that change when a part of `module` that has state is replaced or loaded."""
-    marks = []
-    for part in (module, *_holders(module)):
-        parameters = vars(part)["_parameters"].values()
-        marks.append((id(part), _load_counts.get(part, -1), *map(id, parameters)))
-    return marks
+    version = []
+    for part in (module, *_stateful_modules(module)):
+        weights = vars(part)["_parameters"].values()
+        version.append((id(part), _load_counts.get(part, -1), *map(id, weights)))
+    return version
 
 
-def has_state(marks: Marks) -> bool:
+def has_state(version: StateVersion) -> bool:
     """Whether the module has parameters, buffers or a queue."""
-    return len(marks) > 1 or len(marks[0]) > 2
+    return len(version) > 1 or len(version[0]) > 2
 
 
-def settle(channel: Channel, module: nn.Module, settings: Mapping[str, Tensor]) -> Marks:
+def sync_state(comm: Communicator, module: nn.Module, settings: Mapping[str, Tensor]) -> StateVersion:
     """Queues and the tensors in `settings` are compared, and other state is copied from rank 0, as DDP does.
 
     Collectives: one header, and one broadcast for each parameter and buffer.
     """
     queues = [part for part in module.modules() if isinstance(part, QueueStorage)]
-    heads = [part for part in module.modules() if cut_of(part) is not None]
+    heads = [part for part in module.modules() if shard_spec(part) is not None]
     left_out = {id(column) for queue in queues for column in queue.columns.values()}
     left_out |= {id(head.W) for head in heads}
     state = [tensor for tensor in (*module.parameters(), *module.buffers()) if id(tensor) not in left_out]
-    facts: dict[str, object] = {
+    must_match: dict[str, object] = {
         "state of the loss": [(tuple(tensor.shape), tensor.dtype, tensor.device.type) for tensor in state],
         "shards restored since the last call": [head in loaded_shards for head in heads],
     }
     for number, queue in enumerate(queues):
-        facts |= {f"{name}, queue {number}": value for name, value in queue.describe_contents().items()}
+        must_match |= {f"{name}, queue {number}": value for name, value in queue.describe_contents().items()}
     copied = set(map(id, state))
-    facts |= {name: tensor_values(value) for name, value in settings.items() if id(value) not in copied}
-    agree(channel, "(comparing state)", facts)
+    must_match |= {name: tensor_values(value) for name, value in settings.items() if id(value) not in copied}
+    require_same(comm, "(comparing state)", must_match)
     for tensor in state:
         # Through .data, as the tensor may already be in this step's graph.
-        tensor.data.copy_(copy_from_first_rank(channel, tensor))
-    for part in (module, *_holders(module)):
+        tensor.data.copy_(copy_from_first_rank(comm, tensor))
+    for part in (module, *_stateful_modules(module)):
         if part not in _load_counts:  # on each part, since it may be loaded by itself
             _load_counts[part] = 0
             keep_out_of_copies(part.register_load_state_dict_post_hook(_count_load))
         loaded_shards.discard(part)
     for queue in queues:
         queue.was_loaded = False
-    return marks_of(module)
+    return state_version(module)
 
 
 def _count_load(module: nn.Module, _: object) -> None:
     _load_counts[module] += 1
 
 
-def _holders(module: nn.Module) -> list[nn.Module]:
+def _stateful_modules(module: nn.Module) -> list[nn.Module]:
     """The parts that have state. This runs in every call, and is quicker than `modules()`."""
-    found: list[nn.Module] = []
+    result: list[nn.Module] = []
     for part in (child for child in vars(module)["_modules"].values() if child is not None):
         has_state = isinstance(part, QueueStorage) or vars(part)["_parameters"] or vars(part)["_buffers"]
-        found += [part, *_holders(part)] if has_state else _holders(part)
-    return found
+        result += [part, *_stateful_modules(part)] if has_state else _stateful_modules(part)
+    return result

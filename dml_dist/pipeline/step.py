@@ -5,55 +5,55 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..base.slices import padded_to
-from ..comm.communicator import Channel
-from ..comm.randomness import first_ranks_draw
+from ..base.slices import pad_to
+from ..comm.communicator import Communicator
+from ..comm.randomness import shared_rng
 from .batch import FIRST_TRAINING_CALL
-from .batch_info import SPOILED, Census
+from .batch_info import NON_FINITE, BatchInfo
 from .call import Call
-from .enqueueing import enqueued
-from .local import localise
-from .placement import Placed, place
-from .result import finish, mean_stats, spoiled, spoiled_stats
-from .totals import evaluate
+from .enqueueing import enqueue_transaction
+from .local import prepare_local
+from .placement import PlacedBatches, place_batches
+from .result import combine_terms, mean_stats, non_finite_result, non_finite_stats
+from .totals import compute_global_sums
 
 
 class Step(NamedTuple):
     result: object
-    advice: tuple[str, ...] = ()
+    warnings_to_give: tuple[str, ...] = ()
     stats: dict[str, Tensor] | None = None  # means over all the anchors
     checked_labels: bool = False
 
 
-def take_step(channel: Channel, call: Call, census: Census, is_first: bool) -> Step:
-    for name, length in census.lengths.items():
-        call.inputs.rows[name] = padded_to(call.inputs.rows[name], length)
-    local = localise(channel, call, census)
-    if census.flags[SPOILED]:
-        return Step(spoiled(call, local), stats=spoiled_stats(call))
+def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) -> Step:
+    for name, length in info.lengths.items():
+        call.inputs.rows[name] = pad_to(call.inputs.rows[name], length)
+    local = prepare_local(comm, call, info)
+    if info.flags[NON_FINITE]:
+        return Step(non_finite_result(call, local), stats=non_finite_stats(call))
 
-    channel.mark_device()
-    placed = place(channel, call, census, local)
-    ranks_with_rows = sum(map(bool, next(iter(census.counts.values()))))
-    checks_labels = census.flags[FIRST_TRAINING_CALL] and ranks_with_rows >= min(2, channel.size)
-    if checks_labels or any(objective.route.reads_device for objective in call.objectives):
-        channel.await_device()
-    if checks_labels and channel.size > 1:
+    comm.mark_device()
+    placed = place_batches(comm, call, info, local)
+    ranks_with_rows = sum(map(bool, next(iter(info.counts.values()))))
+    checks_labels = info.flags[FIRST_TRAINING_CALL] and ranks_with_rows >= min(2, comm.size)
+    if checks_labels or any(objective.route.syncs_device for objective in call.objectives):
+        comm.wait_for_device()
+    if checks_labels and comm.size > 1:
         for objective, batch in zip(call.objectives, placed.batches, strict=True):
             objective.check_labels(batch)
-    advice = _advice(call, placed) if is_first else ()
+    warnings_to_give = _advice(call, placed) if is_first else ()
 
     uses_rng = any(objective.uses_rng for objective in call.objectives)
     with (
-        enqueued(call.terms, placed.batches) as batches,
-        first_ranks_draw(channel) if uses_rng else nullcontext(),
+        enqueue_transaction(call.terms, placed.batches) as batches,
+        shared_rng(comm) if uses_rng else nullcontext(),
     ):
-        totals = evaluate(channel, call, placed._replace(batches=batches))
-        result = finish(call, totals, local, placed.collective)
-    return Step(result, advice, mean_stats(call, totals, census), checks_labels)
+        totals = compute_global_sums(comm, call, placed._replace(batches=batches))
+        result = combine_terms(call, totals, local, placed.collective)
+    return Step(result, warnings_to_give, mean_stats(call, totals, info), checks_labels)
 
 
-def _advice(call: Call, placed: Placed) -> tuple[str, ...]:
+def _advice(call: Call, placed: PlacedBatches) -> tuple[str, ...]:
     pairs = zip(call.objectives, placed.batches, strict=True)
-    found = [objective.advice(batch) for objective, batch in pairs]
-    return tuple(filter(None, found))
+    result = [objective.find_likely_mistake(batch) for objective, batch in pairs]
+    return tuple(filter(None, result))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..base.tuples import Indices, as_pairs
 from ..errors import InputError, InputTypeError
-from ..fused.operations import SMALLEST_NORM
+from ..fused.operations import MIN_NORM
 
 # What pml's `compute_loss` returns: for each sub-loss, terms and indices.
 LossDict = dict[str, dict[str, Any]]
@@ -69,22 +69,25 @@ class AnchorLoss(losses.BaseMetricLossFunction):
         return self._of_masks(self.distance(anchors, refs), positive, negative)
 
     def of_labels(
-        self, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor, own: Tensor | None
+        self, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor, self_index: Tensor | None
     ) -> LossDict:
-        """`compute_loss` for all pairs, without listing them. `own` is each anchor's own copy in `refs`."""
+        """`compute_loss` for all pairs, without listing them.
+
+        `self_index` is each anchor's own copy in `refs`.
+        """
         positive = labels[:, None] == ref_labels
         negative = ~positive
-        if own is not None:
-            positive.scatter_(1, own[:, None], False)
+        if self_index is not None:
+            positive.scatter_(1, self_index[:, None], False)
         return self._of_masks(self._scores(anchors, refs), positive, negative)
 
     def _of_masks(self, scores: Tensor, positive: Tensor, negative: Tensor) -> LossDict:
         terms = self.function(scores, positive, negative)
         if not isinstance(terms, Tensor) or terms.shape != (len(scores),):
-            found = (
+            result = (
                 f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else f"a {type(terms).__name__}"
             )
-            raise InputError(f"an AnchorLoss's function must return one value for each anchor, not {found}")
+            raise InputError(f"an AnchorLoss's function must return one value for each anchor, not {result}")
         return of_anchors(terms)
 
     def _scores(self, anchors: Tensor, refs: Tensor) -> Tensor:
@@ -93,5 +96,5 @@ class AnchorLoss(losses.BaseMetricLossFunction):
         if not is_cosine or refs.requires_grad or distance.collect_stats:
             return distance(anchors, refs)
         # pml would normalise a copy of a whole queue for each chunk.
-        norms = torch.linalg.vector_norm(refs, dim=1).clamp_(min=SMALLEST_NORM)
+        norms = torch.linalg.vector_norm(refs, dim=1).clamp_(min=MIN_NORM)
         return (distance.normalize(anchors) @ refs.T).mul_(norms.reciprocal_())

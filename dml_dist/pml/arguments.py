@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..base.checks import presence, read_embeddings, read_indices, read_labels, read_mask
+from ..base.checks import describe_presence, read_embeddings, read_indices, read_labels, read_mask
 from ..errors import InputError
 from ..pipeline.call import Inputs
 
@@ -13,7 +13,7 @@ from ..pipeline.call import Inputs
 MINED = "_dml_dist_mined"
 
 
-class View(Enum):
+class PairingMode(Enum):
     """Which rows of a call are a loss's anchors, and which its references."""
 
     GIVEN = auto()  # embeddings against ref_emb, or against themselves
@@ -24,7 +24,7 @@ class View(Enum):
     STACKED = auto()  # all of them against all of them
 
 
-class Form(NamedTuple):
+class CallSignature(NamedTuple):
     """Which arguments a call has. pml treats one that is the very same object as another specially."""
 
     labels: bool = True
@@ -41,7 +41,7 @@ class Form(NamedTuple):
         return self.labels and not self.ref_labels and not self.same_labels
 
 
-PLAIN_CALL = Form()
+PLAIN_CALL = CallSignature()
 
 
 def read_arguments(
@@ -53,13 +53,13 @@ def read_arguments(
     enqueue_mask: object = None,
     *,
     indices_per_row: bool = False,
-) -> tuple[Inputs, Form]:
+) -> tuple[Inputs, CallSignature]:
     """With `indices_per_row`, `indices_tuple` is one class for each row, as ManifoldLoss has it."""
     rows = {"embeddings": read_embeddings("embeddings", embeddings)}
-    tags = {"labels": read_labels("labels", labels, "embeddings", embeddings)}
+    label_tensors = {"labels": read_labels("labels", labels, "embeddings", embeddings)}
     indices = None
     if indices_per_row:
-        tags["indices_tuple"] = read_labels("indices_tuple", indices_tuple, "embeddings", embeddings)
+        label_tensors["indices_tuple"] = read_labels("indices_tuple", indices_tuple, "embeddings", embeddings)
     elif indices_tuple is not None:
         indices = read_indices(indices_tuple, embeddings.device)
     same_labels = ref_emb is None or ref_labels is labels
@@ -71,22 +71,24 @@ def read_arguments(
         if ref_emb is not embeddings:
             rows["ref_emb"] = ref_emb
         if not same_labels:
-            tags["ref_labels"] = checked
+            label_tensors["ref_labels"] = checked
     if enqueue_mask is not None:
-        tags["enqueue_mask"] = read_mask("enqueue_mask", enqueue_mask, embeddings)
+        label_tensors["enqueue_mask"] = read_mask("enqueue_mask", enqueue_mask, embeddings)
 
-    given = {name: tag for name, tag in tags.items() if tag is not None}
+    given = {name: labels for name, labels in label_tensors.items() if labels is not None}
     itself = ref_emb is not None and same_labels and labels is not None
-    facts: dict[str, object] = {
-        "labels": presence(labels),
-        "indices_tuple": presence(indices_tuple) if indices is None else f"a tuple of {len(indices)}",
-        "ref_emb": "embeddings itself" if ref_emb is embeddings else presence(ref_emb),
-        "ref_labels": "labels itself" if itself else presence(given.get("ref_labels")),
-        "enqueue_mask": presence(enqueue_mask),
+    must_match: dict[str, object] = {
+        "labels": describe_presence(labels),
+        "indices_tuple": describe_presence(indices_tuple)
+        if indices is None
+        else f"a tuple of {len(indices)}",
+        "ref_emb": "embeddings itself" if ref_emb is embeddings else describe_presence(ref_emb),
+        "ref_labels": "labels itself" if itself else describe_presence(given.get("ref_labels")),
+        "enqueue_mask": describe_presence(enqueue_mask),
     }
     parts = () if indices is None else indices_tuple
     mined = next((slice(*getattr(part, MINED)) for part in parts if hasattr(part, MINED)), None)
-    form = Form(
+    signature = CallSignature(
         labels=labels is not None,
         indices=0 if indices is None else len(indices),
         ref_given=ref_emb is not None,
@@ -96,4 +98,6 @@ def read_arguments(
         mask=enqueue_mask is not None,
         mined=mined is not None,
     )
-    return Inputs(rows, given, indices, facts, {MINED: form.mined}, mined_references=mined), form
+    return Inputs(
+        rows, given, indices, must_match, {MINED: signature.mined}, mined_references=mined
+    ), signature

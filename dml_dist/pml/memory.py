@@ -9,9 +9,9 @@ from torch.distributed import ProcessGroup
 from ..base.checks import LabelsLike, read_labels, read_matrix, whole_labels
 from ..errors import InputError, InputTypeError
 from ..queues.pml_names import EmbeddingQueueOwner
-from .arguments import View, read_arguments
+from .arguments import PairingMode, read_arguments
 from .module import PmlModule
-from .parts import Part, unwrap_miner
+from .parts import LossPart, unwrap_miner
 from .routing.catalog import require_miner
 from .routing.routes import Options
 
@@ -72,10 +72,10 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
         and `efficient` is on: then one header and one all-reduce. A sharded queue adds two headers and two
         all-reduces of a few numbers for each anchor to each pass, and a header and a reduce-scatter backward.
         """
-        with self._reading(embeddings, labels) as channel:
-            inputs, form = read_arguments(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)
-            call = self._call_of(inputs, form)
-        return self._run(channel, call)
+        with self._checking_arguments(embeddings, labels) as comm:
+            inputs, signature = read_arguments(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)
+            call = self._build_call(inputs, signature)
+        return self._run(comm, call)
 
     @torch.compiler.disable
     def enqueue(self, embeddings: Tensor, labels: LabelsLike) -> None:
@@ -96,5 +96,5 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
     def _route_options(self) -> Options:
         return Options(bool(self.efficient), self.backend, self.queue.is_sharded)
 
-    def _parts(self) -> list[Part]:
-        return [Part(self.loss, View.QUEUE, unwrap_miner(self.miner), queue=self.queue)]
+    def _parts(self) -> list[LossPart]:
+        return [LossPart(self.loss, PairingMode.QUEUE, unwrap_miner(self.miner), queue=self.queue)]

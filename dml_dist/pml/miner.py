@@ -5,18 +5,18 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ..base.checks import LabelsLike, read_matrix
-from ..base.partial_loss import Tally
+from ..base.partial_loss import PartialLoss
 from ..base.settings import Settings
-from ..base.slices import own_span
-from ..base.tuples import Indices, between, groups, no_tuples, shifted
+from ..base.slices import local_slice
+from ..base.tuples import Indices, aligned_groups, no_tuples, select_anchors, shift_anchors
 from ..errors import InputError, InputTypeError
 from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Learned, Objective
+from ..pipeline.objective import Objective, Parameters
 from ..pipeline.routes import Method, Placement
 from ..pipeline.row_numbers import refuse_row_numbers
-from .arguments import MINED, PLAIN_CALL, Form, View, read_arguments
+from .arguments import MINED, PLAIN_CALL, CallSignature, PairingMode, read_arguments
 from .evaluate.comparison import Comparison, compare
 from .evaluate.mining import mine, mine_in_chunks
 from .routing.catalog import Miner, name_of, require_miner, settings_of, uses_rng
@@ -63,77 +63,81 @@ class DistributedMinerWrapper(DistributedModule):
         a miner that may draw at random.
         """
         rows = emb if embeddings is None else embeddings
-        with self._reading(rows, labels, ref_labels) as channel:
+        with self._checking_arguments(rows, labels, ref_labels) as comm:
             if emb is not None and embeddings is not None:
                 raise InputTypeError("pass either embeddings or emb, not both")
-            inputs, form = read_arguments(read_matrix("embeddings", rows), labels, None, ref_emb, ref_labels)
+            inputs, signature = read_arguments(
+                read_matrix("embeddings", rows), labels, None, ref_emb, ref_labels
+            )
             if labels is None:
                 raise InputError("labels is None, but a miner needs labels")
-            call = Call(inputs, self._terms(form))
+            call = Call(inputs, self._terms(signature))
         with torch.no_grad():
-            return self._run(channel, call)
+            return self._run(comm, call)
 
     def _options(self) -> dict[str, object]:
         return {"efficient": bool(self.efficient)}
 
-    def _terms(self, form: Form = PLAIN_CALL) -> list[Term]:
-        return [Term(PmlMiner(self.miner, self.efficient, form))]
+    def _terms(self, signature: CallSignature = PLAIN_CALL) -> list[Term]:
+        return [Term(PmlMiner(self.miner, self.efficient, signature))]
 
 
 class PmlMiner(Objective):
     constants = ("embeddings", "labels", "ref_emb", "ref_labels")
 
-    def __init__(self, miner: Miner, efficient: bool, form: Form) -> None:
+    def __init__(self, miner: Miner, efficient: bool, signature: CallSignature) -> None:
         self.miner = miner
-        self.form = form
-        self.learned = {}
+        self.signature = signature
+        self.parameters = {}
         self.name = name_of(miner)
-        self.route = choose_miner_route(miner, efficient, form)
+        self.route = choose_miner_route(miner, efficient, signature)
         self.uses_rng = uses_rng(miner.modules())
 
     def settings(self) -> Settings:
         return settings_of("miner", self.miner)
 
     def check_labels(self, batch: Batch) -> None:
-        refuse_row_numbers(batch, fewest_views=2 if self.form.same_rows else 1)
+        refuse_row_numbers(batch, min_views=2 if self.signature.same_rows else 1)
 
-    def tally(self, batch: Batch, learned: Learned) -> Tally:
-        names = ("embeddings",) if self.form.same_rows else ("embeddings", "ref_emb")
-        whole = compare(View.GIVEN, batch.whole(), names, self.form.same_labels)
-        own_anchors = own_span(batch.counts[names[0]], batch.rank)
-        own_references = own_span(batch.counts[names[-1]], batch.rank)
-        is_for_all = self.route.placement is Placement.ALL or not batch.is_shared
-        mined = mine(self.miner, whole) if is_for_all else self._mine_own(whole, own_anchors)
+    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        names = ("embeddings",) if self.signature.same_rows else ("embeddings", "ref_emb")
+        whole = compare(PairingMode.GIVEN, batch.whole(), names, self.signature.same_labels)
+        local_anchors = local_slice(batch.counts[names[0]], batch.rank)
+        local_references = local_slice(batch.counts[names[-1]], batch.rank)
+        is_for_all = self.route.placement is Placement.ALL or not batch.is_split
+        mined = mine(self.miner, whole) if is_for_all else self._mine_local(whole, local_anchors)
 
         renumbered: list[Tensor] = []
-        for anchors, *references in groups(mined):
-            renumbered.append(_own_first(anchors, own_anchors))
-            renumbered += [_own_first(part, own_references) for part in references]
+        for anchors, *references in aligned_groups(mined):
+            renumbered.append(_to_local_first(anchors, local_anchors))
+            renumbered += [_to_local_first(part, local_references) for part in references]
         for part in renumbered:
-            setattr(part, MINED, (own_references.start, own_references.stop))
-        return Tally(result=tuple(renumbered))
+            setattr(part, MINED, (local_references.start, local_references.stop))
+        return PartialLoss(result=tuple(renumbered))
 
-    def _mine_own(self, whole: Comparison, own: slice) -> Indices:
-        """The tuples of the anchors `own`, numbered through the global batch."""
+    def _mine_local(self, whole: Comparison, local: slice) -> Indices:
+        """The tuples of the anchors `local`, numbered through the global batch."""
         if self.route.method is Method.WHOLE:
-            return shifted(between(mine(self.miner, whole), own.start, own.stop), own.start)
-        if own.stop > own.start:
-            return shifted(mine_in_chunks(self.miner, whole.part(own)), own.start)
+            return shift_anchors(
+                select_anchors(mine(self.miner, whole), local.start, local.stop), local.start
+            )
+        if local.stop > local.start:
+            return shift_anchors(mine_in_chunks(self.miner, whole.part(local)), local.start)
         # Only the miner knows whether it returns pairs or triplets.
         return tuple(part[:0] for part in mine(self.miner, whole.part(slice(0, 1))))
 
-    def finish(self, tally: Tally) -> object:
-        return tally.result
+    def finalize(self, partial_loss: PartialLoss) -> object:
+        return partial_loss.result
 
-    def spoiled(self, nan: Tensor) -> Indices:
+    def non_finite_result(self, nan: Tensor) -> Indices:
         return no_tuples(nan.device)  # the loss will be NaN whatever is selected
 
 
-def _own_first(indices: Tensor, own: slice) -> Tensor:
-    """From rank order to pml's numbering on the rank whose rows are `own`."""
-    if own.start == 0:
+def _to_local_first(indices: Tensor, local: slice) -> Tensor:
+    """From rank order to pml's numbering on the rank whose rows are `local`."""
+    if local.start == 0:
         return indices
-    earlier = indices + (own.stop - own.start)
+    earlier = indices + (local.stop - local.start)
     return torch.where(
-        indices < own.start, earlier, torch.where(indices < own.stop, indices - own.start, indices)
+        indices < local.start, earlier, torch.where(indices < local.stop, indices - local.start, indices)
     )

@@ -7,11 +7,11 @@ from ..base.autograd import Number
 from ..pipeline.call import Call, Inputs, Term
 from ..pipeline.module import DistributedModule
 from ..pipeline.routes import check_backend
-from .arguments import PLAIN_CALL, Form
-from .parts import Part
+from .arguments import PLAIN_CALL, CallSignature
+from .parts import LossPart
 from .routing.description import describe
 from .routing.routes import Options, choose_route
-from .terms import check_call, terms_of
+from .terms import build_terms, check_call
 
 MINER_BESIDE_A_QUEUE = (
     "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a queue reads "
@@ -27,7 +27,7 @@ class PmlModule(DistributedModule):
         self.efficient = efficient
         self.backend = backend
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[LossPart]:
         raise NotImplementedError
 
     def _route_options(self) -> Options:
@@ -40,29 +40,31 @@ class PmlModule(DistributedModule):
     def _terms(self) -> list[Term]:
         return self._terms_for(PLAIN_CALL)
 
-    def _call_of(self, inputs: Inputs, form: Form, temperature: Number | None = None) -> Call:
+    def _build_call(
+        self, inputs: Inputs, signature: CallSignature, temperature: Number | None = None
+    ) -> Call:
         """`temperature`, if given, stands in for that of each loss that has one."""
-        terms = self._terms_for(form, inputs, temperature)
-        is_misread = form.mined and any(term.indexes_slots for term in terms)
+        terms = self._terms_for(signature, inputs, temperature)
+        is_misread = signature.mined and any(term.indexes_slots for term in terms)
         return Call(inputs, terms, MINER_BESIDE_A_QUEUE if is_misread else None)
 
     def _terms_for(
-        self, form: Form, inputs: Inputs | None = None, temperature: Number | None = None
+        self, signature: CallSignature, inputs: Inputs | None = None, temperature: Number | None = None
     ) -> list[Term]:
         options = self._route_options()
         check_backend(options.backend)
         terms = []
         for part in self._parts():
-            description, learned = describe(part.loss, part.miner)
+            description, parameters = describe(part.loss, part.miner)
             of_part = options if part.queue is None else options._replace(sharded=part.queue.is_sharded)
-            route = choose_route(description, part.view, form, of_part, inputs.type if inputs else None)
+            route = choose_route(description, part.mode, signature, of_part, inputs.type if inputs else None)
             if inputs is not None:
-                check_call(part, route, inputs, form)
-                own = part.loss.temperature if description.info.has_temperature else None
+                check_call(part, route, inputs, signature)
+                local = part.loss.temperature if description.info.has_temperature else None
                 if temperature is not None and hasattr(part.loss, "temperature"):
-                    learned[part.loss, "temperature"] = temperature
-                elif isinstance(own, Tensor) and own.numel() == 1:
-                    learned[part.loss, "temperature"] = self._checked_temperature(own)
+                    parameters[part.loss, "temperature"] = temperature
+                elif isinstance(local, Tensor) and local.numel() == 1:
+                    parameters[part.loss, "temperature"] = self._checked_temperature(local)
             names = tuple(inputs.rows) if inputs else ("embeddings",)
-            terms += terms_of(part, description, route, learned, names, form)
+            terms += build_terms(part, description, route, parameters, names, signature)
         return terms

@@ -8,26 +8,26 @@ from torch import nn
 
 from ..base.autograd import Number
 from ..queues.storage import QueueStorage
-from .arguments import View
+from .arguments import PairingMode
 from .miner import DistributedMinerWrapper
 from .routing.catalog import Loss, Miner, is_stock, uses_rng
 
 
-class Part(NamedTuple):
+class LossPart(NamedTuple):
     """A loss, with how it is called."""
 
     loss: Loss
-    view: View = View.GIVEN
+    mode: PairingMode = PairingMode.GIVEN
     miner: Miner | None = None
     weight: Number = 1
     queue: QueueStorage | None = None
     sample_rate: float = 1.0  # of a sharded head's classes
 
 
-def parts_of(
-    part: Part, ring_of: Callable[[nn.Module], QueueStorage | None] = lambda _: None
-) -> Iterator[Part]:
-    """`ring_of` gives the ring of a module that is a queue, and None for any other."""
+def split_into_parts(
+    part: LossPart, storage_of: Callable[[nn.Module], QueueStorage | None] = lambda _: None
+) -> Iterator[LossPart]:
+    """`storage_of` gives the ring of a module that is a queue, and None for any other."""
     loss = part.loss
     part = part._replace(miner=unwrap_miner(part.miner))
     if is_stock(loss, losses.MultipleLosses) and (part.miner is None or _each_can_mine(loss, part.miner)):
@@ -36,11 +36,15 @@ def parts_of(
             has_own_miner = loss.miners and (not loss.is_dict or key in loss.miners)
             miner = loss.miners[key] if has_own_miner else part.miner
             weight = part.weight * loss.weights[key]
-            yield from parts_of(part._replace(loss=child, miner=miner, weight=weight), ring_of)
+            yield from split_into_parts(part._replace(loss=child, miner=miner, weight=weight), storage_of)
     elif is_stock(loss, losses.SelfSupervisedLoss):
-        yield part._replace(loss=loss.loss, view=View.STACKED if loss.symmetric else View.FORWARD)
-    elif part.miner is None and (ring := ring_of(loss)) is not None:
-        yield part._replace(loss=loss.loss, view=View.QUEUE, miner=unwrap_miner(loss.miner), queue=ring)
+        yield part._replace(
+            loss=loss.loss, mode=PairingMode.STACKED if loss.symmetric else PairingMode.FORWARD
+        )
+    elif part.miner is None and (ring := storage_of(loss)) is not None:
+        yield part._replace(
+            loss=loss.loss, mode=PairingMode.QUEUE, miner=unwrap_miner(loss.miner), queue=ring
+        )
     else:
         yield part
 

@@ -8,9 +8,9 @@ from torch.distributed import ProcessGroup
 from ..base.checks import LabelsLike
 from ..errors import InputError, InputTypeError, UnsupportedError
 from ..pipeline.call import read_two_towers
-from .arguments import Form, View
+from .arguments import CallSignature, PairingMode
 from .module import PmlModule
-from .parts import Part, parts_of
+from .parts import LossPart, split_into_parts
 from .routing.catalog import compares_with_references, name_of
 
 
@@ -66,16 +66,16 @@ class TwoTowerLoss(PmlModule):
         pass of a fused loss; one header, one reduce-scatter for each gathered tower and one all-reduce for
         the loss's parameters backward. With efficient=False: a header and a gather forward, none backward.
         """
-        with self._reading(a, labels) as channel:
+        with self._checking_arguments(a, labels) as comm:
             inputs = read_two_towers(a, b, labels)
             inputs.settings["temperature"] = temperature
             if temperature is not None:
                 temperature = self._checked_temperature(temperature)
                 if not any(hasattr(part.loss, "temperature") for part in self._parts()):
                     raise InputError(f"temperature was given, but {name_of(self.loss)} has none")
-            form = Form(labels=labels is not None, ref_given=True, same_rows=False)
-            call = self._call_of(inputs, form, temperature)
-        return self._run(channel, call)
+            signature = CallSignature(labels=labels is not None, ref_given=True, same_rows=False)
+            call = self._build_call(inputs, signature, temperature)
+        return self._run(comm, call)
 
-    def _parts(self) -> list[Part]:
-        return list(parts_of(Part(self.loss, View.BOTH)))
+    def _parts(self) -> list[LossPart]:
+        return list(split_into_parts(LossPart(self.loss, PairingMode.BOTH)))

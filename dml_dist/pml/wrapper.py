@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ..base.checks import LabelsLike, require_positive_int
-from ..comm.communicator import Channel
+from ..comm.communicator import Communicator
 from ..comm.groups import Group, rank_and_size
 from ..errors import InputError, InputTypeError, UnsupportedError
 from ..pipeline.module import DistributedModule
 from ..queues.checkpoint import check_shapes
 from ..queues.pml_names import PmlStorage
 from ..queues.storage import QueueStorage
-from ..sharding import class_weights as class_shard
-from ..sharding.state_tensor import own_part
+from ..sharding import class_weights
+from ..sharding.state_tensor import local_part
 from .arguments import read_arguments
 from .memory import CrossBatchMemory
 from .module import PmlModule
-from .parts import Part, parts_of, unwrap_miner
+from .parts import LossPart, split_into_parts, unwrap_miner
 from .routing import catalog
 from .routing.routes import Options
 
@@ -83,11 +83,11 @@ class DistributedLossWrapper(PmlModule):
             require_positive_int("num_classes", num_classes)
             self._require_sharded_head("num_classes")
         if self._shards_classes:
-            with self._channel(None) as channel:
+            with self._channel(None) as comm:
                 if num_classes is None:
-                    class_shard.deal(channel, loss, group)
+                    class_weights.scatter_classes(comm, loss, group)
                 else:
-                    class_shard.allocate(channel, loss, num_classes, group)
+                    class_weights.allocate_classes(comm, loss, num_classes, group)
 
     @torch.compiler.disable
     def forward(
@@ -113,18 +113,18 @@ class DistributedLossWrapper(PmlModule):
         is_second_view = ref_emb is None and isinstance(labels, Tensor) and labels.ndim > 1
         if is_second_view and isinstance(self.loss, catalog.TAKES_TWO_VIEWS):
             labels, ref_emb = None, labels
-        with self._reading(embeddings, labels, ref_labels) as channel:
+        with self._checking_arguments(embeddings, labels, ref_labels) as comm:
             self._check_loss(labels)
             per_row = isinstance(self.loss, losses.ManifoldLoss)
-            inputs, form = read_arguments(
+            inputs, signature = read_arguments(
                 embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask, indices_per_row=per_row
             )
-            call = self._call_of(inputs, form)
-        return self._run(channel, call)
+            call = self._build_call(inputs, signature)
+        return self._run(comm, call)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        class_shard.mark(self.loss, self.group)
+        class_weights.register_shard(self.loss, self.group)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._adopt()
@@ -152,16 +152,16 @@ class DistributedLossWrapper(PmlModule):
     def _options(self) -> dict[str, object]:
         return super()._options() | ({"sample_rate": float(self.sample_rate)} if self._shards_classes else {})
 
-    def _settle(self, channel: Channel, settings: Mapping[str, Tensor]) -> None:
+    def _sync_state(self, comm: Communicator, settings: Mapping[str, Tensor]) -> None:
         if self._shards_classes:
-            class_shard.deal(channel, self.loss, self.group)
-        super()._settle(channel, settings)
+            class_weights.scatter_classes(comm, self.loss, self.group)
+        super()._sync_state(comm, settings)
 
     def _check_loss(self, labels: object) -> None:
         if isinstance(self.loss, losses.SelfSupervisedLoss) and labels is not None:
             raise InputError("SelfSupervisedLoss takes two views, and no labels")
-        if self._shards_classes or class_shard.cut_of(self.loss) is not None:
-            class_shard.check(self.loss, *rank_and_size(self.group), self.sharded)
+        if self._shards_classes or class_weights.shard_spec(self.loss) is not None:
+            class_weights.check_shard(self.loss, *rank_and_size(self.group), self.sharded)
 
     def _group_and_timeout(self) -> tuple[Group, float | None]:
         """A queue of ours inside has a say in what the wrapper leaves open."""
@@ -182,7 +182,7 @@ class DistributedLossWrapper(PmlModule):
             bool(self.efficient), self.loss.backend if inherits else self.backend, bool(self.sharded)
         )
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[LossPart]:
         is_sharded_queue = isinstance(self.loss, CrossBatchMemory) and self.loss.queue.is_sharded
         if self.sharded and not (isinstance(self.loss, losses.BaseMetricLossFunction) or is_sharded_queue):
             raise UnsupportedError(
@@ -199,10 +199,10 @@ class DistributedLossWrapper(PmlModule):
                 )
             if isinstance(self.loss, losses.SelfSupervisedLoss) or getattr(self.loss, "miners", None):
                 raise UnsupportedError(f"this {type(self.loss).__name__} takes no tuples, and so no miner")
-        whole = Part(self.loss, miner=self.miner, sample_rate=self._sample_rate_now())
-        return list(parts_of(whole, self._ring_of))
+        whole = LossPart(self.loss, miner=self.miner, sample_rate=self._sample_rate_now())
+        return list(split_into_parts(whole, self._storage_of))
 
-    def _ring_of(self, module: nn.Module) -> QueueStorage | None:
+    def _storage_of(self, module: nn.Module) -> QueueStorage | None:
         if isinstance(module, CrossBatchMemory):
             return module.queue
         if not catalog.is_plain_queue(module):
@@ -239,10 +239,10 @@ class DistributedLossWrapper(PmlModule):
 
 def _queues_in(module: nn.Module) -> list[nn.Module]:
     """pml's, and any module of ours. This runs in every call, and is quicker than `modules()`."""
-    found = [module] if isinstance(module, (losses.CrossBatchMemory, DistributedModule)) else []
+    result = [module] if isinstance(module, (losses.CrossBatchMemory, DistributedModule)) else []
     for child in vars(module)["_modules"].values():
-        found += () if child is None else _queues_in(child)
-    return found
+        result += () if child is None else _queues_in(child)
+    return result
 
 
 def _check_state(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix: str) -> None:
@@ -251,9 +251,9 @@ def _check_state(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix:
     paths = {module: prefix + name for name, module in wrapper.named_modules()}
     for queue in queues:
         queue._check_state(state, f"{paths[queue]}.")
-    own = {}
-    if (cut := class_shard.cut_of(wrapper.loss)) is not None and (key := f"{prefix}loss.W") in state:
-        own[key] = own_part(cut, state[key], key)
+    local = {}
+    if (spec := class_weights.shard_spec(wrapper.loss)) is not None and (key := f"{prefix}loss.W") in state:
+        local[key] = local_part(spec, state[key], key)
     for ring in wrapper._borrowed_rings():
         ring.check_state(state, f"{paths[ring.memory]}.", f"{paths[ring]}.")
-    check_shapes(wrapper, state | own, prefix)
+    check_shapes(wrapper, state | local, prefix)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError
 from ..sharding.spec import COLLECT
-from ..sharding.state_tensor import Piece
+from ..sharding.state_tensor import ShardedStateTensor
 from .storage import FORMAT_VERSION, QueueStorage
 
 
@@ -64,7 +64,7 @@ def check_shapes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
         saved = state.get(prefix + name)
         if saved is None or nn.parameter.is_lazy(tensor):
             continue
-        if isinstance(saved, dict | Piece):
+        if isinstance(saved, dict | ShardedStateTensor):
             raise CheckpointError(f"{prefix}{name} is only one rank's part of a sharded tensor. {COLLECT}")
         is_scalar = tensor.ndim == 0 and saved.shape == (1,)  # torch loads such a vector into a scalar
         if saved.shape != tensor.shape and not is_scalar:

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ..base.padding import is_padding_only
 from ..comm.groups import rank_and_size
-from ..comm.handshake import agree, agreement
+from ..comm.handshake import handshake, require_same
 from ..comm.module import GroupModule
-from ..comm.payload import Shard, gather_rows
+from ..comm.payload import LocalRows, gather_rows
 from ..errors import UnsupportedError
-from ..sharding.spec import Cut
+from ..sharding.spec import ShardSpec
 from ..sharding.state_dict import for_state_dict
-from ..sharding.state_tensor import Piece, own_part, unpacked
+from ..sharding.state_tensor import ShardedStateTensor, local_part, unpack_state
 from .checkpoint import check_saved_queue, check_shapes
 from .sharded_storage import ShardedStorage
 from .storage import QueueStorage
@@ -56,17 +56,17 @@ class QueueOwner(GroupModule):
         storage, keys = self._storage(), self._column_keys(prefix)
         saved = [key for key in keys.values() if key in state]
         for key in saved:
-            saved_spec, values = unpacked(state[key])
+            saved_spec, values = unpack_state(state[key])
             if saved_spec is not None:
-                state[key] = Piece(values, saved_spec)
+                state[key] = ShardedStateTensor(values, saved_spec)
         check_saved_queue(storage, state, keys, f"{prefix}queue._extra_state")
         check_shapes(self, state, prefix)
         spec = (
             storage.spec
             if isinstance(storage, ShardedStorage)
-            else Cut.evenly(0, 0, storage.memory_size, 0, 1)
+            else ShardSpec.even_split(0, 0, storage.memory_size, 0, 1)
         )
-        return {key: own_part(spec, state[key], key) for key in saved}
+        return {key: local_part(spec, state[key], key) for key in saved}
 
     def _column_keys(self, prefix: str) -> dict[str, str]:
         return {name: f"{prefix}queue.{name}._extra_state" for name in self.queue.columns}
@@ -82,9 +82,9 @@ class QueueOwner(GroupModule):
 
         `read` checks the arguments and returns them by column. If it raises on any rank, all ranks raise.
         """
-        with self._channel(like, ".enqueue") as channel:
-            channel.await_device()
-            with agreement(channel) as header:
+        with self._channel(like, ".enqueue") as comm:
+            comm.wait_for_device()
+            with handshake(comm) as header:
                 given = read()
                 refuse_recomputation()
                 storage = self._storage()
@@ -97,18 +97,18 @@ class QueueOwner(GroupModule):
                 is_finite = all(
                     values.isfinite().all() for values in rows.values() if values.is_floating_point()
                 )
-                is_new = channel.size > 1 and storage not in channel.link.first_calls
-                header.facts |= storage.describe()
-                header.numbers = count, is_finite, is_new or storage.was_loaded
+                is_new = comm.size > 1 and storage not in comm.connection.first_calls
+                header.must_match |= storage.describe()
+                header.per_rank = count, is_finite, is_new or storage.was_loaded
             counts, are_finite, may_differ = header.integer_columns()
-            if channel.size > 1 and any(may_differ):
-                agree(channel, "(comparing state)", storage.describe_contents())
-                channel.link.first_calls[storage], storage.was_loaded = channel.link.collectives, False
+            if comm.size > 1 and any(may_differ):
+                require_same(comm, "(comparing state)", storage.describe_contents())
+                comm.connection.first_calls[storage], storage.was_loaded = comm.connection.collectives, False
             if not all(are_finite):
-                warnings.warn(f"{channel.call} wrote nothing: some rank has a non-finite row.", stacklevel=2)
+                warnings.warn(f"{comm.call} wrote nothing: some rank has a non-finite row.", stacklevel=2)
                 return
             storage.require_room(sum(counts))
-            gathered = gather_rows(channel, [Shard(values[:count], counts) for values in rows.values()])
+            gathered = gather_rows(comm, [LocalRows(values[:count], counts) for values in rows.values()])
             storage.write(dict(zip(rows, gathered, strict=True)))
 
 

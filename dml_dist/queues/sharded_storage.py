@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..sharding.spec import Cut
+from ..sharding.spec import ShardSpec
 from .contents import Writes
 from .storage import QueueStorage, allocate
 
@@ -22,7 +22,7 @@ class ShardedStorage(QueueStorage):
 
     def __init__(self, memory_size: int, examples: Mapping[str, Tensor]) -> None:
         super().__init__(0, examples)
-        self.spec = Cut(0, memory_size, ())
+        self.spec = ShardSpec(0, memory_size, ())
 
     @property
     def memory_size(self) -> int:
@@ -38,7 +38,9 @@ class ShardedStorage(QueueStorage):
         with torch.inference_mode(False):
             for name, old in self.columns.items():
                 local = (
-                    spec.taken_from(old) if self.num_filled else allocate(spec.held, old.shape[1:], like=old)
+                    spec.take_local(old)
+                    if self.num_filled
+                    else allocate(spec.local_size, old.shape[1:], like=old)
                 )
                 self.set_column(name, local)
         self.spec = spec
@@ -49,7 +51,7 @@ class ShardedStorage(QueueStorage):
     def _local_rows_below(self, slot: int) -> int:
         starts, offsets = _starts_and_offsets(self.spec)
         index = bisect_right(starts, slot) - 1
-        return 0 if index < 0 else offsets[index] + min(slot - starts[index], self.spec.runs[index][1])
+        return 0 if index < 0 else offsets[index] + min(slot - starts[index], self.spec.ranges[index][1])
 
     def _plan_writes(self, count: int) -> Writes:
         starts, offsets = _starts_and_offsets(self.spec)
@@ -58,7 +60,7 @@ class ShardedStorage(QueueStorage):
             for index in range(
                 max(0, bisect_right(starts, slots.start) - 1), bisect_right(starts, slots.stop)
             ):
-                start, length = self.spec.runs[index]
+                start, length = self.spec.ranges[index]
                 low, high = max(start, slots.start), min(start + length, slots.stop)
                 if low < high:
                     row, new_row = offsets[index] + low - start, source.start + low - slots.start
@@ -67,22 +69,22 @@ class ShardedStorage(QueueStorage):
 
 
 @lru_cache
-def _striped(memory_size: int, rank: int, ranks: int) -> Cut:
+def _striped(memory_size: int, rank: int, ranks: int) -> ShardSpec:
     """The slots are divided into stripes, and each stripe is split evenly among the ranks.
 
     The first stripes are thin, so that the ranks have equal work while the queue fills. Later ones grow, so
     that a checkpoint in slot order has few blocks.
     """
-    runs: list[tuple[int, int]] = []
+    ranges: list[tuple[int, int]] = []
     start = 0
     while start < memory_size and ranks > 1:
         stop = min(memory_size, start + ranks * max(1, start // (GROWTH * ranks)))
-        runs += Cut.evenly(0, start, stop, rank, ranks).runs
+        ranges += ShardSpec.even_split(0, start, stop, rank, ranks).ranges
         start = stop
-    return Cut(0, memory_size, tuple(runs) or ((0, memory_size),))
+    return ShardSpec(0, memory_size, tuple(ranges) or ((0, memory_size),))
 
 
 @lru_cache
-def _starts_and_offsets(spec: Cut) -> tuple[list[int], list[int]]:
+def _starts_and_offsets(spec: ShardSpec) -> tuple[list[int], list[int]]:
     """For each of this rank's ranges: its first slot, and its first row in the local tensors."""
-    return [start for start, _ in spec.runs], [0, *accumulate(length for _, length in spec.runs)]
+    return [start for start, _ in spec.ranges], [0, *accumulate(length for _, length in spec.ranges)]

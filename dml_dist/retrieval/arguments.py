@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.checks import read_matrix, tensor_facts
+from ..base.checks import describe_tensor, read_matrix
 from ..base.ids import NO_ID
 from ..errors import InputError
 
 Rows = Tensor | np.ndarray
 
 
-def read_rows(name: str, value: Any, facts: dict[str, object]) -> Tensor:
-    """`value` without a gradient. Its description is added to `facts`."""
+def read_rows(name: str, value: Any, must_match: dict[str, object]) -> Tensor:
+    """`value` without a gradient. Its description is added to `must_match`."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         value = torch.from_numpy(value if min(value.strides, default=0) >= 0 else value.copy())
     rows = read_matrix(name, value).detach()
-    facts |= tensor_facts(name, rows)
+    must_match |= describe_tensor(name, rows)
     if rows.numel() and not all(bound.isfinite() for bound in (rows.amin(), rows.amax())):
         raise InputError(f"{name} has a non-finite row")
     return rows.cpu() if rows.is_mps else rows  # which has no float64

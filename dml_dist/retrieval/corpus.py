@@ -13,21 +13,21 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..base.chunked import cell_budget
-from ..base.slices import spans
+from ..base.slices import split_range
 
-SMALLEST_NORM = 1e-12  # as in torch's `normalize`
+MIN_NORM = 1e-12  # as in torch's `normalize`
 SPARE_BITS = 16  # of a float64 score's mantissa, which are rounded away
 
 
 class QueryBlock(NamedTuple):
     rows: Tensor
-    keys: Tensor  # see `is_left_out`
+    keys: Tensor  # see `is_excluded`
 
     def part(self, chosen: slice | Tensor) -> "QueryBlock":
         return QueryBlock(self.rows[chosen], self.keys[chosen])
 
 
-def is_left_out(keys: Tensor, ref_keys: Tensor) -> Tensor:
+def is_excluded(keys: Tensor, ref_keys: Tensor) -> Tensor:
     """(queries, rules, 2) and (queries or 1, references, rules, 2) -> (queries, references).
 
     A rule gives each row two integers. A reference is left out for a query if any rule gives both the same.
@@ -47,42 +47,42 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.rows if self.kept is None else self.kept)
 
-    def take(self, places: slice | Tensor) -> Tensor:
-        places = places if self.kept is None else self.kept[places]
-        if isinstance(places, slice):
-            return self.rows[places]
-        return self.rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+    def take(self, indices: slice | Tensor) -> Tensor:
+        indices = indices if self.kept is None else self.kept[indices]
+        if isinstance(indices, slice):
+            return self.rows[indices]
+        return self.rows.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
-    def scores_at(self, queries: QueryBlock, places: Tensor) -> Tensor:
+    def scores_at(self, queries: QueryBlock, indices: Tensor) -> Tensor:
         """(queries, n): each query's exact scores with its own n references, or -inf if left out."""
-        scores = torch.empty(places.shape, dtype=self.dtype, device=places.device)
+        scores = torch.empty(indices.shape, dtype=self.dtype, device=indices.device)
         pairs = max(1, cell_budget(self.rows) // 4 // max(1, self.rows.shape[1]))
-        for rows in spans(len(places), max(1, pairs // places.shape[1])):
-            own = queries.rows[rows].double()
-            for columns in spans(places.shape[1], pairs):
-                others = self.take(places[rows, columns]).double()
+        for rows in split_range(len(indices), max(1, pairs // indices.shape[1])):
+            local = queries.rows[rows].double()
+            for columns in split_range(indices.shape[1], pairs):
+                others = self.take(indices[rows, columns]).double()
                 scores[rows, columns] = self._rounded(
-                    (others @ own[:, :, None])[:, :, 0], own, self._norms(others)
+                    (others @ local[:, :, None])[:, :, 0], local, self._norms(others)
                 )
-        return self._without_left_out(scores, queries.keys, self.keys[places])
+        return self._mask_excluded(scores, queries.keys, self.keys[indices])
 
     def tiles(self, queries: QueryBlock) -> Iterator[tuple[slice, slice, Tensor]]:
         """All the exact scores, as (rows, columns, tile), with the columns in ascending order."""
         budget = cell_budget(self.rows) // 2
-        for columns in spans(len(self), max(1, budget // max(64, self.rows.shape[1]))):
+        for columns in split_range(len(self), max(1, budget // max(64, self.rows.shape[1]))):
             others = self.take(columns).double()
             norms = self._norms(others)
-            for rows in spans(len(queries.rows), max(1, budget // len(others))):
-                own = queries.rows[rows].double()
-                scores = self._rounded(own @ others.T, own, norms)
+            for rows in split_range(len(queries.rows), max(1, budget // len(others))):
+                local = queries.rows[rows].double()
+                scores = self._rounded(local @ others.T, local, norms)
                 yield (
                     rows,
                     columns,
-                    self._without_left_out(scores, queries.keys[rows], self.keys[None, columns]),
+                    self._mask_excluded(scores, queries.keys[rows], self.keys[None, columns]),
                 )
 
     def _norms(self, rows: Tensor) -> Tensor | None:
-        return vector_norm(rows, dim=-1).clamp_(min=SMALLEST_NORM) if self.normalize else None
+        return vector_norm(rows, dim=-1).clamp_(min=MIN_NORM) if self.normalize else None
 
     def _rounded(self, products: Tensor, queries: Tensor, ref_norms: Tensor | None) -> Tensor:
         """The rows are normalised after their product, which for whole numbers is exact."""
@@ -93,5 +93,5 @@ class Corpus:
         bits = products.contiguous().view(torch.int64)
         return bits.add_(2 ** (SPARE_BITS - 1)).bitwise_and_(-(2**SPARE_BITS)).view(torch.float64)
 
-    def _without_left_out(self, scores: Tensor, keys: Tensor, ref_keys: Tensor) -> Tensor:
-        return scores.masked_fill_(is_left_out(keys, ref_keys), -torch.inf) if keys.shape[1] else scores
+    def _mask_excluded(self, scores: Tensor, keys: Tensor, ref_keys: Tensor) -> Tensor:
+        return scores.masked_fill_(is_excluded(keys, ref_keys), -torch.inf) if keys.shape[1] else scores

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from ..base.checks import LabelsLike, label_type, presence, require_positive_int
-from ..comm.communicator import Channel
-from ..comm.handshake import agreement
+from ..base.checks import LabelsLike, describe_presence, label_type, require_positive_int
+from ..comm.communicator import Communicator
+from ..comm.handshake import handshake
 from ..errors import InputError
 from .arguments import Rows, require_same_width
 from .evaluation import COUNTED, FOUND_THEMSELVES, Evaluation
 from .metrics import metric_names
 from .relevance import Grades, read_grades
-from .sets import QUERIES, REFERENCES, OwnSide, WholeSide, are_the_same, gather_side, read_side
+from .sets import QUERIES, REFERENCES, GlobalSet, LocalSet, are_the_same, gather_set, read_set
 
 Ids = LabelsLike | Sequence[str]
 
@@ -65,46 +65,52 @@ def evaluate_retrieval(
     Collectives: three headers, up to four small gathers for each side, and those of `search` for each round
     of queries. `full_ranking` adds a gather, two headers and two all-reduces to a round.
     """
-    with Channel("evaluate_retrieval", group, timeout, embeddings) as channel, torch.device("cpu"):
-        channel.await_device()
-        with agreement(channel) as header:
-            cutoffs, facts = _read_cutoffs(k), header.facts
+    with Communicator("evaluate_retrieval", group, timeout, embeddings) as comm, torch.device("cpu"):
+        comm.wait_for_device()
+        with handshake(comm) as header:
+            cutoffs, must_match = _read_cutoffs(k), header.must_match
             grades = None if relevance is None else read_grades(relevance)
-            facts |= {"k": cutoffs, "ref_emb": presence(ref_emb), "relevance": presence(relevance)}
-            facts |= {
+            must_match |= {
+                "k": cutoffs,
+                "ref_emb": describe_presence(ref_emb),
+                "relevance": describe_presence(relevance),
+            }
+            must_match |= {
                 "normalize": bool(normalize),
                 "skip_own_id": bool(skip_own_id),
                 "full_ranking": bool(full_ranking),
             }
-            sides = [read_side(QUERIES, (embeddings, labels, ids, cameras), grades is not None, facts)]
+            sets = [read_set(QUERIES, (embeddings, labels, ids, cameras), grades is not None, must_match)]
             if ref_emb is embeddings and ref_labels is None:
                 ref_labels = labels
             given = ref_emb, ref_labels, ref_ids, ref_cameras
             if ref_emb is not None:
-                sides.append(read_side(REFERENCES, given, grades is not None, facts))
-                _check_pair(*sides, skip_own_id=skip_own_id)
+                sets.append(read_set(REFERENCES, given, grades is not None, must_match))
+                _check_pair(*sets, skip_own_id=skip_own_id)
             elif any(each is not None for each in given):
                 raise InputError("ref_labels, ref_ids and ref_cameras need ref_emb")
-            header.numbers = [n for side in sides for n in (len(side.rows), label_type(side.tags["labels"]))]
+            header.per_rank = [
+                n for rows_set in sets for n in (len(rows_set.rows), label_type(rows_set.metadata["labels"]))
+            ]
         columns = header.integer_columns()
-        queries = references = gather_side(channel, "labels", sides[0], *columns[:2])
+        queries = references = gather_set(comm, "labels", sets[0], *columns[:2])
         if ref_emb is not None:
-            references = gather_side(channel, "ref_labels", sides[1], *columns[2:])
-            if are_the_same(channel, queries, references):
+            references = gather_set(comm, "ref_labels", sets[1], *columns[2:])
+            if are_the_same(comm, queries, references):
                 references = queries
         sums = Evaluation(
-            channel, queries, references, grades, cutoffs, normalize, skip_own_id, full_ranking
+            comm, queries, references, grades, cutoffs, normalize, skip_own_id, full_ranking
         ).sums()
         names = metric_names(cutoffs, full_ranking)
-        with agreement(channel, "(adding up the ranks' scores)") as header:
+        with handshake(comm, "(adding up the ranks' scores)") as header:
             known = _count_known(grades or {}, queries, references)
-            header.numbers = [*known, *(sums[name] for name in (FOUND_THEMSELVES, COUNTED, *names))]
+            header.per_rank = [*known, *(sums[name] for name in (FOUND_THEMSELVES, COUNTED, *names))]
     totals = [sum(column) for column in zip(*header.by_rank, strict=True)]
     judged, known_queries, known_references, found_themselves, counted, *values = totals
     if judged and queries.size and references.size and not (known_queries and known_references):
-        side = "reference" if known_queries else "query"
+        rows_set = "reference" if known_queries else "query"
         raise InputError(
-            f"no {side} in relevance is among the rows' ids. Are they integers here, and strings there?"
+            f"no {rows_set} in relevance is among the rows' ids. Are they integers here, and strings there?"
         )
     if found_themselves:
         warnings.warn(
@@ -122,21 +128,22 @@ def _read_cutoffs(k: int | Sequence[int]) -> list[int]:
     return [int(cutoff) for cutoff in cutoffs]
 
 
-def _check_pair(queries: OwnSide, references: OwnSide, *, skip_own_id: bool) -> None:
+def _check_pair(queries: LocalSet, references: LocalSet, *, skip_own_id: bool) -> None:
     require_same_width(("embeddings", "ref_emb"), queries.rows, references.rows)
-    if skip_own_id and not ("ids" in queries.tags and "ids" in references.tags):
+    if skip_own_id and not ("ids" in queries.metadata and "ids" in references.metadata):
         raise InputError("skip_own_id needs ids and ref_ids")
-    if ("cameras" in queries.tags) != ("cameras" in references.tags):
+    if ("cameras" in queries.metadata) != ("cameras" in references.metadata):
         raise InputError("with ref_emb, pass both cameras and ref_cameras, or neither")
 
 
-def _count_known(grades: Grades, queries: WholeSide, references: WholeSide) -> tuple[int, int, int]:
+def _count_known(grades: Grades, queries: GlobalSet, references: GlobalSet) -> tuple[int, int, int]:
     """The relevant references in `grades`; then its queries, and those references, that are rows."""
     relevant = {reference for of_query in grades.values() for reference in of_query}
     if not relevant:
         return 0, 0, 0
-    sides = (list(grades), queries), (list(relevant), references)
+    sets = (list(grades), queries), (list(relevant), references)
     of_queries, of_references = (
-        int(torch.isin(side.tags["ids"], side.kept.new_tensor(ids)).sum()) for ids, side in sides
+        int(torch.isin(rows_set.metadata["ids"], rows_set.kept.new_tensor(ids)).sum())
+        for ids, rows_set in sets
     )
     return len(relevant), of_queries, of_references

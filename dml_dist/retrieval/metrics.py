@@ -17,26 +17,26 @@ def metric_names(cutoffs: Sequence[int], full_ranking: bool) -> list[str]:
 def metrics_of(gains: Tensor, grades: Tensor, cutoffs: Sequence[int]) -> dict[str, Tensor]:
     """`gains` are those of each query's neighbours, best first, and `grades` those of all its matches."""
     hits, matches = gains > 0, (grades > 0).sum(1)
-    places = torch.arange(1, gains.shape[1] + 1, dtype=torch.float64)
-    within_r = (hits & (places <= matches[:, None])).double()
+    indices = torch.arange(1, gains.shape[1] + 1, dtype=torch.float64)
+    within_r = (hits & (indices <= matches[:, None])).double()
     ideal = grades.topk(min(max(cutoffs, default=1), grades.shape[1])).values
     metrics = {
         "precision_at_1": hits[:, 0],
         "r_precision": within_r.sum(1) / matches,
-        "mean_average_precision_at_r": (within_r.cumsum(1) / places * within_r).sum(1) / matches,
+        "mean_average_precision_at_r": (within_r.cumsum(1) / indices * within_r).sum(1) / matches,
     }
     for k in cutoffs:
         metrics[f"recall_at_{k}"] = hits[:, :k].any(1)
         metrics[f"ndcg_at_{k}"] = _discounted(gains[:, :k]) / _discounted(ideal[:, :k])
-        metrics[f"mrr_at_{k}"] = (hits[:, :k] / places[:k]).amax(1)
+        metrics[f"mrr_at_{k}"] = (hits[:, :k] / indices[:k]).amax(1)
         metrics[f"trec_recall_at_{k}"] = hits[:, :k].sum(1, dtype=torch.float64) / matches
     return metrics
 
 
-def average_precision(places: Tensor, ranked: Tensor, grades: Tensor) -> Tensor:
-    """`places` begins with the ascending places of each query's `ranked` matches in the whole ranking."""
-    numbers = torch.arange(1, places.shape[1] + 1, dtype=torch.float64)
-    precisions = numbers / places.double().maximum(numbers)
+def average_precision(indices: Tensor, ranked: Tensor, grades: Tensor) -> Tensor:
+    """`indices` begins with the ascending places of each query's `ranked` matches in the whole ranking."""
+    numbers = torch.arange(1, indices.shape[1] + 1, dtype=torch.float64)
+    precisions = numbers / indices.double().maximum(numbers)
     return (precisions * (numbers <= ranked[:, None])).sum(1) / (grades > 0).sum(1)
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..base.chunked import cell_budget
-from ..base.slices import spans
-from .corpus import SMALLEST_NORM, Corpus, QueryBlock
+from ..base.slices import split_range
+from .corpus import MIN_NORM, Corpus, QueryBlock
 
 SPARE = 8  # candidates beyond those asked for
 SCAN_SHARE = 16  # from one candidate in this many references on, a scan is quicker than fetching them
@@ -52,26 +52,26 @@ def _columns_of_the_best(scores: Tensor, k: int) -> Tensor:
 def nearest_here(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
     """(queries, k), with indices that count through all the ranks' references."""
     if (k + SPARE) * SCAN_SHARE >= len(corpus):
-        found = _scan(queries, corpus, k)
+        result = _scan(queries, corpus, k)
     else:
         candidates, best_of_the_rest = _candidates(queries.rows, corpus, k + SPARE)
-        found = Neighbours(corpus.scores_at(queries, candidates), candidates).best(k)
-        (unsure,) = torch.where(~(found.scores[:, -1] > best_of_the_rest))
+        result = Neighbours(corpus.scores_at(queries, candidates), candidates).best(k)
+        (unsure,) = torch.where(~(result.scores[:, -1] > best_of_the_rest))
         if len(unsure):
-            found.scores[unsure], found.indices[unsure] = _scan(queries.part(unsure), corpus, k)
+            result.scores[unsure], result.indices[unsure] = _scan(queries.part(unsure), corpus, k)
     return Neighbours(
-        found.scores, (found.indices + corpus.first).masked_fill_(found.scores == -torch.inf, -1)
+        result.scores, (result.indices + corpus.first).masked_fill_(result.scores == -torch.inf, -1)
     )
 
 
 def _scan(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
-    found = Neighbours.none(len(queries.rows), k, corpus.dtype, corpus.rows.device)
+    result = Neighbours.none(len(queries.rows), k, corpus.dtype, corpus.rows.device)
     for rows, columns, scores in corpus.tiles(queries):
         indices = torch.arange(columns.start, columns.stop, device=scores.device).expand_as(scores)
         new = Neighbours(scores, indices).best(k)
-        both = Neighbours(*(torch.cat([old[rows], more], 1) for old, more in zip(found, new, strict=True)))
-        found.scores[rows], found.indices[rows] = both.best(k)
-    return found
+        both = Neighbours(*(torch.cat([old[rows], more], 1) for old, more in zip(result, new, strict=True)))
+        result.scores[rows], result.indices[rows] = both.best(k)
+    return result
 
 
 def _candidates(rows: Tensor, corpus: Corpus, count: int) -> tuple[Tensor, Tensor]:
@@ -79,19 +79,19 @@ def _candidates(rows: Tensor, corpus: Corpus, count: int) -> tuple[Tensor, Tenso
     width = rows.shape[1]
     queries = rows.new_empty(rows.shape, dtype=torch.float32)
     query_lengths = _fill(queries, rows, corpus.normalize)
-    found = Neighbours.none(len(queries), 0, torch.float32, queries.device)
+    result = Neighbours.none(len(queries), 0, torch.float32, queries.device)
     longest = queries.new_zeros(())
     buffer = queries.new_empty(min(len(corpus), max(count, BLOCK_VALUES // max(1, width))), width)
-    for span in spans(len(corpus), len(buffer)):
+    for span in split_range(len(corpus), len(buffer)):
         block = buffer[: span.stop - span.start]
         longest = longest.maximum(_fill(block, corpus.take(span), corpus.normalize).max())
-        scores, places = _top(queries, block, min(count, len(block)))
-        scores, best = torch.cat([found.scores, scores], 1).topk(count, sorted=False)
-        found = Neighbours(scores, torch.cat([found.indices, places + span.start], 1).gather(1, best))
+        scores, indices = _top(queries, block, min(count, len(block)))
+        scores, best = torch.cat([result.scores, scores], 1).topk(count, sorted=False)
+        result = Neighbours(scores, torch.cat([result.indices, indices + span.start], 1).gather(1, best))
     is_tf32 = queries.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     rounding = 2**-9 * is_tf32 + (width + 8) * torch.finfo(torch.float32).eps
-    bound = found.scores.amin(1) + rounding * query_lengths * longest
-    return found.indices.clamp(min=0).sort(1).values, bound
+    bound = result.scores.amin(1) + rounding * query_lengths * longest
+    return result.indices.clamp(min=0).sort(1).values, bound
 
 
 def _fill(block: Tensor, rows: Tensor, normalize: bool) -> Tensor:
@@ -99,7 +99,7 @@ def _fill(block: Tensor, rows: Tensor, normalize: bool) -> Tensor:
     lengths = vector_norm(block.copy_(rows), dim=1)
     if not normalize:
         return lengths
-    divisors = lengths.clamp(min=SMALLEST_NORM)
+    divisors = lengths.clamp(min=MIN_NORM)
     block.div_(divisors[:, None])
     return lengths / divisors
 
@@ -108,8 +108,8 @@ def _top(queries: Tensor, references: Tensor, count: int) -> tuple[Tensor, Tenso
     if queries.is_cpu:
         import faiss
 
-        scores, places = faiss.knn(queries.numpy(), references.numpy(), count, faiss.METRIC_INNER_PRODUCT)
-        return torch.from_numpy(scores), torch.from_numpy(places)
+        scores, indices = faiss.knn(queries.numpy(), references.numpy(), count, faiss.METRIC_INNER_PRODUCT)
+        return torch.from_numpy(scores), torch.from_numpy(indices)
     runs = queries.split(max(1, cell_budget(queries) // len(references)))
     tops = [(run @ references.T).topk(count, sorted=False) for run in runs]
     return torch.cat([top.values for top in tops]), torch.cat([top.indices for top in tops])

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..base.checks import comparable
+from ..base.checks import to_common_dtype
 from ..base.ids import id_number
 from ..errors import InputTypeError
-from .corpus import is_left_out
+from .corpus import is_excluded
 
 Grades = dict[int, dict[int, float]]
 
@@ -23,45 +23,45 @@ class Relevant(NamedTuple):
     grades: Tensor
 
 
-class ByLabels:
+class LabelRelevance:
     """The queries are this rank's, and the references everybody's."""
 
     def __init__(self, labels: Tensor, ref_labels: Tensor, keys: Tensor, ref_keys: Tensor) -> None:
-        self.labels, self.ref_labels = comparable(labels, ref_labels)
+        self.labels, self.ref_labels = to_common_dtype(labels, ref_labels)
         self.keys = keys
         self.ref_keys = ref_keys
         ordered, self.order = self.ref_labels.sort()
         self.starts = torch.searchsorted(ordered, self.labels)
-        self.most_matches = torch.searchsorted(ordered, self.labels, right=True) - self.starts
+        self.max_matches = torch.searchsorted(ordered, self.labels, right=True) - self.starts
 
     def gains(self, queries: Tensor, neighbours: Tensor) -> Tensor:
         return (self.ref_labels[neighbours] == self.labels[queries, None]).double()
 
     def relevant(self, queries: Tensor) -> Relevant:
         """A reference that is left out is no match."""
-        columns = torch.arange(int(self.most_matches[queries].max()))
+        columns = torch.arange(int(self.max_matches[queries].max()))
         indices = self.order[(self.starts[queries, None] + columns).clamp(max=len(self.order) - 1)]
-        is_match = columns < self.most_matches[queries, None]
-        is_match &= ~is_left_out(self.keys[queries], self.ref_keys[indices])
+        is_match = columns < self.max_matches[queries, None]
+        is_match &= ~is_excluded(self.keys[queries], self.ref_keys[indices])
         return Relevant(indices.where(is_match, -1), is_match.double())
 
 
-class ByGrades:
+class GradedRelevance:
     """As in trec_eval, a relevant reference counts even if it is not among those searched, or is left out."""
 
     def __init__(self, grades: Grades, ids: Tensor, ref_ids: Tensor, in_references: bool) -> None:
         self.ref_ids = ref_ids
         self.ordered, self.order = ref_ids.sort()
-        self.grades = [dict(grades.get(own, {})) for own in ids.tolist()]
+        self.grades = [dict(grades.get(local, {})) for local in ids.tolist()]
         if in_references:
-            for own, of_query in zip(ids.tolist(), self.grades, strict=True):
-                of_query.pop(own, None)
-        self.most_matches = ids.new_tensor([len(each) for each in self.grades])
+            for local, of_query in zip(ids.tolist(), self.grades, strict=True):
+                of_query.pop(local, None)
+        self.max_matches = ids.new_tensor([len(each) for each in self.grades])
 
     def gains(self, queries: Tensor, neighbours: Tensor) -> Tensor:
-        found = zip(queries.tolist(), self.ref_ids[neighbours].tolist(), strict=True)
+        result = zip(queries.tolist(), self.ref_ids[neighbours].tolist(), strict=True)
         return torch.from_numpy(
-            np.array([[self.grades[q].get(i, 0) for i in ids] for q, ids in found], np.float64)
+            np.array([[self.grades[q].get(i, 0) for i in ids] for q, ids in result], np.float64)
         )
 
     def relevant(self, queries: Tensor) -> Relevant:
@@ -69,9 +69,9 @@ class ByGrades:
         ids = pad_sequence([queries.new_tensor(list(each)) for each in judged], batch_first=True)
         grades = [queries.new_tensor(list(each.values()), dtype=torch.float64) for each in judged]
         padded = pad_sequence(grades, batch_first=True)
-        places = torch.searchsorted(self.ordered, ids).clamp(max=len(self.ordered) - 1)
-        is_searched = (self.ordered[places] == ids) & (padded > 0)
-        return Relevant(self.order[places].where(is_searched, -1), padded)
+        indices = torch.searchsorted(self.ordered, ids).clamp(max=len(self.ordered) - 1)
+        is_searched = (self.ordered[indices] == ids) & (padded > 0)
+        return Relevant(self.order[indices].where(is_searched, -1), padded)
 
 
 def read_grades(relevance: Any) -> Grades:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..comm.communicator import Channel
-from ..comm.payload import Shard, gather_rows
+from ..comm.communicator import Communicator
+from ..comm.payload import LocalRows, gather_rows
 
 LARGEST_BATCH = 8192  # rows on one rank. Padding is looked for among so many first and last rows
 PROJECTIONS = 8  # of each of those rows
@@ -20,28 +20,28 @@ FLOAT32_TOLERANCE = 2e-5
 HALF_PRECISION_TOLERANCE = 0.02
 
 
-def rows_to_keep(channel: Channel, rows: Tensor, labels: Tensor, counts: Sequence[int]) -> Tensor:
+def rows_to_keep(comm: Communicator, rows: Tensor, labels: Tensor, counts: Sequence[int]) -> Tensor:
     """Returns the global indices of the rows that are no repeats. `labels` are those of all the ranks.
 
     Collectives: one gather, and one more if two ranks have the same labels.
     """
     kept = list(counts)
-    if channel.size > 1:
+    if comm.size > 1:
         labels_by_rank = labels.split(kept)
-        copies = _copied_ranks(channel, rows, labels_by_rank)
-        ends = _gather_ends(channel, rows, counts)
-        originals = [rank for rank in range(channel.size) if rank not in copies]
+        copies = _copied_ranks(comm, rows, labels_by_rank)
+        ends = _gather_ends(comm, rows, counts)
+        originals = [rank for rank in range(comm.size) if rank not in copies]
         padding = _padded_rows([ends[r] for r in originals], [labels_by_rank[r] for r in originals])
-        kept = [0] * channel.size
+        kept = [0] * comm.size
         for rank, padded in zip(originals, padding, strict=True):
             kept[rank] = counts[rank] - padded
     indices = torch.arange(sum(counts)).split(list(counts))
     return torch.cat([of_rank[:count] for of_rank, count in zip(indices, kept, strict=True)])
 
 
-def gather_projections(channel: Channel, rows: Tensor, kept: Tensor, counts: Sequence[int]) -> Tensor:
+def gather_projections(comm: Communicator, rows: Tensor, kept: Tensor, counts: Sequence[int]) -> Tensor:
     """One number for each of the ranks' `kept` rows, in rank order. Collectives: one gather."""
-    return gather_rows(channel, [Shard(_project(rows, 1)[kept, 0], counts)])[0]
+    return gather_rows(comm, [LocalRows(_project(rows, 1)[kept, 0], counts)])[0]
 
 
 def are_copies(first: Tensor, second: Tensor) -> bool:
@@ -55,7 +55,7 @@ def _project(rows: Tensor, count: int) -> Tensor:
     return torch.cat([block.double() @ directions for block in rows.split(1024)]).cpu()
 
 
-def _copied_ranks(channel: Channel, rows: Tensor, labels_by_rank: Sequence[Tensor]) -> set[int]:
+def _copied_ranks(comm: Communicator, rows: Tensor, labels_by_rank: Sequence[Tensor]) -> set[int]:
     """The ranks that hold the same rows as an earlier one, in any order."""
     counts = [len(labels) for labels in labels_by_rank]
     ranks_by_labels: dict[tuple[float, ...], list[int]] = {}
@@ -65,7 +65,7 @@ def _copied_ranks(channel: Channel, rows: Tensor, labels_by_rank: Sequence[Tenso
             ranks_by_labels.setdefault(summary, []).append(rank)
     if all(len(ranks) == 1 for ranks in ranks_by_labels.values()):
         return set()
-    projections = gather_projections(channel, rows, torch.arange(len(rows)), counts).split(counts)
+    projections = gather_projections(comm, rows, torch.arange(len(rows)), counts).split(counts)
     copies = set()
     for ranks in ranks_by_labels.values():
         originals: list[Tensor] = []
@@ -78,13 +78,13 @@ def _copied_ranks(channel: Channel, rows: Tensor, labels_by_rank: Sequence[Tenso
     return copies
 
 
-def _gather_ends(channel: Channel, rows: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
+def _gather_ends(comm: Communicator, rows: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
     """For each rank, the projections of its first rows and then of its last rows."""
     if len(rows) > 2 * LARGEST_BATCH:
         rows = torch.cat([rows[:LARGEST_BATCH], rows[-LARGEST_BATCH:]])
     local = _project(rows, PROJECTIONS)
     sizes = [min(count, 2 * LARGEST_BATCH) for count in counts]
-    return gather_rows(channel, [Shard(local, sizes)])[0].split(sizes)
+    return gather_rows(comm, [LocalRows(local, sizes)])[0].split(sizes)
 
 
 def _padded_rows(ends: Sequence[Tensor], labels: Sequence[Tensor]) -> list[int]:

@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from tqdm.auto import tqdm
 
-from ..base.checks import presence, require_positive_int
+from ..base.checks import describe_presence, require_positive_int
 from ..base.ids import read_ids
-from ..comm.communicator import Channel
-from ..comm.handshake import agreement
+from ..comm.communicator import Communicator
+from ..comm.handshake import handshake
 from ..errors import InputError
 from .arguments import Rows, read_rows, require_same_width, same_id_rule, score_dtype, stacked_rules
 from .corpus import Corpus, QueryBlock
 from .nearest import Neighbours
-from .rounds import rounds
+from .rounds import plan_rounds
 
 Ids = Tensor | Sequence[Any]
 
@@ -49,35 +49,38 @@ def search(
     Collectives: one header; then for each round of up to 4,096 queries, a gather, a header
     and two all-to-alls.
     """
-    with Channel("search", group, timeout, references) as channel:
-        channel.await_device()
-        with agreement(channel) as header:
+    with Communicator("search", group, timeout, references) as comm:
+        comm.wait_for_device()
+        with handshake(comm) as header:
             require_positive_int("k", k)
-            header.facts |= {"k": int(k), "normalize": bool(normalize), "ids": presence(ids)}
-            own = read_rows("queries", queries, header.facts)
-            held = read_rows("references", references, header.facts)
-            require_same_width(("queries", "references"), own, held)
-            keys, ref_keys = _keys(ids, ref_ids, own, held)
-            device = queries.device if isinstance(queries, Tensor) else own.device
-            result = Neighbours.none(len(own), int(k), score_dtype(own, held), device)
-            header.numbers = len(own), len(held)
+            header.must_match |= {"k": int(k), "normalize": bool(normalize), "ids": describe_presence(ids)}
+            local = read_rows("queries", queries, header.must_match)
+            held = read_rows("references", references, header.must_match)
+            require_same_width(("queries", "references"), local, held)
+            keys, ref_keys = _keys(ids, ref_ids, local, held)
+            device = queries.device if isinstance(queries, Tensor) else local.device
+            result = Neighbours.none(len(local), int(k), score_dtype(local, held), device)
+            header.per_rank = len(local), len(held)
         counts, sizes = header.integer_columns()
-        corpus = Corpus(held, ref_keys, sum(sizes[: channel.rank]), normalize, result.scores.dtype)
+        corpus = Corpus(held, ref_keys, sum(sizes[: comm.rank]), normalize, result.scores.dtype)
         depth = min(int(k), sum(sizes))
         with tqdm(
-            desc="search", total=sum(counts), unit="query", disable=not progress or channel.rank > 0
+            desc="search", total=sum(counts), unit="query", disable=not progress or comm.rank > 0
         ) as bar:
-            for each in rounds(channel, counts, depth):
-                found = each.nearest(each.gather(QueryBlock(own, keys).part(each.own), corpus), corpus)
-                result.scores[each.own, :depth] = found.scores.to(device)
-                result.indices[each.own, :depth] = found.indices.to(device)
+            for each in plan_rounds(comm, counts, depth):
+                found = each.nearest(each.gather(QueryBlock(local, keys).part(each.local), corpus), corpus)
+                result.scores[each.local, :depth] = found.scores.to(device)
+                result.indices[each.local, :depth] = found.indices.to(device)
                 bar.update(sum(each.counts))
     return result.scores, result.indices
 
 
 def _keys(ids: Ids | None, ref_ids: Ids | None, queries: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
     if (ids is None) != (ref_ids is None):
-        raise InputError(f"ids is {presence(ids)}, but ref_ids is {presence(ref_ids)}: pass both or neither")
+        raise InputError(
+            f"ids is {describe_presence(ids)}, but ref_ids is {describe_presence(ref_ids)}: pass both or "
+            "neither"
+        )
     device, rules = references.device, []
     if ids is not None:
         read = read_ids("ids", ids, (len(queries),), device)

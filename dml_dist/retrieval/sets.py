@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.checks import presence, read_labels
+from ..base.checks import describe_presence, read_labels
 from ..base.ids import NO_ID, read_ids
-from ..comm.communicator import Channel
+from ..comm.communicator import Communicator
 from ..comm.connections import CPU
-from ..comm.labels import reconciled
-from ..comm.payload import Shard, gather_rows
+from ..comm.labels import unify_label_dtype
+from ..comm.payload import LocalRows, gather_rows
 from ..errors import InputError
 from .arguments import read_rows
 from .repeats import are_copies, gather_projections, rows_to_keep
@@ -21,70 +21,80 @@ QUERIES = "embeddings", "labels", "ids", "cameras"
 REFERENCES = "ref_emb", "ref_labels", "ref_ids", "ref_cameras"
 
 
-class OwnSide(NamedTuple):
+class LocalSet(NamedTuple):
     rows: Tensor
-    tags: dict[str, Tensor]  # on the CPU, by the queries' names. With `relevance`, the ids are the labels too
+    metadata: dict[
+        str, Tensor
+    ]  # on the CPU, by the queries' names. With `relevance`, the ids are the labels too
 
 
-class WholeSide(NamedTuple):
+class GlobalSet(NamedTuple):
     """Of rows that repeat an id, or that a data loader has repeated, only the first is left."""
 
     rows: Tensor  # this rank's, as they were given
     kept: Tensor  # the places among them of those that are left
-    tags: dict[str, Tensor]  # of every rank's that are left
-    own: slice  # where this rank's lie among those
+    metadata: dict[str, Tensor]  # of every rank's that are left
+    local: slice  # where this rank's lie among those
     counts: list[int]  # how many are left on each rank
 
     @property
     def size(self) -> int:
-        return len(self.tags["labels"])
+        return len(self.metadata["labels"])
 
 
-def read_side(names: Sequence[str], given: Sequence[Any], graded: bool, facts: dict[str, object]) -> OwnSide:
-    """`given` has the arguments called `names`. What must be equal on all ranks is added to `facts`."""
+def read_set(
+    names: Sequence[str], given: Sequence[Any], graded: bool, must_match: dict[str, object]
+) -> LocalSet:
+    """`given` has the arguments called `names`. What must be equal on all ranks is added to `must_match`."""
     value, labels, ids, cameras = given
-    rows = read_rows(names[0], value, facts)
-    facts |= {names[2]: presence(ids), names[3]: presence(cameras)}
+    rows = read_rows(names[0], value, must_match)
+    must_match |= {names[2]: describe_presence(ids), names[3]: describe_presence(cameras)}
     if graded and (labels is not None or ids is None):
         raise InputError(f"relevance needs {names[2]}, and stands in for {names[1]}")
     if graded and cameras is not None:
         raise InputError(f"{names[3]} needs {names[1]}, not relevance")
-    tags = {}
+    metadata = {}
     for role, name, each in zip(QUERIES[2:], names[2:], (ids, cameras), strict=True):
         if each is not None:
-            tags[role] = read_ids(name, each, (len(rows),), CPU)
+            metadata[role] = read_ids(name, each, (len(rows),), CPU)
     on_cpu = torch.empty(len(rows), 0, device=CPU)
-    checked = tags["ids"] if graded else read_labels(names[1], labels, names[0], on_cpu)
+    checked = metadata["ids"] if graded else read_labels(names[1], labels, names[0], on_cpu)
     if checked is None:
         raise InputError(f"{names[1]} is None, but retrieval needs labels or relevance")
-    return OwnSide(rows, tags | {"labels": checked})
+    return LocalSet(rows, metadata | {"labels": checked})
 
 
-def gather_side(
-    channel: Channel, name: str, own: OwnSide, counts: list[int], types: Sequence[int]
-) -> WholeSide:
+def gather_set(
+    comm: Communicator, name: str, own: LocalSet, counts: list[int], types: Sequence[int]
+) -> GlobalSet:
     """`name` is that of the labels, and `types` are theirs on each rank. Collectives: one gather."""
-    sent = own.tags | {"labels": reconciled(channel, name, own.tags["labels"], types)}
-    tags = dict(zip(sent, gather_rows(channel, [Shard(each, counts) for each in sent.values()]), strict=True))
-    if "ids" in tags:
-        kept = _first_of_each(tags["ids"], tags["labels"])
+    sent = own.metadata | {"labels": unify_label_dtype(comm, name, own.metadata["labels"], types)}
+    metadata = dict(
+        zip(sent, gather_rows(comm, [LocalRows(each, counts) for each in sent.values()]), strict=True)
+    )
+    if "ids" in metadata:
+        kept = _first_of_each(metadata["ids"], metadata["labels"])
     else:
-        kept = rows_to_keep(channel, own.rows, tags["labels"], counts)
+        kept = rows_to_keep(comm, own.rows, metadata["labels"], counts)
     edges = torch.searchsorted(kept, kept.new_tensor([0, *accumulate(counts)]))
-    start, stop = edges[channel.rank : channel.rank + 2].tolist()
+    start, stop = edges[comm.rank : comm.rank + 2].tolist()
     if len(kept) < sum(counts):
-        tags = {role: each[kept] for role, each in tags.items()}
-    local = kept[start:stop] - sum(counts[: channel.rank])
-    return WholeSide(own.rows, local, tags, slice(start, stop), edges.diff().tolist())
+        metadata = {role: each[kept] for role, each in metadata.items()}
+    local = kept[start:stop] - sum(counts[: comm.rank])
+    return GlobalSet(own.rows, local, metadata, slice(start, stop), edges.diff().tolist())
 
 
-def are_the_same(channel: Channel, queries: WholeSide, references: WholeSide) -> bool:
+def are_the_same(comm: Communicator, queries: GlobalSet, references: GlobalSet) -> bool:
     """Whether the references are the queries again. Collectives: two gathers, if their labels are equal."""
-    shared = queries.tags.keys() & references.tags.keys()
-    if queries.size == 0 or not all(torch.equal(queries.tags[key], references.tags[key]) for key in shared):
+    shared = queries.metadata.keys() & references.metadata.keys()
+    if queries.size == 0 or not all(
+        torch.equal(queries.metadata[key], references.metadata[key]) for key in shared
+    ):
         return False
-    sides = queries, references
-    return are_copies(*(gather_projections(channel, side.rows, side.kept, side.counts) for side in sides))
+    sets = queries, references
+    return are_copies(
+        *(gather_projections(comm, rows_set.rows, rows_set.kept, rows_set.counts) for rows_set in sets)
+    )
 
 
 def _first_of_each(ids: Tensor, labels: Tensor) -> Tensor:

@@ -10,17 +10,17 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.hooks import keep_out_of_copies
-from ..base.random_state import own_draws
-from ..comm.communicator import Channel
+from ..base.random_state import per_rank_rng
+from ..comm.communicator import Communicator
 from ..comm.ddp import any_live_ddp, running_ddp
 from ..comm.groups import Group, restore_group, save_group
-from ..comm.handshake import agreement
+from ..comm.handshake import handshake
 from ..comm.payload import send_rows
 from ..errors import InputError, UnsupportedError
 from .optimizer_state import fit_live_optimizers, watch_optimizers
-from .spec import Cut
+from .spec import ShardSpec
 from .state_dict import for_state_dict
-from .state_tensor import CUT, GROUP, is_shard, own_part
+from .state_tensor import GROUP, SHARD_SPEC, is_shard, local_part
 
 SCORE_ALL_CLASSES = ("get_logits", "get_cosine", "get_outliers")
 
@@ -31,51 +31,51 @@ _hooked: WeakSet[nn.Module] = WeakSet()
 _overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
 
 
-def cut_of(loss: Any) -> Cut | None:
-    return vars(loss).get(CUT)
+def shard_spec(loss: Any) -> ShardSpec | None:
+    return vars(loss).get(SHARD_SPEC)
 
 
-def centres_of(loss: Any) -> int:
+def sub_centers_of(loss: Any) -> int:
     """The number of columns for each class."""
     return getattr(loss, "sub_centers", 1)
 
 
-def deal(channel: Channel, loss: Any, group: Group) -> None:
+def scatter_classes(comm: Communicator, loss: Any, group: Group) -> None:
     """Keep this rank's columns of the first rank's `W`, unless that is done. The Parameter stays the same."""
-    if cut_of(loss) is not None or channel.size == 1:
-        mark(loss, group)
+    if shard_spec(loss) is not None or comm.size == 1:
+        register_shard(loss, group)
         return
-    classes = loss.W.shape[1] // centres_of(loss)
-    cuts = [_cut(loss, classes, rank, channel.size) for rank in range(channel.size)]
-    loss.W.data = dealt_columns(channel, loss.W.detach(), cuts)
+    classes = loss.W.shape[1] // sub_centers_of(loss)
+    specs = [_class_spec(loss, classes, rank, comm.size) for rank in range(comm.size)]
+    loss.W.data = _scatter_columns(comm, loss.W.detach(), specs)
     loss.W.grad = None
-    vars(loss)[CUT] = cuts[channel.rank]
-    mark(loss, group)
+    vars(loss)[SHARD_SPEC] = specs[comm.rank]
+    register_shard(loss, group)
     fit_live_optimizers()  # one may hold state for the whole already
 
 
-def allocate(channel: Channel, loss: Any, classes: int, group: Group) -> None:
+def allocate_classes(comm: Communicator, loss: Any, classes: int, group: Group) -> None:
     """Make `W` this rank's columns for that many classes, newly initialised. Collectives: one header."""
-    cut = _cut(loss, classes, channel.rank, channel.size)
-    with agreement(channel, "(allocating the classes)") as header:
-        header.facts["class weights"] = (len(loss.W), cut.length), loss.W.dtype
-        columns = loss.W.detach().new_empty(len(loss.W), cut.held)
-        with own_draws(channel.rank, columns.device):
+    spec = _class_spec(loss, classes, comm.rank, comm.size)
+    with handshake(comm, "(allocating the classes)") as header:
+        header.must_match["class weights"] = (len(loss.W), spec.length), loss.W.dtype
+        columns = loss.W.detach().new_empty(len(loss.W), spec.local_size)
+        with per_rank_rng(comm.rank, columns.device):
             loss.weight_init_func(columns)
     loss.W.data = columns
     loss.W.grad = None
     loss.num_classes = classes
-    if channel.size > 1:
-        vars(loss)[CUT] = cut
-    mark(loss, group)
+    if comm.size > 1:
+        vars(loss)[SHARD_SPEC] = spec
+    register_shard(loss, group)
 
 
-def mark(loss: Any, group: Group) -> None:
+def register_shard(loss: Any, group: Group) -> None:
     """Let whoever holds only the loss, or only its `W`, know that it is a shard."""
-    if cut_of(loss) is None:
+    if shard_spec(loss) is None:
         return
     vars(loss)[GROUP] = save_group(group)
-    mark_weights(loss)
+    tag_weights(loss)
     watch_optimizers()
     _watch_new_ddps()
     if loss not in _hooked:
@@ -85,18 +85,18 @@ def mark(loss: Any, group: Group) -> None:
         vars(loss).update({name: refuse_partial_result for name in SCORE_ALL_CLASSES if hasattr(loss, name)})
 
 
-def mark_weights(loss: Any) -> None:
+def tag_weights(loss: Any) -> None:
     """`W` forgets that it is a shard when it is copied or replaced, and may when it is moved."""
-    if cut_of(loss) is not None:
-        vars(loss.W).update({CUT: vars(loss)[CUT], GROUP: vars(loss)[GROUP]})
+    if shard_spec(loss) is not None:
+        vars(loss.W).update({SHARD_SPEC: vars(loss)[SHARD_SPEC], GROUP: vars(loss)[GROUP]})
 
 
-def check(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
-    cut = cut_of(loss)
-    if cut is not None:
-        if not sharded or cut != _cut(loss, cut.length // centres_of(loss), rank, ranks):
-            cut.require_whole("this loss")
-        _require_own_columns(loss, cut)
+def check_shard(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
+    spec = shard_spec(loss)
+    if spec is not None:
+        if not sharded or spec != _class_spec(loss, spec.length // sub_centers_of(loss), rank, ranks):
+            spec.require_whole("this loss")
+        _require_own_columns(loss, spec)
     if ranks > 1 and _is_reduced_by_ddp(loss):
         raise UnsupportedError(
             "a sharded loss is inside a DDP module, which would broadcast and average different classes. "
@@ -111,31 +111,32 @@ def refuse_partial_result(*_: object, **__: object) -> NoReturn:
     )
 
 
-def _cut(loss: Any, classes: int, rank: int, ranks: int) -> Cut:
-    return Cut.evenly(1, 0, classes, rank, ranks).times(centres_of(loss))
+def _class_spec(loss: Any, classes: int, rank: int, ranks: int) -> ShardSpec:
+    return ShardSpec.even_split(1, 0, classes, rank, ranks).repeat_entries(sub_centers_of(loss))
 
 
-def _require_own_columns(loss: Any, cut: Cut) -> None:
-    if loss.W.shape[1] != cut.held:
+def _require_own_columns(loss: Any, spec: ShardSpec) -> None:
+    if loss.W.shape[1] != spec.local_size:
         raise InputError(
-            f"loss.W has {loss.W.shape[1]} columns, but this rank's shard has {cut.held} of {cut.length}. To "
+            f"loss.W has {loss.W.shape[1]} columns, but this rank's shard has {spec.local_size} of "
+            f"{spec.length}. To "
             'load whole class weights, call wrapper.load_state_dict({"loss.W": whole}) on every rank, on a '
             "new wrapper; or assign them before you wrap the loss."
         )
 
 
 def _mark_saved_weights(loss: Any, state: dict[str, Any], prefix: str, _: object) -> None:
-    cut, group = vars(loss)[CUT], restore_group(vars(loss)[GROUP])
-    _require_own_columns(loss, cut)
-    mark_weights(loss)
+    spec, group = vars(loss)[SHARD_SPEC], restore_group(vars(loss)[GROUP])
+    _require_own_columns(loss, spec)
+    tag_weights(loss)
     fit_live_optimizers()  # whose state dicts are likely to be taken next
-    state[f"{prefix}W"] = for_state_dict(state[f"{prefix}W"].detach(), cut, group)
+    state[f"{prefix}W"] = for_state_dict(state[f"{prefix}W"].detach(), spec, group)
 
 
 def _slice_loaded_weights(loss: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
     loaded_shards.add(loss)
     if (key := f"{prefix}W") in state:
-        state[key] = own_part(vars(loss)[CUT], state[key], key)
+        state[key] = local_part(vars(loss)[SHARD_SPEC], state[key], key)
 
 
 @cache
@@ -165,10 +166,10 @@ def _is_reduced_by_ddp(loss: nn.Module) -> bool:
     return (running is not None and affects_it(running)) or any_live_ddp(affects_it)
 
 
-def dealt_columns(channel: Channel, matrix: Tensor, cuts: Sequence[Cut]) -> Tensor:
+def _scatter_columns(comm: Communicator, matrix: Tensor, specs: Sequence[ShardSpec]) -> Tensor:
     """This rank's run of the first rank's columns. Collectives: one header and one all-to-all."""
-    with agreement(channel, "(dealing out the classes)") as header:
-        header.facts["class weights"] = tuple(matrix.shape), matrix.dtype, matrix.device.type
-    send = [cut.held * (channel.rank == 0) for cut in cuts]
-    receive = [cuts[channel.rank].held, *[0] * (channel.size - 1)]
-    return send_rows(channel, matrix.T[: sum(send)], send, receive).T.contiguous()
+    with handshake(comm, "(dealing out the classes)") as header:
+        header.must_match["class weights"] = tuple(matrix.shape), matrix.dtype, matrix.device.type
+    send = [spec.local_size * (comm.rank == 0) for spec in specs]
+    receive = [specs[comm.rank].local_size, *[0] * (comm.size - 1)]
+    return send_rows(comm, matrix.T[: sum(send)], send, receive).T.contiguous()

@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
 from ..base.checks import check_number, require_tensor
-from ..comm.communicator import Channel
-from ..comm.handshake import agreement
-from ..comm.sums import add_up, described
+from ..comm.communicator import Communicator
+from ..comm.handshake import handshake
+from ..comm.sums import add_up, encode_for_header
 from ..errors import UnsupportedError
 from .state_tensor import is_shard
 
@@ -32,21 +32,21 @@ def clip_grad_norm_(
     sharded heads'. Collectives: one header, and on a GPU one all-reduce.
     """
     weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    with Channel("clip_grad_norm_", group, timeout, next(iter(weights), None)) as channel:
-        with agreement(channel) as header:
+    with Communicator("clip_grad_norm_", group, timeout, next(iter(weights), None)) as comm:
+        with handshake(comm) as header:
             check_number("max_norm", max_norm)
             for weight in weights:
                 require_tensor("each of parameters", weight)
                 if hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param"):
                     raise UnsupportedError("FSDP1's weights need its own clip_grad_norm_: use fully_shard")
             shards = [weight for weight in weights if is_shard(weight)]
-            header.facts |= {"max_norm": float(max_norm), "sharded parameters": len(shards)}
-            own = [_squared_norm(shards, channel.device)]
-            header.numbers = described(own)
-        (of_shards,) = add_up(channel, own, header.by_rank) if channel.size > 1 else own
+            header.must_match |= {"max_norm": float(max_norm), "sharded parameters": len(shards)}
+            local = [_squared_norm(shards, comm.device)]
+            header.per_rank = encode_for_header(local)
+        (of_shards,) = add_up(comm, local, header.by_rank) if comm.size > 1 else local
     others = [weight for weight in weights if not is_shard(weight)]
     dtype = reduce(torch.promote_types, (weight.dtype for weight in weights), torch.float32)
-    norm = (_squared_norm(others, channel.device) + of_shards).sqrt().to(dtype)
+    norm = (_squared_norm(others, comm.device) + of_shards).sqrt().to(dtype)
     for kind in _by_kind(weights):
         torch.nn.utils.clip_grads_with_norm_(kind, max_norm, norm)
     return norm

@@ -5,11 +5,11 @@ from typing import Any
 from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ..comm.communicator import Channel
-from ..comm.handshake import agree
+from ..comm.communicator import Communicator
+from ..comm.handshake import require_same
 from .optimizer_state import fit_live_optimizers
-from .state_dict import collected
-from .state_tensor import Piece, unpacked
+from .state_dict import gather_to_first_rank
+from .state_tensor import ShardedStateTensor, unpack_state
 
 
 def gather_state(state: Any, *, group: ProcessGroup | None = None, timeout: float | None = None) -> Any:
@@ -21,9 +21,16 @@ def gather_state(state: Any, *, group: ProcessGroup | None = None, timeout: floa
     Collectives: one header; then for each sharded tensor, one header and one all-to-all for each other rank.
     """
     fit_live_optimizers()
-    leaves, structure = tree_flatten(state, is_leaf=lambda entry: unpacked(entry)[0] is not None)
-    leaves = [leaf if cut is None else Piece(leaf, cut) for cut, leaf in map(unpacked, leaves)]
-    with Channel("gather_state", group, timeout) as channel:
-        agree(channel, "", {"sharded tensors": sum(isinstance(leaf, Piece) for leaf in leaves)})
-        found = [collected(channel, leaf) if isinstance(leaf, Piece) else leaf for leaf in leaves]
-    return tree_unflatten(found, structure) if channel.rank == 0 else state
+    leaves, structure = tree_flatten(state, is_leaf=lambda entry: unpack_state(entry)[0] is not None)
+    leaves = [
+        leaf if spec is None else ShardedStateTensor(leaf, spec) for spec, leaf in map(unpack_state, leaves)
+    ]
+    with Communicator("gather_state", group, timeout) as comm:
+        require_same(
+            comm, "", {"sharded tensors": sum(isinstance(leaf, ShardedStateTensor) for leaf in leaves)}
+        )
+        result = [
+            gather_to_first_rank(comm, leaf) if isinstance(leaf, ShardedStateTensor) else leaf
+            for leaf in leaves
+        ]
+    return tree_unflatten(result, structure) if comm.rank == 0 else state

@@ -1,7 +1,7 @@
 """An optimizer's state for sharded class weights.
 
 A checkpoint would take the ranks' states for copies of one, and keep only that. So each such tensor says
-which part it is, which survives copying, and stands in the optimizer's state dict as a Piece.
+which part it is, which survives copying, and stands in the optimizer's state dict as a ShardedStateTensor.
 """
 
 import gc
@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..errors import CheckpointError
 from .state_dict import for_state_dict
-from .state_tensor import CUT, group_of, is_shard, label, own_part, unpacked
+from .state_tensor import SHARD_SPEC, group_of, is_shard, local_part, tag_with_spec, unpack_state
 
 
 @cache
@@ -55,15 +55,15 @@ def _sharded(optimizer: Optimizer) -> Iterator[tuple[int, nn.Parameter]]:
 def _fit(optimizer: Optimizer, *_: object) -> None:
     """Slices full-size optimizer state, such as Adam's moments, down to this rank's classes."""
     for _number, weight in _sharded(optimizer):
-        if CUT not in vars(optimizer):
-            vars(optimizer)[CUT] = optimizer.register_state_dict_post_hook(_mark_pieces)
+        if SHARD_SPEC not in vars(optimizer):
+            vars(optimizer)[SHARD_SPEC] = optimizer.register_state_dict_post_hook(_mark_saved_state)
             optimizer.register_load_state_dict_pre_hook(_slice_before_load)
             optimizer.register_load_state_dict_post_hook(_fit)
         state = optimizer.state.get(weight, {})
         state |= _local_state(state, weight)
         for value in state.values():
             if _has_a_value_for_each_column(value, weight):
-                label(value, getattr(weight, CUT))
+                tag_with_spec(value, getattr(weight, SHARD_SPEC))
 
 
 def _slice_before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -77,23 +77,23 @@ def _slice_before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str,
 
 
 def _local_state(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
-    cut, local = getattr(weight, CUT), dict(state)
+    spec, local = getattr(weight, SHARD_SPEC), dict(state)
     for name, value in state.items():
-        is_whole = isinstance(value, Tensor) and value.shape[1:] == (cut.length,)
-        if is_whole or unpacked(value)[0] is not None:
-            local[name] = own_part(cut, value, f"the optimizer's {name}")
+        is_whole = isinstance(value, Tensor) and value.shape[1:] == (spec.length,)
+        if is_whole or unpack_state(value)[0] is not None:
+            local[name] = local_part(spec, value, f"the optimizer's {name}")
     return local
 
 
-def _mark_pieces(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _mark_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     for number, weight in _sharded(optimizer):
         if number in saved["state"]:
             state = saved["state"][number] = dict(saved["state"][number])  # a copy of the optimizer's own
             for name, value in state.items():
-                cut, local = unpacked(value)
-                if cut is not None or _has_a_value_for_each_column(value, weight):
+                spec, local = unpack_state(value)
+                if spec is not None or _has_a_value_for_each_column(value, weight):
                     group = group_of(weight)
-                    state[name] = for_state_dict(local.detach(), cut or getattr(weight, CUT), group)
+                    state[name] = for_state_dict(local.detach(), spec or getattr(weight, SHARD_SPEC), group)
 
 
 def _has_a_value_for_each_column(value: object, weight: Tensor) -> bool:

@@ -10,37 +10,37 @@ from ..errors import CheckpointError
 COLLECT = "Use torch.distributed.checkpoint, or collect the whole with dml_dist.gather_state before saving."
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     """Runs of (start, length) along one axis of `length`, which lie side by side in the rank's tensor."""
 
     dim: int
     length: int
-    runs: tuple[tuple[int, int], ...]
+    ranges: tuple[tuple[int, int], ...]
 
     @classmethod
-    def evenly(cls, dim: int, start: int, stop: int, rank: int, ranks: int) -> "Cut":
+    def even_split(cls, dim: int, start: int, stop: int, rank: int, ranks: int) -> "ShardSpec":
         """Of the range from `start` to `stop`, as `tensor_split` cuts."""
         least, more = divmod(stop - start, ranks)
         return cls(dim, stop, ((start + rank * least + min(rank, more), least + (rank < more)),))
 
-    def times(self, factor: int) -> "Cut":
+    def repeat_entries(self, factor: int) -> "ShardSpec":
         """The same cut, where each entry has become `factor` consecutive ones."""
-        runs = tuple((start * factor, length * factor) for start, length in self.runs)
-        return Cut(self.dim, self.length * factor, runs)
+        ranges = tuple((start * factor, length * factor) for start, length in self.ranges)
+        return ShardSpec(self.dim, self.length * factor, ranges)
 
     @property
-    def held(self) -> int:
-        return sum(length for _, length in self.runs)
+    def local_size(self) -> int:
+        return sum(length for _, length in self.ranges)
 
     @property
     def is_whole(self) -> bool:
-        return self.runs == ((0, self.length),)
+        return self.ranges == ((0, self.length),)
 
-    def taken_from(self, whole: Tensor) -> Tensor:
+    def take_local(self, whole: Tensor) -> Tensor:
         return (
             whole
             if self.is_whole
-            else torch.cat([whole.narrow(self.dim, *run) for run in self.runs], self.dim)
+            else torch.cat([whole.narrow(self.dim, *run) for run in self.ranges], self.dim)
         )
 
     def require_whole(self, what: str) -> None:

@@ -7,46 +7,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.communicator import Channel
+from ..comm.communicator import Communicator
 from ..comm.groups import Group
-from ..comm.handshake import agreement
+from ..comm.handshake import handshake
 from ..comm.payload import copy_from_first_rank, send_rows
-from .spec import Cut
-from .state_tensor import Piece
+from .spec import ShardSpec
+from .state_tensor import ShardedStateTensor
 
 
-def collected(channel: Channel, piece: Piece) -> Tensor | None:
+def gather_to_first_rank(comm: Communicator, shard: ShardedStateTensor) -> Tensor | None:
     """The whole, on the first rank's CPU. Collectives: one header, and one all-to-all for each rank."""
-    with agreement(channel, "(a tensor)") as header:
-        header.facts["tensor"] = tuple(piece.shape), piece.dtype
-        header.numbers = [number for run in piece.cut.runs for number in run]
-        whole = torch.empty(piece.shape, dtype=piece.dtype, device="cpu") if channel.rank == 0 else None
-    rows = piece.local.movedim(piece.cut.dim, 0).cpu()
+    with handshake(comm, "(a tensor)") as header:
+        header.must_match["tensor"] = tuple(shard.shape), shard.dtype
+        header.per_rank = [number for run in shard.spec.ranges for number in run]
+        whole = torch.empty(shard.shape, dtype=shard.dtype, device="cpu") if comm.rank == 0 else None
+    rows = shard.local.movedim(shard.spec.dim, 0).cpu()
     for sender, numbers in enumerate(header.by_rank):
         starts, lengths = ([int(number) for number in numbers[first::2]] for first in (0, 1))
-        received, sends = rows, channel.rank == sender
+        received, sends = rows, comm.rank == sender
         if sender:
-            send = [len(rows) * (sends and rank == 0) for rank in range(channel.size)]
-            receive = [sum(lengths) * (whole is not None and rank == sender) for rank in range(channel.size)]
-            received = send_rows(channel, rows[: sum(send)], send, receive)
+            send = [len(rows) * (sends and rank == 0) for rank in range(comm.size)]
+            receive = [sum(lengths) * (whole is not None and rank == sender) for rank in range(comm.size)]
+            received = send_rows(comm, rows[: sum(send)], send, receive)
         if whole is not None:
             for start, run in zip(starts, received.split(lengths), strict=True):
-                whole.movedim(piece.cut.dim, 0)[start : start + len(run)] = run
+                whole.movedim(shard.spec.dim, 0)[start : start + len(run)] = run
     return whole
 
 
-def for_state_dict(local: Tensor, cut: Cut, group: Group) -> Tensor:
+def for_state_dict(local: Tensor, spec: ShardSpec, group: Group) -> Tensor:
     """A Piece; or the whole, for `get_state_dict` with `full_state_dict=True`, which every rank calls."""
-    piece, options = Piece(local, cut), _full_state_options()
+    shard, options = ShardedStateTensor(local, spec), _full_state_options()
     if options is None:
-        return piece
-    with Channel("get_state_dict", group, None, local) as channel:
-        whole = collected(channel, piece)
+        return shard
+    with Communicator("get_state_dict", group, None, local) as comm:
+        whole = gather_to_first_rank(comm, shard)
         if options.cpu_offload:  # then torch keeps only the first rank's
-            return piece if whole is None else whole
-        with agreement(channel, "(sharing a tensor)"):
-            whole = local.new_empty(piece.shape) if whole is None else whole.to(local.device)
-        return copy_from_first_rank(channel, whole)
+            return shard if whole is None else whole
+        with handshake(comm, "(sharing a tensor)"):
+            whole = local.new_empty(shard.shape) if whole is None else whole.to(local.device)
+        return copy_from_first_rank(comm, whole)
 
 
 def _full_state_options() -> Any:

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional as F
 
 from dml_dist import AnchorLoss, DistributedLossWrapper, RowLoss, errors
-from dml_dist.base.chunked import tally_by_rows
-from dml_dist.base.partial_loss import Tally
-from dml_dist.base.slices import spans
+from dml_dist.base.chunked import sum_over_chunks
+from dml_dist.base.partial_loss import PartialLoss
+from dml_dist.base.slices import split_range
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import number
 from tests.helpers.oracle import assert_close, labelled, randn, tiny_blocks
@@ -18,12 +18,14 @@ from tests.helpers.ranks import DEVICE, RankTestCase
 
 def two_sums(rows, inputs):
     scores = inputs["scale"] * inputs["anchors"][rows] @ inputs["references"].T
-    return Tally({"soft": scores.logsumexp(1).sum(), "square": scores.square().sum()}, {"rows": len(scores)})
+    return PartialLoss(
+        {"soft": scores.logsumexp(1).sum(), "square": scores.square().sum()}, {"rows": len(scores)}
+    )
 
 
 def by_rows(function, inputs, height, **options):
-    chunks = spans(len(inputs["anchors"]), height)
-    return tally_by_rows(function, chunks, inputs, **{"name": "it", "other_ranks_add": False} | options)
+    chunks = split_range(len(inputs["anchors"]), height)
+    return sum_over_chunks(function, chunks, inputs, **{"name": "it", "other_ranks_add": False} | options)
 
 
 class TestByRows(RankTestCase):

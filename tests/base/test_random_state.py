@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from dml_dist.base.random_state import own_draws
+from dml_dist.base.random_state import per_rank_rng
 from tests.helpers.ranks import RankTestCase
 
 
@@ -34,7 +34,7 @@ class TestRandomState(RankTestCase):
             mock.patch("torch.get_device_module", return_value=gpus),
             mock.patch("torch.cuda.manual_seed_all", gpus.manual_seed_all),
             mock.patch("torch.accelerator.device_index"),
-            own_draws(3, torch.device("cuda", 1)),
+            per_rank_rng(3, torch.device("cuda", 1)),
         ):
             self.assertNotEqual(gpus.states[1], 1)
         self.assertEqual(gpus.states, [0, 1])

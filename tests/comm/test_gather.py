@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 
 from dml_dist import all_gather, errors, shuffle_batch
-from dml_dist.comm.communicator import Channel
-from dml_dist.comm.connections import given_link, side_link
+from dml_dist.comm.communicator import Communicator
+from dml_dist.comm.connections import given_connection, side_connection
 from tests.helpers.oracle import assert_close, everyones, layouts, randn, shard
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
 
@@ -54,9 +54,9 @@ class TestTransport(RankTestCase):
         """The library issues none with one rank, so this is all that one GPU can show of our use of NCCL."""
         rows = torch.full((self.size, 3), self.rank + 1.0, device=DEVICE)
         ranks = torch.arange(1.0, self.size + 1, device=DEVICE)[:, None].expand(-1, 3)
-        for link in (side_link(dist.group.WORLD, "test", 60), given_link(dist.group.WORLD)):
-            channel = Channel("test", None, 60, rows)
-            channel.link = link
+        for link in (side_connection(dist.group.WORLD, "test", 60), given_connection(dist.group.WORLD)):
+            channel = Communicator("test", None, 60, rows)
+            channel.connection = link
             self.assertEqual(channel.share_header([self.rank]), [[rank] for rank in range(self.size)])
             assert_close(channel.all_gather(rows[0]), ranks)
             assert_close(channel.all_to_all(rows, [1] * self.size, [1] * self.size), ranks)

@@ -16,7 +16,7 @@ from pytorch_metric_learning import losses
 import dml_dist
 from dml_dist import errors
 from dml_dist.comm import communicator as channels
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 from dml_dist.comm.groups import default_timeout
 from tests.helpers.launching import launch
 from tests.helpers.oracle import assert_same_step, labelled, leaves, randn, sharded
@@ -60,7 +60,7 @@ class TestInterrupts(RankTestCase):
         for error, backward in ((KeyboardInterrupt(), False), (torch.OutOfMemoryError("no room"), True)):
             assert_same_step(self, ours, theirs, labelled(10))
             before, value = state(ours), plain(**own)
-            target = (dml_dist.comm.gradients, "sum_to_owners") if backward else (Channel, "all_gather")
+            target = (dml_dist.comm.gradients, "sum_to_owners") if backward else (Communicator, "all_gather")
             expected = type(error) if self.rank == last else errors.RankLostError
             with self.failing(*target, error), self.assertRaises(expected) as raised:
                 value.backward() if backward else ours(**own)
@@ -75,7 +75,7 @@ class TestInterrupts(RankTestCase):
     def test_a_given_group_is_not_used_again(self):
         group = dist.new_group()
         with (
-            self.failing(Channel, "all_gather", MemoryError()),
+            self.failing(Communicator, "all_gather", MemoryError()),
             self.assertRaises((MemoryError, errors.RankLostError)),
         ):
             dml_dist.all_gather(randn(1), group=group, timeout=8)
@@ -92,7 +92,7 @@ class TestInterrupts(RankTestCase):
         dist.destroy_process_group()
         join_group(self, "second")
         with (
-            self.failing(Channel, "all_gather", MemoryError("no room")),
+            self.failing(Communicator, "all_gather", MemoryError("no room")),
             self.assertRaisesRegex((MemoryError, errors.RankLostError), "no room"),
         ):
             dml_dist.all_gather(randn(1), group=dist.new_group(), timeout=8)
@@ -100,7 +100,7 @@ class TestInterrupts(RankTestCase):
     @on_ranks(2)
     def test_a_local_error_in_a_collective_is_no_lost_peer(self):
         self.require_peers()
-        with Channel("test", None, 8) as channel, self.assertRaises(RuntimeError) as raised:
+        with Communicator("test", None, 8) as channel, self.assertRaises(RuntimeError) as raised:
             channel.all_to_all(torch.ones(self.size, 1), [5] * self.size, [1] * self.size)
         self.assertNotIsInstance(raised.exception, errors.RankLostError)
         self.assertIn("plit sizes", str(raised.exception))
@@ -166,19 +166,19 @@ class TestConnections(RankTestCase):
     @on_ranks(2)
     def test_the_device_is_idle_before_an_nccl_group_is_made(self):
         self.require_peers()
-        link, calls = Channel("test", None, None).link, mock.Mock()
+        connection, calls = Communicator("test", None, None).connection, mock.Mock()
         with (
-            mock.patch.dict(link.backends, cuda="nccl"),
+            mock.patch.dict(connection.backends, cuda="nccl"),
             mock.patch.object(dist, "new_group", calls.new_group),
         ):
-            link.prepare(torch.device("cuda"), 700, calls.await_device)
-        self.assertEqual([name for name, *_ in calls.mock_calls], ["await_device", "new_group"])
+            connection.prepare(torch.device("cuda"), 700, calls.wait_for_device)
+        self.assertEqual([name for name, *_ in calls.mock_calls], ["wait_for_device", "new_group"])
         self.assertEqual(calls.new_group.call_args.kwargs["timeout"], timedelta(seconds=730))
 
     @on_ranks(2)
     def test_a_read_behind_a_stuck_collective_names_the_rank_that_skipped_it(self):
         self.require_peers()
-        channel = Channel("test", None, 1)
+        channel = Communicator("test", None, 1)
         channel.device, done = (
             torch.device("cuda"),
             itertools.chain([self.rank == 1], itertools.repeat(False)),
@@ -190,5 +190,5 @@ class TestConnections(RankTestCase):
         with mock.patch.object(channels, "_recorded", event), self.assertWarns(errors.SlowRankWarning):
             channel.mark_device()
             self.assertRaisesRegex(
-                errors.RankTimeoutError, "on the device.* for rank 1", channel.await_device
+                errors.RankTimeoutError, "on the device.* for rank 1", channel.wait_for_device
             )

@@ -11,9 +11,9 @@ from torch.nn.functional import normalize, softplus
 from dml_dist.fused import backends
 from dml_dist.fused.pairs import Pairs
 from dml_dist.fused.reductions import Hinge, Largest, LogSumExp, Reduction, SelfWeighted, Softplus, Sum
-from dml_dist.fused.relations import AllNegative, Partners, Relation, SameLabel, Side
+from dml_dist.fused.relations import AllNegative, PairType, Partners, Relation, SameLabel
 from dml_dist.fused.score import COSINE, DOT, Score
-from dml_dist.fused.score_matrix import Band, Grid, Layout
+from dml_dist.fused.score_matrix import Layout, ScoreFilter, ScoreMatrix
 from tests.helpers.oracle import assert_close, grad, randint, randn, tiny_blocks
 from tests.helpers.ranks import DEVICE, RankTestCase
 
@@ -32,29 +32,31 @@ class Squares(Reduction):
 class Near(Relation):
     """Known to no backend: rows one or two places apart are positives, and those farther apart negatives."""
 
-    def dropped(self, side, rows, columns, like):
+    def excluded(self, pair_type, rows, columns, like):
         numbers = torch.arange(1000, device=like.device)
         apart = (numbers[rows, None] - numbers[columns]).abs()
-        is_on_side = (apart > 0) & (apart < 3) if side is Side.POSITIVES else apart >= 3
+        is_on_side = (apart > 0) & (apart < 3) if pair_type is PairType.POSITIVES else apart >= 3
         return (~is_on_side).to(like.dtype)
 
 
 def relations(rows=ROWS, columns=COLUMNS):
     """Each with a layout that suits it."""
     labels, reference_labels, ids = randint(4, rows), randint(5, columns, 1), randint(5, columns, 2)
-    with_own = torch.cat([labels, reference_labels])[:columns]
+    with_self_pairs = torch.cat([labels, reference_labels])[:columns]
     for relation in (AllNegative(), Near(), SameLabel(labels, reference_labels), Partners(2)):
         yield from ((relation, layout) for layout in (Layout.ROWS, Layout.BOTH))
     yield Partners(2, SameLabel(ids[2 : 2 + rows], ids)), Layout.BOTH
-    yield SameLabel(labels, with_own, torch.arange(rows, device=DEVICE)), Layout.ROWS
+    yield SameLabel(labels, with_self_pairs, torch.arange(rows, device=DEVICE)), Layout.ROWS
     yield SameLabel(labels, labels, 0), Layout.SYMMETRIC
 
 
-def every_reduction(gain, offset):
-    for side in Side:
-        yield from (kind(side, gain, offset) for kind in (Sum, Hinge, LogSumExp, Softplus, Largest, Squares))
-        yield Softplus(side, 4.0, 22.0, cap=25)
-        yield SelfWeighted(side, -3.0, 0.5, gap=0.3)
+def every_reduction(scale, bias):
+    for pair_type in PairType:
+        yield from (
+            kind(pair_type, scale, bias) for kind in (Sum, Hinge, LogSumExp, Softplus, Largest, Squares)
+        )
+        yield Softplus(pair_type, 4.0, 22.0, cap=25)
+        yield SelfWeighted(pair_type, -3.0, 0.5, gap=0.3)
 
 
 def results(backend, relation, layout, score=COSINE, *, trained=True, banded=False, kinds=None, sizes=None):
@@ -62,24 +64,26 @@ def results(backend, relation, layout, score=COSINE, *, trained=True, banded=Fal
     rows, columns, dtype = sizes or (ROWS, COLUMNS, torch.float64)
     anchors = randn(rows, 4, dtype=dtype).requires_grad_()
     references = randn(columns, 4, seed=1, dtype=dtype).requires_grad_(trained)
-    grid = Grid(anchors, anchors if layout is Layout.SYMMETRIC else references, score, relation, layout)
-    scale, gain = (anchors.new_tensor(value).requires_grad_() for value in (1.5, -0.7))
-    offset = randn(grid.size, seed=2, dtype=dtype).requires_grad_()
-    pairs = Pairs(grid, backend)
+    matrix = ScoreMatrix(
+        anchors, anchors if layout is Layout.SYMMETRIC else references, score, relation, layout
+    )
+    factor, scale = (anchors.new_tensor(value).requires_grad_() for value in (1.5, -0.7))
+    bias = randn(matrix.size, seed=2, dtype=dtype).requires_grad_()
+    pairs = Pairs(matrix, backend)
     if banded:
-        limits = randn(grid.size, seed=3, dtype=dtype) / 4 - (1 if score.euclidean else 0)
-        pairs = pairs.within(Band(limits + 0.3, limits - 0.5, limits + 0.5))
-    reductions = [each for each in every_reduction(gain, offset) if kinds is None or type(each) in kinds]
+        limits = randn(matrix.size, seed=3, dtype=dtype) / 4 - (1 if score.euclidean else 0)
+        pairs = pairs.within(ScoreFilter(limits + 0.3, limits - 0.5, limits + 0.5))
+    reductions = [each for each in every_reduction(scale, bias) if kinds is None or type(each) in kinds]
     found, total = [], 0
-    for number, result in enumerate(pairs.times(scale).reduce(*reductions)):
-        value = result.value.where(result.members > 0, 0)
-        found += [value, result.value < -1e29, result.members.long(), result.counts]
-        total = total + (value * randn(grid.size, seed=number, dtype=dtype)).sum()
+    for number, result in enumerate(pairs.times(factor).reduce(*reductions)):
+        value = result.value.where(result.num_pairs > 0, 0)
+        found += [value, result.value < -1e29, result.num_pairs.long(), result.counts]
+        total = total + (value * randn(matrix.size, seed=number, dtype=dtype)).sum()
     if not trained and layout is Layout.ROWS:
         references.add_(1)  # as a queue changes before backward
     total.backward()
     return [each for each in found if each is not None] + [
-        *map(grad, (anchors, references, scale, gain, offset))
+        *map(grad, (anchors, references, factor, scale, bias))
     ]
 
 
@@ -94,8 +98,8 @@ class TestBackends(RankTestCase):
         same = labels[:, None] == reference_labels
         matrices = normalize(a) @ normalize(b).T, a @ b.T, -torch.cdist(normalize(a), normalize(b))
         matrices += -torch.cdist(a, b), -torch.cdist(a, b).square()
-        for (score, matrix), side in itertools.product(zip(SCORES, matrices, strict=True), Side):
-            counted = same if side is Side.POSITIVES else ~same
+        for (score, matrix), pair_type in itertools.product(zip(SCORES, matrices, strict=True), PairType):
+            counted = same if pair_type is PairType.POSITIVES else ~same
             logits = (2 * matrix + 0.5).masked_fill(~counted, -torch.inf)
             expected = {
                 Sum: logits.where(counted, 0).sum(1),
@@ -104,10 +108,12 @@ class TestBackends(RankTestCase):
                 LogSumExp: logits.logsumexp(1),
                 Largest: logits.amax(1),
             }
-            pairs = Pairs(Grid(a, b, score, SameLabel(labels, reference_labels)), backends.dense)
+            pairs = Pairs(ScoreMatrix(a, b, score, SameLabel(labels, reference_labels)), backends.dense)
             for kind, value in expected.items():
-                (found,) = pairs.reduce(kind(side, 2.0, 0.5))
-                assert_close([found.value, found.members], [value, counted.sum(1)], (score, side, kind))
+                (found,) = pairs.reduce(kind(pair_type, 2.0, 0.5))
+                assert_close(
+                    [found.value, found.num_pairs], [value, counted.sum(1)], (score, pair_type, kind)
+                )
 
     def test_the_walk_for_every_relation_reduction_and_score(self):
         variants = itertools.cycle(itertools.product((0, 10**6), (False, True), (False, True)))

@@ -164,11 +164,11 @@ class TestKernels(RankTestCase):
         value = TwoTowerLoss(losses.NTXentLoss(), backend="triton")(
             *(randn(8, 512, seed=seed).float().requires_grad_() for seed in range(2))
         )
-        from dml_dist.fused.triton.backend import TritonWalk
+        from dml_dist.fused.triton.backend import TritonBackend
 
         with (
             counting_products() as counter,
-            mock.patch.object(TritonWalk, "launch", side_effect=AssertionError),
+            mock.patch.object(TritonBackend, "launch", side_effect=AssertionError),
         ):
             value.backward()
         self.assertEqual(counter.get_total_flops(), 3 * 2 * 8 * 8 * 512)
@@ -203,17 +203,17 @@ class TestKernels(RankTestCase):
         torch.testing.assert_close(*found, rtol=1e-5, atol=1e-5)
 
     def test_tf32_follows_torch_s_setting(self):
-        from dml_dist.fused.triton.backend import TritonWalk
+        from dml_dist.fused.triton.backend import TritonBackend
 
         ours, launch, before = (
             DistributedLossWrapper(losses.NTXentLoss(), backend="triton"),
-            TritonWalk.launch,
+            TritonBackend.launch,
             torch.get_float32_matmul_precision(),
         )
         self.addCleanup(torch.set_float32_matmul_precision, before)
         for setting, precision in (("high", "tf32"), ("highest", "ieee")):
             torch.set_float32_matmul_precision(setting)
-            with mock.patch.object(TritonWalk, "launch", autospec=True, side_effect=launch) as spy:
+            with mock.patch.object(TritonBackend, "launch", autospec=True, side_effect=launch) as spy:
                 ours(randn(4, 4).float(), [0, 0, 1, 1])
             self.assertEqual({call.args[1].options["PRECISION"] for call in spy.call_args_list}, {precision})
 
@@ -239,7 +239,7 @@ class TestKernels(RankTestCase):
         )
         self.assertEqual(run.returncode, 0, run.stderr[-4000:])
         for capability in (80, 90):
-            for kernel in (*(f"sweep_forward kind {kind}" for kind in range(5)), "sweep_gradient"):
+            for kernel in (*(f"sweep_forward kind {kind}" for kind in range(5)), "gradient_kernel"):
                 self.assertIn(f"sm_{capability} {kernel}", run.stdout)
 
     @needs_gpu

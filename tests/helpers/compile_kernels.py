@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 import dml_dist
-from dml_dist.fused.triton.backend import TritonWalk
+from dml_dist.fused.triton.backend import TritonBackend
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the first is that of sm_86, which runs sm_80 code
 
@@ -29,7 +29,7 @@ def launches_of(call):
                 argument.fill_(1)
 
     with (
-        mock.patch.object(TritonWalk, "launch", record),
+        mock.patch.object(TritonBackend, "launch", record),
         mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
     ):
         call().backward()

@@ -83,7 +83,7 @@ def st_trainer_of(folder, columns, loss_of, **changes):
     trainer = SentenceTransformerTrainer(model, arguments, train_dataset=data, eval_dataset=data, loss=loss)
     collate, trainer.seen = trainer.data_collator, []
     trainer.data_collator = type(collate).__new__(
-        type("Seen", (type(collate),), {"__call__": _recording(trainer)})
+        type("VisibleRows", (type(collate),), {"__call__": _recording(trainer)})
     )
     vars(trainer.data_collator).update(vars(collate))
     return trainer

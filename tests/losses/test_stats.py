@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import normalize
 
 from dml_dist import InfoNCELoss, MoCoLoss
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 from tests.helpers.oracle import WIDTH, assert_close, layouts, randint, randn, shard, tiny_blocks
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
 
@@ -21,7 +21,7 @@ def plain_stats(right, wrong):
 
 def step_and_collectives(loss, *rows, **arguments):
     leaf = rows[0].clone().requires_grad_()
-    with mock.patch.object(Channel, "_run", autospec=True, side_effect=Channel._run) as run:
+    with mock.patch.object(Communicator, "_run", autospec=True, side_effect=Communicator._run) as run:
         value = loss(leaf, *rows[1:], **arguments)
         value.backward()
     return value, leaf.grad, run.call_count

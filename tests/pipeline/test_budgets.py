@@ -11,7 +11,7 @@ from pytorch_metric_learning import losses, miners
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dml_dist
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 from tests.helpers.ranks import RankTestCase, on_ranks
 
 aten = torch.ops.aten
@@ -93,11 +93,11 @@ def cases():
 class TestBudgets(RankTestCase):
     @on_ranks(1, 2, 4)
     def test_a_step_stays_within_its_counts_on_any_number_of_ranks(self):
-        def run(channel, tensor, shape, start, real=Channel._run):
+        def run(channel, tensor, shape, start, real=Communicator._run):
             return tensor.new_empty(shape) if tensor.is_meta else real(channel, tensor, shape, start)
 
         with (
-            mock.patch.object(Channel, "_run", run),
+            mock.patch.object(Communicator, "_run", run),
             mock.patch("torch.is_autocast_enabled", return_value=False),
             mock.patch("dml_dist.queues.storage.checksum", lambda _: ""),
         ):

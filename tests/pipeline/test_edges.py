@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dml_dist
 from dml_dist import errors
-from dml_dist.base.devices import moved
-from dml_dist.comm.connections import SideLink
+from dml_dist.base.devices import move_to
+from dml_dist.comm.connections import SideConnection
 from dml_dist.fused import backends
 from dml_dist.fused.score import COSINE
 from dml_dist.fused.tiled import products
@@ -100,7 +100,7 @@ class TestForGpus(RankTestCase):
             a, b = ((1e5 * randn(18, WIDTH, seed=seed)).float().requires_grad_() for seed in range(2))
             with (
                 mock.patch("dml_dist.pipeline.call.autocast_dtype", return_value=dtype),
-                mock.patch.object(products, "_dtype_of_products", lambda grid: grid.operands),
+                mock.patch.object(products, "_dtype_of_products", lambda grid: grid.matmul_dtype),
                 mock.patch("torch.mm", mm),
                 tiny_blocks(),
             ):
@@ -122,7 +122,7 @@ class TestForGpus(RankTestCase):
             ):
                 found = [
                     products._dtype_of_products(
-                        types.SimpleNamespace(anchors=anchors, operands=dtype, score=COSINE)
+                        types.SimpleNamespace(anchors=anchors, matmul_dtype=dtype, score=COSINE)
                     )
                     for dtype in (torch.float16, torch.bfloat16)
                 ]
@@ -133,11 +133,11 @@ class TestForGpus(RankTestCase):
     def test_only_a_copy_to_mps_blocks(self):
         tensor = mock.Mock(is_cpu=True)
         for kind in ("cuda", "mps"):
-            moved(tensor, torch.device(kind))
+            move_to(tensor, torch.device(kind))
         self.assertEqual([call.kwargs["non_blocking"] for call in tensor.to.mock_calls], [True, False])
 
     def test_a_link_that_is_given_up_aborts_its_nccl_group(self):
-        link, group = SideLink.__new__(SideLink), mock.Mock()
+        link, group = SideConnection.__new__(SideConnection), mock.Mock()
         link.accelerated = group
         link.close()
         group.abort.assert_not_called()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from dml_dist import AnchorLoss, CrossBatchMemory, DistributedLossWrapper, TwoTowerLoss, errors
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 from tests.helpers.formulas import by_hand
 from tests.helpers.oracle import (
     WIDTH,
@@ -130,7 +130,9 @@ class TestAnchorLoss(RankTestCase):
             ours = DistributedLossWrapper(loss, efficient, backend="pml")
             for _ in range(2):
                 torch.rand(())  # as dropout or a data loader does between steps
-                with mock.patch.object(Channel, "_run", autospec=True, side_effect=Channel._run) as run:
+                with mock.patch.object(
+                    Communicator, "_run", autospec=True, side_effect=Communicator._run
+                ) as run:
                     ours(**leaves(sharded(self, labelled()))).backward()
             return [call.args[1].nbytes for call in run.mock_calls]
 

@@ -114,7 +114,7 @@ class TestProtocols(RankTestCase):
             )
             options = {"normalize": cosine, "skip_own_id": protocol != "cameras", "full_ranking": True}
             for k in ((1, 3), (3, 1, 10**12)):
-                with tiny_blocks(2000), mock.patch.object(rounds, "MOST_QUERIES", 12):
+                with tiny_blocks(2000), mock.patch.object(rounds, "MAX_QUERIES", 12):
                     metrics = evaluate_retrieval(**own, **options, k=k)
                 assert_close({name: metrics[name] for name in wanted}, wanted, (binary, cosine, protocol, k))
 
@@ -236,10 +236,10 @@ class TestRetrieval(RankTestCase):
     def test_ids_remove_a_sampler_s_padding(self):
         queries, references = data(61, 5), data(47, 5, seed=1)
         ids, ref_ids = (list(DistributedSampler(range(rows), self.size, self.rank)) for rows in (61, 47))
-        own, own_references = ([t[i] for t in d.values()] for d, i in ((queries, ids), (references, ref_ids)))
+        own, self_indices = ([t[i] for t in d.values()] for d, i in ((queries, ids), (references, ref_ids)))
         assert_close(evaluate_retrieval(*own, ids=ids), expected(queries))
         assert_close(
-            evaluate_retrieval(*own, *own_references, ids=ids, ref_ids=ref_ids), expected(queries, references)
+            evaluate_retrieval(*own, *self_indices, ids=ids, ref_ids=ref_ids), expected(queries, references)
         )
 
     def test_edge_cases(self):

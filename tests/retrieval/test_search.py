@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import normalize, one_hot, pad
 
 from dml_dist import errors, evaluate_retrieval, search
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 from dml_dist.retrieval import nearest, rounds
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import plain_ranking
@@ -43,7 +43,7 @@ def small_steps():
     """Make a small corpus take faiss, in several blocks and rounds."""
     with (
         mock.patch.multiple(nearest, SCAN_SHARE=2, BLOCK_VALUES=600),
-        mock.patch.object(rounds, "MOST_QUERIES", 9),
+        mock.patch.object(rounds, "MAX_QUERIES", 9),
         tiny_blocks(8000),
     ):
         yield
@@ -104,7 +104,9 @@ class TestSearch(RankTestCase):
             queries, references = randn(8, 32), randn(size, 32, seed=self.rank, dtype=torch.float32)
             with (
                 mock.patch.object(nearest, "BLOCK_VALUES", 32000),
-                mock.patch.object(Channel, "_run", autospec=True, side_effect=Channel._run) as collectives,
+                mock.patch.object(
+                    Communicator, "_run", autospec=True, side_effect=Communicator._run
+                ) as collectives,
                 Allocations() as used,
             ):
                 search(queries, references, 5)

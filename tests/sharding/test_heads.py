@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dml_dist
 from dml_dist import DistributedLossWrapper, all_gather, clip_grad_norm_, errors, gather_state
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 from dml_dist.comm.payload import sum_to_owners
 from tests.helpers.allocations import Allocations
 from tests.helpers.launching import launch
@@ -225,7 +225,7 @@ def count_traffic():
         DistributedLossWrapper(losses.ArcFaceLoss(16, 2), sharded=True),
         DistributedLossWrapper(losses.SupConLoss(), True),
     ]
-    real, counts = Channel._run, []
+    real, counts = Communicator._run, []
 
     def counted(channel, tensor, *arguments):
         received = real(channel, tensor, *arguments)
@@ -235,7 +235,7 @@ def count_traffic():
     for route in routes:
         route(*labelled(32, width=2).values())
         counts.append(0)
-        with mock.patch.object(Channel, "_run", counted):
+        with mock.patch.object(Communicator, "_run", counted):
             route(*leaves(labelled(32, width=2)).values()).backward()
     print(f"bytes {counts}\n", end="")
 
@@ -261,8 +261,8 @@ class TestTraffic(RankTestCase):
         ):
             parts = [randn(sum(counts), *trailing, seed=rank).cpu() for rank in range(self.size)]
             with (
-                Channel("test", None, None) as channel,
-                mock.patch.object(channel.link, "is_accelerated", return_value=True),
+                Communicator("test", None, None) as channel,
+                mock.patch.object(channel.connection, "is_accelerated", return_value=True),
                 mock.patch.object(channel, "all_to_all", side_effect=AssertionError),
                 mock.patch("dml_dist.comm.communicator._completes_at_once"),  # gloo's cannot be polled
             ):

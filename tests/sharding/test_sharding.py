@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss, errors, gather_state
-from dml_dist.comm.communicator import Channel
+from dml_dist.comm.communicator import Communicator
 from tests.helpers.allocations import Allocations
 from tests.helpers.files import FIXTURES, through_a_file
 from tests.helpers.oracle import (
@@ -145,7 +145,9 @@ class TestQueues(RankTestCase):
             traffic = []
             for ours in map(build, (40, 4000)):
                 ours(**sharded(self, labelled()))
-                with mock.patch.object(Channel, "_run", autospec=True, side_effect=Channel._run) as run:
+                with mock.patch.object(
+                    Communicator, "_run", autospec=True, side_effect=Communicator._run
+                ) as run:
                     ours(**leaves(sharded(self, labelled()))).backward()
                 traffic.append([call.args[1].nbytes for call in run.mock_calls])
             self.assertEqual(*traffic)

@@ -28,8 +28,8 @@ def triplet_margin(listed: ListedScores, margin: Number) -> dict[str, Tensor]:
 def ntxent(listed: ListedScores, temperature: Number) -> dict[str, Tensor]:
     owners = listed.negative_anchors
     logits = listed.negatives / temperature
-    peaks = logits.new_full((listed.anchors,), MASKED).scatter_reduce_(0, owners, logits.detach(), "amax")
-    totals = torch.zeros_like(peaks).scatter_add(0, owners, (logits - peaks.gather(0, owners)).exp_())
-    wrong = (totals + (totals == 0)).log() + peaks  # a clamp at 1 would cut the gradient of a lone negative
+    maxima = logits.new_full((listed.anchors,), MASKED).scatter_reduce_(0, owners, logits.detach(), "amax")
+    totals = torch.zeros_like(maxima).scatter_add(0, owners, (logits - maxima.gather(0, owners)).exp_())
+    wrong = (totals + (totals == 0)).log() + maxima  # a clamp at 1 would cut the gradient of a lone negative
     excess = wrong.gather(0, listed.positive_anchors) - listed.positives / temperature
     return {"loss": capped_softplus(excess, CAP)}

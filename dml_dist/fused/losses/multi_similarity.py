@@ -1,12 +1,14 @@
 from ...base.autograd import Number
-from ..pairs import Outcome, Pairs, SubLoss
+from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import LogSumExp, softplus
-from ..relations import Side
+from ..relations import PairType
 
 
-def multi_similarity(pairs: Pairs, alpha: Number, beta: Number, base: Number) -> Outcome:
+def multi_similarity(pairs: Pairs, alpha: Number, beta: Number, base: Number) -> FusedTerms:
     """For each anchor: a soft maximum of how far its positives lie below `base`, and its negatives above."""
     base = pairs.score.sign * base
-    positives, negatives = pairs.reduce(LogSumExp(Side.POSITIVES, -alpha), LogSumExp(Side.NEGATIVES, beta))
+    positives, negatives = pairs.reduce(
+        LogSumExp(PairType.POSITIVES, -alpha), LogSumExp(PairType.NEGATIVES, beta)
+    )
     terms = softplus(positives.value + alpha * base) / alpha + softplus(negatives.value - beta * base) / beta
-    return Outcome({"loss": SubLoss(terms)}, positives.members, negatives.members)
+    return FusedTerms({"loss": SubLoss(terms)}, positives.num_pairs, negatives.num_pairs)

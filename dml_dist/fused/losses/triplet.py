@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...base.autograd import Number, detached
-from ..masked_scores import Cells
-from ..pairs import Outcome, Pairs, SubLoss
+from ...base.autograd import Number, detach_number
+from ..masked_scores import MaskedScores
+from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import Reduction, TileResult
-from ..relations import Side
+from ..relations import PairType
 
 
 class Window(NamedTuple):
@@ -30,13 +30,13 @@ class Window(NamedTuple):
 ANY_GAP = Window()
 
 
-def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Outcome:
+def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> FusedTerms:
     """The sum of relu(margin - gap) over each anchor's triplets."""
     positives = pairs.positives()
     # Negated twice, so that the cells that do not count come last, where no negative violates them.
     ascending, order = positives.logits(-1.0).detach().neg().sort(1)
     (negatives,) = pairs.reduce(
-        Violations(Side.NEGATIVES, positives=ascending, margin=detached(margin), window=window)
+        Violations(PairType.NEGATIVES, positives=ascending, margin=detach_number(margin), window=window)
     )
     assert negatives.counts is not None
     violators, in_window = negatives.counts[:, :-1], negatives.counts[:, -1]
@@ -44,9 +44,9 @@ def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Ou
     weights = torch.empty_like(ascending).scatter_(1, order, violators.to(ascending.dtype))
     total = negatives.value + (weights * (margin - positives.scores)).sum(1)
     if window.high == math.inf:
-        in_window = in_window + positives.members.long() * negatives.members.long()
+        in_window = in_window + positives.num_pairs.long() * negatives.num_pairs.long()
     loss = SubLoss(total, in_window, nonzero=violators.sum(1))
-    return Outcome({"loss": loss}, positives.members, negatives.members)
+    return FusedTerms({"loss": loss}, positives.num_pairs, negatives.num_pairs)
 
 
 @dataclass
@@ -65,13 +65,13 @@ class Violations(Reduction):
         return self.with_counts(logits)[0]
 
     def with_counts(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        slopes, counts = self._violated(logits.detach())
-        return (logits * slopes).sum(1), counts
+        grad_logits, counts = self._violated(logits.detach())
+        return (logits * grad_logits).sum(1), counts
 
-    def of_tile(self, cells: Cells) -> TileResult:
-        scores = cells.logits(self.gain)
-        slopes, counts = self._violated(scores)
-        return TileResult(scores.mul_(slopes).sum(1), slopes, counts=counts)
+    def reduce_tile(self, cells: MaskedScores) -> TileResult:
+        scores = cells.logits(self.scale)
+        grad_logits, counts = self._violated(scores)
+        return TileResult(scores.mul_(grad_logits).sum(1), grad_logits, counts=counts)
 
     def for_anchors(self, anchors: slice) -> "Violations":
         return replace(self, positives=self.positives[anchors])

@@ -13,78 +13,87 @@ from torch import Tensor
 
 from ...base.autograd import Context, Number, needs_grad, refuse_double_backward, without_autocast
 from ..dense import reduce_cells
-from ..masked_scores import Cells
+from ..masked_scores import MaskedScores
 from ..reductions import Reduction
-from ..relations import Side
-from ..score_matrix import Backend, Band, Reduced
-from .accumulator import Sweep, Upstream
-from .backend import Walk
+from ..relations import PairType
+from ..score_matrix import Backend, ReductionResult, ScoreFilter
+from .accumulator import Accumulator, Upstream
+from .backend import TiledBackend
 
 
-class Taped(Backend):
+class TiledAutograd(Backend):
     """Indexed positives are few, so their reductions run by definition, as on the dense backend."""
 
-    def __init__(self, walk: Walk) -> None:
-        self.walk = walk
-        self.has_whole_rows = walk.index is not None
+    def __init__(self, backend: TiledBackend) -> None:
+        self.backend = backend
+        self.has_whole_rows = backend.index is not None
         self._upstream = Upstream()
         self._token = None
-        if walk.wants_anchors or walk.wants_references:
-            grid = walk.grid
-            is_read_again = not (walk.is_single_pass or walk.is_square)
-            references = grid.references if is_read_again and isinstance(grid.references, Tensor) else None
-            self._token = _Rows.apply(self._upstream, walk, grid.anchors, references, grid.gain)
+        if backend.wants_anchors or backend.wants_references:
+            matrix = backend.matrix
+            is_read_again = not (backend.is_single_pass or backend.is_square)
+            references = (
+                matrix.references if is_read_again and isinstance(matrix.references, Tensor) else None
+            )
+            self._token = _Rows.apply(self._upstream, backend, matrix.anchors, references, matrix.scale)
 
-    def reduce(self, reductions: Sequence[Reduction], band: Band | None, with_slope: bool) -> list[Reduced]:
-        sweeps = {
-            number: Sweep(reduction, band, with_slope)
+    def reduce(
+        self, reductions: Sequence[Reduction], score_filter: ScoreFilter | None, with_grad_bias: bool
+    ) -> list[ReductionResult]:
+        accumulators = {
+            number: Accumulator(reduction, score_filter, with_grad_bias)
             for number, reduction in enumerate(reductions)
-            if reduction.side is Side.NEGATIVES or not self.has_whole_rows
+            if reduction.pair_type is PairType.NEGATIVES or not self.has_whole_rows
         }
-        if sweeps:
+        if accumulators:
             with torch.no_grad():
-                self.walk.forward(list(sweeps.values()))
-        results = {number: self._attached(sweep, reductions[number]) for number, sweep in sweeps.items()}
+                self.backend.forward(list(accumulators.values()))
+        results = {
+            number: self._attached(accumulator, reductions[number])
+            for number, accumulator in accumulators.items()
+        }
         if len(results) < len(reductions):
-            positives = self.positives(band)
+            positives = self.positives(score_filter)
             for number in set(range(len(reductions))) - set(results):
-                results[number] = reduce_cells(reductions[number], positives, with_slope)
+                results[number] = reduce_cells(reductions[number], positives, with_grad_bias)
         return [results[number] for number in range(len(reductions))]
 
-    def positives(self, band: Band | None) -> Cells:
+    def positives(self, score_filter: ScoreFilter | None) -> MaskedScores:
         cells = self._positives
-        if band is None:
+        if score_filter is None:
             return cells
-        judged = cells if band.judge is None else band.judge.positives(None)
-        return band.narrowed(Side.POSITIVES, cells, judged.scores.detach(), slice(None))
+        judged = cells if score_filter.scored_by is None else score_filter.scored_by.positives(None)
+        return score_filter.apply(PairType.POSITIVES, cells, judged.scores.detach(), slice(None))
 
     @torch.no_grad()
-    def hardest(self, side: Side) -> Tensor:
-        return self.walk.hardest(side)
+    def hardest(self, pair_type: PairType) -> Tensor:
+        return self.backend.hardest(pair_type)
 
     @torch.no_grad()
     def scores(self, rows: slice, columns: slice) -> Tensor:
-        return self.walk.products.scores(rows, columns).scores
+        return self.backend.products.scores(rows, columns).scores
 
     @cached_property
-    def _positives(self) -> Cells:
-        assert self.walk.index is not None
+    def _positives(self) -> MaskedScores:
+        assert self.backend.index is not None
         with torch.no_grad():
-            scores = self.walk.positive_scores()
+            scores = self.backend.positive_scores()
             if self._token is not None:
-                self.walk.keep_positive_rows()
+                self.backend.keep_positive_rows()
         if self._token is not None:
             scores = _Positives.apply(self._upstream, scores, self._token)
-        return Cells(scores, self.walk.index.dropped)
+        return MaskedScores(scores, self.backend.index.excluded)
 
-    def _attached(self, sweep: Sweep, reduction: Reduction) -> Reduced:
-        inputs = self._token, reduction.gain, reduction.offset
-        if sweep.sums.total is not None and any(map(needs_grad, inputs)):
-            value = _Value.apply(self._upstream, sweep, *inputs)
+    def _attached(self, accumulator: Accumulator, reduction: Reduction) -> ReductionResult:
+        inputs = self._token, reduction.scale, reduction.bias
+        if accumulator.sums.total is not None and any(map(needs_grad, inputs)):
+            value = _Value.apply(self._upstream, accumulator, *inputs)
         else:
-            value = sweep.value()
-        slope = None if sweep.sums.slope is None else sweep.per_total(sweep.sums.slope)
-        return Reduced(value, self.walk.members(sweep), sweep.sums.counts, slope)
+            value = accumulator.value()
+        grad_bias = (
+            None if accumulator.sums.grad_bias is None else accumulator.per_total(accumulator.sums.grad_bias)
+        )
+        return ReductionResult(value, self.backend.num_pairs(accumulator), accumulator.sums.counts, grad_bias)
 
 
 class _Rows(torch.autograd.Function):
@@ -92,13 +101,18 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, upstream: Upstream, walk: Walk, anchors: Tensor, references: Tensor | None, gain: Number
+        ctx: Context,
+        upstream: Upstream,
+        backend: TiledBackend,
+        anchors: Tensor,
+        references: Tensor | None,
+        scale: Number,
     ) -> Tensor:
         ctx.upstream = upstream
-        ctx.walk = walk
+        ctx.backend = backend
         ctx.set_materialize_grads(False)
         # So that autograd notices if they are changed in place.
-        ctx.save_for_backward(anchors, references, gain if isinstance(gain, Tensor) else None)
+        ctx.save_for_backward(anchors, references, scale if isinstance(scale, Tensor) else None)
         return anchors.new_empty(())
 
     @staticmethod
@@ -106,7 +120,7 @@ class _Rows(torch.autograd.Function):
     def backward(ctx: Context, _: None) -> tuple[Tensor | None, ...]:
         anchors = ctx.saved_tensors[0]
         with without_autocast(anchors.device):
-            return None, None, *ctx.walk.backward(ctx.upstream.take())
+            return None, None, *ctx.backend.backward(ctx.upstream.take())
 
 
 class _Value(torch.autograd.Function):
@@ -114,26 +128,31 @@ class _Value(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, upstream: Upstream, sweep: Sweep, token: Tensor | None, gain: Number, offset: Number
+        ctx: Context,
+        upstream: Upstream,
+        accumulator: Accumulator,
+        token: Tensor | None,
+        scale: Number,
+        bias: Number,
     ) -> Tensor:
         ctx.upstream = upstream
-        ctx.sweep = sweep
-        ctx.save_for_backward(*(number for number in (gain, offset) if isinstance(number, Tensor)))
-        return sweep.value()
+        ctx.accumulator = accumulator
+        ctx.save_for_backward(*(number for number in (scale, bias) if isinstance(number, Tensor)))
+        return accumulator.value()
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Context, of_value: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         _ = ctx.saved_tensors  # raises if the gain or the offset has been changed in place
-        sweep = ctx.sweep
-        of_total = sweep.per_total(of_value)
-        ctx.upstream.factors[sweep] = of_total * sweep.reduction.gain
+        accumulator = ctx.accumulator
+        of_total = accumulator.per_total(of_value)
+        ctx.upstream.factors[accumulator] = of_total * accumulator.reduction.scale
         of_gain = of_offset = None
         if ctx.needs_input_grad[3]:
-            of_gain = (of_total * sweep.sums.moment).sum()
+            of_gain = (of_total * accumulator.sums.grad_scale).sum()
         if ctx.needs_input_grad[4]:
-            of_offset = (of_total * sweep.sums.slope).sum_to_size(sweep.reduction.offset.shape)
+            of_offset = (of_total * accumulator.sums.grad_bias).sum_to_size(accumulator.reduction.bias.shape)
         return None, None, None, of_gain, of_offset
 
 

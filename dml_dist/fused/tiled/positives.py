@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from ..distances import Places
 from ..relations import Partners, SameLabel
-from ..score_matrix import Grid, Layout
+from ..score_matrix import Layout, ScoreMatrix
 from .tiles import Tile, Tiling, limits_of
 
 INDEXED_SHARE = 32  # an index pays if no anchor has the label of more than one in this many references
@@ -29,18 +29,18 @@ class PositiveIndex:
     """The narrow matrix is (anchors, most matches). A match is a positive, or the anchor's own copy."""
 
     slots: Tensor  # the reference in each cell of the narrow matrix
-    dropped: Tensor | None  # 1 for padding and own copies
+    excluded: Tensor | None  # 1 for padding and own copies
     matches: Tensor  # (anchors,)
     others_are_negatives = True
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+    def __init__(self, matrix: ScoreMatrix) -> None:
+        self.matrix = matrix
         self.entries: dict[int, TileEntries] = {}  # by the number of each tile that has any
 
     def zeros(self) -> Tensor:
-        return self.grid.anchors.new_zeros(self.slots.shape)
+        return self.matrix.anchors.new_zeros(self.slots.shape)
 
-    def places_in(self, tile: Tile) -> Tensor | None:
+    def indices_in(self, tile: Tile) -> Tensor | None:
         return self.entries[tile.number].in_tile if tile.number in self.entries else None
 
     def read(self, tile: Tile, block: Tensor, narrow: Tensor) -> None:
@@ -53,44 +53,44 @@ class PositiveIndex:
             block.view(-1).index_add_(0, entries.in_tile, narrow.take(entries.in_narrow))
 
 
-def index_positives(grid: Grid, tiling: Tiling, most_cells: int | None) -> PositiveIndex | None:
-    """None where masks are better, or if the narrow matrix would be larger than `most_cells`."""
-    if type(grid.relation) is Partners:
-        return PartnerIndex(grid, tiling, grid.relation)
-    if type(grid.relation) is not SameLabel:
+def index_positives(matrix: ScoreMatrix, tiling: Tiling, max_cells: int | None) -> PositiveIndex | None:
+    """None where masks are better, or if the narrow matrix would be larger than `max_cells`."""
+    if type(matrix.relation) is Partners:
+        return PartnerIndex(matrix, tiling, matrix.relation)
+    if type(matrix.relation) is not SameLabel:
         return None
-    if most_cells is None:
-        return LabelIndex(grid, tiling, _directions(grid, grid.relation))
-    if not grid.anchors.is_cpu:  # the host would have to wait for the size of the largest class
+    if max_cells is None:
+        return LabelIndex(matrix, tiling, _directions(matrix, matrix.relation))
+    if not matrix.anchors.is_cpu:  # the host would have to wait for the size of the largest class
         return None
-    directions = _directions(grid, grid.relation)
+    directions = _directions(matrix, matrix.relation)
     most = max(each.most for each in directions)
-    is_sparse = most <= max(1, grid.shape[1] // INDEXED_SHARE)
-    return LabelIndex(grid, tiling, directions) if is_sparse and most * grid.size <= most_cells else None
+    is_sparse = most <= max(1, matrix.shape[1] // INDEXED_SHARE)
+    return LabelIndex(matrix, tiling, directions) if is_sparse and most * matrix.size <= max_cells else None
 
 
-def anchors_that_fit(grid: Grid) -> int:
+def anchors_that_fit(matrix: ScoreMatrix) -> int:
     """How many anchors' positives can be held at once, whatever the size of their classes."""
-    assert isinstance(grid.relation, SameLabel)
-    return max(1, limits_of(grid).cells // 2 // Matches(grid.relation).most)
+    assert isinstance(matrix.relation, SameLabel)
+    return max(1, limits_of(matrix).cells // 2 // Matches(matrix.relation).most)
 
 
 class PartnerIndex(PositiveIndex):
     """A diagonal, which is found without reading anything from the device."""
 
-    def __init__(self, grid: Grid, tiling: Tiling, relation: Partners) -> None:
-        super().__init__(grid)
-        rows, columns = grid.shape
+    def __init__(self, matrix: ScoreMatrix, tiling: Tiling, relation: Partners) -> None:
+        super().__init__(matrix)
+        rows, columns = matrix.shape
         first = relation.first
         self.others_are_negatives = relation.ids is None
-        self.slots = (torch.arange(grid.size, device=grid.anchors.device) + first).unsqueeze(1)
-        self.matches = self.slots.new_ones(grid.size)
-        self.dropped = None
-        if grid.layout is Layout.BOTH:
+        self.slots = (torch.arange(matrix.size, device=matrix.anchors.device) + first).unsqueeze(1)
+        self.matches = self.slots.new_ones(matrix.size)
+        self.excluded = None
+        if matrix.layout is Layout.BOTH:
             self.slots[rows:] -= rows + 2 * first
-        if grid.layout is Layout.BOTH and columns > rows:  # the other columns' partners are on other ranks
+        if matrix.layout is Layout.BOTH and columns > rows:  # the other columns' partners are on other ranks
             self.matches[rows:] = pad(self.matches[:rows], (first, columns - first - rows))
-            self.dropped = (1 - self.matches).unsqueeze(1).to(grid.anchors.dtype)
+            self.excluded = (1 - self.matches).unsqueeze(1).to(matrix.anchors.dtype)
         for tile in tiling.tiles:
             start = max(tile.rows.start, tile.columns.start - first)
             stop = min(tile.rows.stop, tile.columns.stop - first)
@@ -103,10 +103,10 @@ class PartnerIndex(PositiveIndex):
         corner = (start - tile.rows.start) * width + start + first - tile.columns.start
         in_tile = torch.arange(corner, corner + (stop - start) * (width + 1), width + 1, device=device)
         rows = torch.arange(start, stop, device=device)
-        if self.grid.layout is not Layout.BOTH:
+        if self.matrix.layout is not Layout.BOTH:
             return TileEntries(in_tile, rows)
         return TileEntries(
-            torch.cat([in_tile, in_tile]), torch.cat([rows, rows + (self.grid.shape[0] + first)])
+            torch.cat([in_tile, in_tile]), torch.cat([rows, rows + (self.matrix.shape[0] + first)])
         )
 
 
@@ -134,15 +134,15 @@ class Matches:
 
 
 class LabelIndex(PositiveIndex):
-    def __init__(self, grid: Grid, tiling: Tiling, directions: list[Matches]) -> None:
-        super().__init__(grid)
-        steps = torch.arange(max(each.most for each in directions), device=grid.anchors.device)
+    def __init__(self, matrix: ScoreMatrix, tiling: Tiling, directions: list[Matches]) -> None:
+        super().__init__(matrix)
+        steps = torch.arange(max(each.most for each in directions), device=matrix.anchors.device)
         self.slots = _joined([each.slots(steps) for each in directions])
         self.matches = _joined([each.counts for each in directions])
         is_match = steps < self.matches.unsqueeze(1)
-        own = directions[0].relation.own_references()
-        is_positive = is_match if own is None else is_match & (self.slots != own.unsqueeze(1))
-        self.dropped = (~is_positive).to(grid.anchors.dtype)
+        self_index = directions[0].relation.self_indices()
+        is_positive = is_match if self_index is None else is_match & (self.slots != self_index.unsqueeze(1))
+        self.excluded = (~is_positive).to(matrix.anchors.dtype)
 
         anchors, ordinals = torch.where(is_match)
         in_narrow = ordinals.add_(anchors, alpha=len(steps))
@@ -150,7 +150,7 @@ class LabelIndex(PositiveIndex):
 
     def _deal(self, tiling: Tiling, anchors: Tensor, references: Tensor, in_narrow: Tensor) -> None:
         """Give each tile its entries."""
-        rows, columns = _cells_of(self.grid, tiling, anchors, references)
+        rows, columns = _cells_of(self.matrix, tiling, anchors, references)
         numbers, in_tile = tiling.locate(rows, columns)
         if numbers is None:
             self.entries[0] = TileEntries(in_tile, in_narrow)
@@ -168,19 +168,19 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _directions(grid: Grid, relation: SameLabel) -> list[Matches]:
-    if grid.layout is Layout.BOTH:
+def _directions(matrix: ScoreMatrix, relation: SameLabel) -> list[Matches]:
+    if matrix.layout is Layout.BOTH:
         return [Matches(relation), Matches(SameLabel(relation.reference_labels, relation.labels))]
     return [Matches(relation)]
 
 
-def _cells_of(grid: Grid, tiling: Tiling, anchors: Tensor, references: Tensor) -> Places:
+def _cells_of(matrix: ScoreMatrix, tiling: Tiling, anchors: Tensor, references: Tensor) -> Places:
     """The cells of the walked tiles that hold the scores of these pairs."""
     if all(tile.mirror is None for tile in tiling.tiles):
         return anchors, references
-    if grid.layout is Layout.BOTH:
-        is_mirrored = anchors >= grid.shape[0]
-        mirrored_columns = anchors - grid.shape[0]
+    if matrix.layout is Layout.BOTH:
+        is_mirrored = anchors >= matrix.shape[0]
+        mirrored_columns = anchors - matrix.shape[0]
     else:
         is_mirrored = anchors // tiling.height > references // tiling.width
         mirrored_columns = anchors

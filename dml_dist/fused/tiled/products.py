@@ -6,32 +6,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...base.autograd import detached
+from ...base.autograd import detach_number
 from ...base.devices import predates_ampere
-from ..distances import FAR, Places, Sides, mend_close_cells
-from ..operations import SMALLEST_NORM, scaled_product
-from ..score_matrix import Grid
+from ..distances import FAR, Operands, Places, recompute_close_cells
+from ..operations import MIN_NORM, scaled_product
+from ..score_matrix import ScoreMatrix
 
 HALVES = (torch.bfloat16, torch.float16)
 
 
-class Operand(NamedTuple):
+class PreparedRows(NamedTuple):
     """Some rows, as they are multiplied. The other fields are (rows, 1), or None where they do not apply."""
 
     rows: Tensor
     norms: Tensor | None  # of the rows as they were given, if the score normalises them
-    scales: Tensor | None  # 1 / norms, where that is applied to the products and `rows` are as given
+    inverse_norms: Tensor | None  # 1 / norms, where that is applied to the products and `rows` are as given
     squares: Tensor | None  # the squared lengths, after any normalising, if the score is a distance
 
-    def part(self, span: slice) -> "Operand":
+    def part(self, span: slice) -> "PreparedRows":
         if span.stop - span.start == len(self.rows):
             return self
-        norms, scales, squares = (None if field is None else field[span] for field in self[1:])
-        return Operand(self.rows[span], norms, scales, squares)
+        norms, inverse_norms, squares = (None if field is None else field[span] for field in self[1:])
+        return PreparedRows(self.rows[span], norms, inverse_norms, squares)
 
     def compared(self) -> Tensor:
         """The rows that the score compares: normalised, if it says so."""
-        return self.rows if self.scales is None else self.rows * self.scales
+        return self.rows if self.inverse_norms is None else self.rows * self.inverse_norms
 
 
 class TileScores(NamedTuple):
@@ -42,45 +42,46 @@ class TileScores(NamedTuple):
 class Products:
     """Call these without grad mode.
 
-    A gradient here is that of the compared rows, and lacks the grid's gain, until `to_given_rows` is applied.
+    A gradient here is that of the compared rows, and lacks the grid's gain, until
+    `backward_through_normalization` is applied.
     """
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
-        self.score = grid.score
-        self.gain = detached(grid.gain)
-        self.dtype = grid.anchors.dtype
-        self.multiplied = _dtype_of_products(grid)
+    def __init__(self, matrix: ScoreMatrix) -> None:
+        self.matrix = matrix
+        self.score = matrix.score
+        self.scale = detach_number(matrix.scale)
+        self.dtype = matrix.anchors.dtype
+        self.multiplied = _dtype_of_products(matrix)
         # Only the last of each is remembered, so a queue is never copied whole.
-        self._last_block: tuple[slice, Operand] | None = None
+        self._last_block: tuple[slice, PreparedRows] | None = None
         self._last_tile: tuple[slice, slice, TileScores] | None = None
 
     @cached_property
-    def anchors(self) -> Operand:
-        return self._operand(self.grid.anchors, self.score.normalized)
+    def anchors(self) -> PreparedRows:
+        return self._operand(self.matrix.anchors, self.score.normalized)
 
-    def references(self, columns: slice) -> Operand:
-        if self.grid.references is self.grid.anchors:
+    def references(self, columns: slice) -> PreparedRows:
+        if self.matrix.references is self.matrix.anchors:
             return self.anchors.part(columns)
         if self._last_block is None or self._last_block[0] != columns:
             self._last_block = None  # so that two are not held at once
             self._last_block = columns, self.fetch(columns)
         return self._last_block[1]
 
-    def fetch(self, references: slice | Tensor) -> Operand:
-        return self._operand(self.grid.references[references], self.score.normalizes_references)
+    def fetch(self, references: slice | Tensor) -> PreparedRows:
+        return self._operand(self.matrix.references[references], self.score.normalizes_references)
 
-    def undivided(self, rows: Tensor, normalize: bool) -> Operand:
+    def undivided(self, rows: Tensor, normalize: bool) -> PreparedRows:
         """`rows` as they are, with the scales that normalise their products."""
-        norms = scales = squares = None
+        norms = inverse_norms = squares = None
         if normalize or self.score.euclidean:
             lengths = _lengths(rows, self.dtype)
         if normalize:
-            norms = lengths.clamp(min=SMALLEST_NORM)
-            scales = (lengths > 0) / norms  # a zero row's would swamp the others' weights in float16
+            norms = lengths.clamp(min=MIN_NORM)
+            inverse_norms = (lengths > 0) / norms  # a zero row's would swamp the others' weights in float16
         if self.score.euclidean:
-            squares = (lengths if scales is None else lengths * scales).square()
-        return Operand(rows, norms, scales, squares)
+            squares = (lengths if inverse_norms is None else lengths * inverse_norms).square()
+        return PreparedRows(rows, norms, inverse_norms, squares)
 
     def scores(self, rows: slice, columns: slice) -> TileScores:
         """Whoever overwrites them must call `forget_scores`."""
@@ -93,29 +94,31 @@ class Products:
     def forget_scores(self) -> None:
         self._last_tile = None
 
-    def pair_weights(self, slopes: Tensor, tile: TileScores) -> Tensor:
+    def pair_weights(self, grad_logits: Tensor, tile: TileScores) -> Tensor:
         """Turn derivatives in the scores, in place, into the weights that `pull` takes."""
         if self.score.power != 1:
-            return slopes
-        weights = slopes.div_(tile.scores)
+            return grad_logits
+        weights = grad_logits.div_(tile.scores)
         if tile.close is not None:  # distance 0 has a gradient of 0, as in torch.cdist
             weights[tile.close] = weights[tile.close].masked_fill_(tile.scores[tile.close] == 0, 0)
         return weights
 
-    def pull(self, gradient: Tensor, weights: Tensor, own: Operand, others: Operand) -> None:
+    def add_gradient(
+        self, gradient: Tensor, weights: Tensor, own: PreparedRows, others: PreparedRows
+    ) -> None:
         """Add to `gradient`, (own rows, width), what pairs with `weights`, (own rows, other rows), give."""
         if weights.dtype == others.rows.dtype:
-            gradient.addmm_(weights, others.rows, alpha=self._pull_factor)
+            gradient.addmm_(weights, others.rows, alpha=self._gradient_factor)
         else:
-            gradient.add_(self._pull_in_half(weights, others))
-        self._pull_inward(gradient, weights, own)
+            gradient.add_(self._gradient_in_half(weights, others))
+        self._add_distance_gradient(gradient, weights, own)
 
-    def pull_each(self, gradient: Tensor, weights: Tensor, others: Tensor) -> None:
+    def add_gradient_per_anchor(self, gradient: Tensor, weights: Tensor, others: Tensor) -> None:
         """As `pull`, for all the anchors, each with its own compared rows: (anchors, others, width)."""
-        gradient.unsqueeze(1).baddbmm_(weights.unsqueeze(1), others, alpha=self._pull_factor)
-        self._pull_inward(gradient, weights, self.anchors)
+        gradient.unsqueeze(1).baddbmm_(weights.unsqueeze(1), others, alpha=self._gradient_factor)
+        self._add_distance_gradient(gradient, weights, self.anchors)
 
-    def to_given_rows(self, gradient: Tensor, operand: Operand) -> Tensor:
+    def backward_through_normalization(self, gradient: Tensor, operand: PreparedRows) -> Tensor:
         """Turn `gradient`, in place, into that of the rows as they were given.
 
         Returns each row's sum of weight * score over its pairs, (rows, 1), if the score is a dot product.
@@ -123,57 +126,59 @@ class Products:
         compared = operand.compared()
         along = (gradient * compared).sum(1, keepdim=True)
         if operand.norms is None:
-            gradient.mul_(self.gain)
+            gradient.mul_(self.scale)
         else:
-            gradient.addcmul_(compared, along, value=-1).mul_(self.gain / operand.norms)
+            gradient.addcmul_(compared, along, value=-1).mul_(self.scale / operand.norms)
         return along
 
-    def _operand(self, given: Tensor, normalize: bool) -> Operand:
+    def _operand(self, given: Tensor, normalize: bool) -> PreparedRows:
         if normalize and self.multiplied == torch.float16 != given.dtype:  # long rows would overflow it
-            norms = _lengths(given, self.dtype).clamp_(min=SMALLEST_NORM)
+            norms = _lengths(given, self.dtype).clamp_(min=MIN_NORM)
             return self.undivided((given / norms).half(), normalize)._replace(norms=norms)
         rows = given if given.dtype == self.multiplied else given.to(self.multiplied)
         if not normalize or self.multiplied != self.dtype:  # dividing would round half precision again
             return self.undivided(rows, normalize)
         lengths = _lengths(rows, self.dtype)
-        norms = lengths.clamp(min=SMALLEST_NORM)
+        norms = lengths.clamp(min=MIN_NORM)
         squares = lengths.div_(norms).square_() if self.score.euclidean else None
-        return Operand(rows / norms, norms, None, squares)
+        return PreparedRows(rows / norms, norms, None, squares)
 
     def _dot_products(self, rows: slice, columns: slice) -> TileScores:
         anchors = self.anchors.part(rows)
         references = self.references(columns)
-        is_gain_known = not isinstance(self.gain, Tensor) or self.gain.is_cpu
+        is_gain_known = not isinstance(self.scale, Tensor) or self.scale.is_cpu
         if is_gain_known and self.multiplied == self.dtype:
-            return TileScores(scaled_product(anchors.rows, references.rows.T, float(self.gain)))
+            return TileScores(scaled_product(anchors.rows, references.rows.T, float(self.scale)))
         products = self._product(anchors.rows, references.rows.T)
-        products.mul_(self.gain if anchors.scales is None else anchors.scales * self.gain)
-        return TileScores(products if references.scales is None else products.mul_(references.scales.T))
+        products.mul_(self.scale if anchors.inverse_norms is None else anchors.inverse_norms * self.scale)
+        return TileScores(
+            products if references.inverse_norms is None else products.mul_(references.inverse_norms.T)
+        )
 
     def _distances(self, rows: slice, columns: slice) -> TileScores:
         anchors = self.anchors.part(rows)
         references = self.references(columns)
         assert anchors.squares is not None and references.squares is not None
         squared = (anchors.squares + references.squares.T).addmm_(anchors.rows, references.rows.T, alpha=-2)
-        self.grid.relation.add_to_own_copies(squared, rows, columns, FAR)
-        close = mend_close_cells(
-            squared, anchors.squares, Sides(anchors.rows, references.rows, self.score.normalized)
+        self.matrix.relation.add_to_self_pairs(squared, rows, columns, FAR)
+        close = recompute_close_cells(
+            squared, anchors.squares, Operands(anchors.rows, references.rows, self.score.normalized)
         )
         distances = squared.sqrt_() if self.score.power == 1 else squared
         return TileScores(distances.neg_(), close)
 
     @property
-    def _pull_factor(self) -> int:
+    def _gradient_factor(self) -> int:
         """A score's gradient in one row is this times the pair's weight times the other row."""
         return {None: 1, 1: -1, 2: 2}[self.score.power]
 
-    def _pull_inward(self, gradient: Tensor, weights: Tensor, own: Operand) -> None:
+    def _add_distance_gradient(self, gradient: Tensor, weights: Tensor, own: PreparedRows) -> None:
         """A distance pulls along the rows' difference. Normalising takes out the own row's part anyway."""
         if self.score.euclidean and not self.score.normalized:
-            gradient.addcmul_(own.rows, weights.sum(1, keepdim=True), value=-self._pull_factor)
+            gradient.addcmul_(own.rows, weights.sum(1, keepdim=True), value=-self._gradient_factor)
 
-    def _pull_in_half(self, weights: Tensor, others: Operand) -> Tensor:
-        weights = weights if others.scales is None else weights * others.scales.T
+    def _gradient_in_half(self, weights: Tensor, others: PreparedRows) -> Tensor:
+        weights = weights if others.inverse_norms is None else weights * others.inverse_norms.T
         if others.rows.dtype == torch.bfloat16:
             return self._product(weights.bfloat16(), others.rows)
         # float16 would flush small weights to zero, so each row is scaled up first.
@@ -186,10 +191,10 @@ class Products:
         return torch.mm(left, right, out_dtype=self.dtype)
 
 
-def _dtype_of_products(grid: Grid) -> torch.dtype:
-    anchors, operands = grid.anchors, grid.operands
+def _dtype_of_products(matrix: ScoreMatrix) -> torch.dtype:
+    anchors, operands = matrix.anchors, matrix.matmul_dtype
     # A distance's gradient is a difference of close terms, which half precision would lose.
-    if operands is None or operands not in HALVES or grid.score.euclidean:
+    if operands is None or operands not in HALVES or matrix.score.euclidean:
         return anchors.dtype
     if not anchors.is_cuda or torch.version.hip:  # only CUDA has mm(out_dtype=)
         return anchors.dtype

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...base.slices import spans
-from ..score_matrix import Grid, Layout
+from ...base.slices import split_range
+from ..score_matrix import Layout, ScoreMatrix
 
 
 class Limits(NamedTuple):
@@ -25,8 +25,8 @@ CPU_LIMITS = Limits(rows=1024, columns=4096, cells=2**19, kept=2**25, dense=2**1
 GPU_LIMITS = Limits(rows=4096, columns=2**18, cells=2**24, kept=2**27, dense=2**20)
 
 
-def limits_of(grid: Grid) -> Limits:
-    return CPU_LIMITS if grid.anchors.is_cpu else GPU_LIMITS
+def limits_of(matrix: ScoreMatrix) -> Limits:
+    return CPU_LIMITS if matrix.anchors.is_cpu else GPU_LIMITS
 
 
 class Tile(NamedTuple):
@@ -43,20 +43,20 @@ class Tile(NamedTuple):
 class Tiling:
     """`tiles` goes column by column, so that each block of references is fetched once."""
 
-    def __init__(self, grid: Grid) -> None:
-        limits = limits_of(grid)
-        if grid.layout is Layout.SYMMETRIC:
+    def __init__(self, matrix: ScoreMatrix) -> None:
+        limits = limits_of(matrix)
+        if matrix.layout is Layout.SYMMETRIC:
             self.height = self.width = min(limits.rows, math.isqrt(limits.cells))
         else:
-            self.height = max(1, min(grid.shape[0], limits.rows))
+            self.height = max(1, min(matrix.shape[0], limits.rows))
             self.width = min(limits.columns, max(1, limits.cells // self.height))
-        self.row_spans = spans(grid.shape[0], self.height)
-        self.column_spans = spans(grid.shape[1], self.width)
+        self.row_spans = split_range(matrix.shape[0], self.height)
+        self.column_spans = split_range(matrix.shape[1], self.width)
         blocks = [(rows, columns) for columns in self.column_spans for rows in self.row_spans]
         self.tiles = [
-            Tile(number, rows, columns, _mirror(grid, rows, columns))
+            Tile(number, rows, columns, _mirror(matrix, rows, columns))
             for number, (rows, columns) in enumerate(blocks)
-            if grid.layout is not Layout.SYMMETRIC or rows.start <= columns.start
+            if matrix.layout is not Layout.SYMMETRIC or rows.start <= columns.start
         ]
 
     def locate(self, rows: Tensor, columns: Tensor) -> tuple[Tensor | None, Tensor]:
@@ -70,9 +70,9 @@ class Tiling:
         return numbers, rows % self.height * widths + inner_columns
 
 
-def _mirror(grid: Grid, rows: slice, columns: slice) -> slice | None:
-    if grid.layout is Layout.BOTH:
-        return slice(grid.shape[0] + columns.start, grid.shape[0] + columns.stop)
-    if grid.layout is Layout.SYMMETRIC and rows != columns:
+def _mirror(matrix: ScoreMatrix, rows: slice, columns: slice) -> slice | None:
+    if matrix.layout is Layout.BOTH:
+        return slice(matrix.shape[0] + columns.start, matrix.shape[0] + columns.stop)
+    if matrix.layout is Layout.SYMMETRIC and rows != columns:
         return columns
     return None

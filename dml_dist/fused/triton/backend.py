@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reductions import LOG2_E, Hinge, LogSumExp, Reduction, SelfWeighted, Softplus, Sum
-from ..relations import AllNegative, Partners, SameLabel, Side
-from ..score_matrix import Grid, Layout
-from ..tiled.accumulator import Sums, Sweep, Upstream
-from ..tiled.backend import Gradients, Walk
-from ..tiled.products import Operand
+from ..relations import AllNegative, PairType, Partners, SameLabel
+from ..score_matrix import Layout, ScoreMatrix
+from ..tiled.accumulator import Accumulator, RunningSums, Upstream
+from ..tiled.backend import Gradients, TiledBackend
+from ..tiled.products import PreparedRows
 from . import kernels
 from .inputs import KernelInputs, kernel_inputs
 
@@ -47,185 +47,198 @@ class SharedArguments(NamedTuple):
     rows: tuple[Tensor, Tensor, int, int]
     metric: tuple[Tensor | None, ...]
     labels: tuple[Tensor | None, ...]
-    walk: tuple[Tensor | None, ...]
+    ranges: tuple[Tensor | None, ...]
     logit: tuple[Tensor, Tensor, float, float]
 
 
-class TritonWalk(Walk):
+class TritonBackend(TiledBackend):
     """Each reduction is one kernel that never writes a tile.
 
     The plain walk serves whatever has no kernel: another relation or reduction, a band, and the gradient of
     rows that are too wide for a program to hold.
     """
 
-    def __init__(self, grid: Grid) -> None:
-        super().__init__(grid)
-        self.is_narrow = grid.anchors.shape[1] <= ONE_PASS_WIDTH
-        self.operands = grid.operands or grid.anchors.dtype
-        self._peaks: dict[tuple[Sweep, int], Tensor] = {}  # as the kernels gave them, by the first anchor
-        self._by_kernel: set[Sweep] = set()
+    def __init__(self, matrix: ScoreMatrix) -> None:
+        super().__init__(matrix)
+        self.is_narrow = matrix.anchors.shape[1] <= ONE_PASS_WIDTH
+        self.matmul_dtype = matrix.matmul_dtype or matrix.anchors.dtype
+        self._maxima: dict[
+            tuple[Accumulator, int], Tensor
+        ] = {}  # as the kernels gave them, by the first anchor
+        self._by_kernel: set[Accumulator] = set()
         self._inputs: dict[int, list[KernelInputs]] = {}
 
-    def forward(self, sweeps: Sequence[Sweep]) -> None:
-        if not all(map(self._has_kernel, sweeps)):
-            super().forward(sweeps)
+    def forward(self, accumulators: Sequence[Accumulator]) -> None:
+        if not all(map(self._has_kernel, accumulators)):
+            super().forward(accumulators)
             return
-        for sweep in sweeps:
-            self._reduce(sweep)
-        self._by_kernel.update(sweeps)
+        for accumulator in accumulators:
+            self._reduce(accumulator)
+        self._by_kernel.update(accumulators)
 
     def backward(self, upstream: Upstream) -> Gradients:
         if self.is_single_pass or not self.is_narrow or not self._by_kernel.issuperset(upstream.factors):
             return super().backward(upstream)
         of_rows, of_columns = (torch.zeros_like(side.rows, dtype=torch.float32) for side in self._sides)
-        for sweep, factors in upstream.factors.items():
+        for accumulator, factors in upstream.factors.items():
             gradients = [(of_rows, of_columns), (of_columns, of_rows)]
-            for inputs, (of_anchors, of_references) in zip(self._directions(sweep), gradients, strict=False):
-                of_anchors[inputs.order] += self._gradient(sweep, inputs, factors, holds_anchors=True)
-                of_references += self._gradient(sweep, inputs, factors, holds_anchors=False)
+            for inputs, (of_anchors, of_references) in zip(
+                self._directions(accumulator), gradients, strict=False
+            ):
+                of_anchors[inputs.order] += self._gradient(accumulator, inputs, factors, holds_anchors=True)
+                of_references += self._gradient(accumulator, inputs, factors, holds_anchors=False)
         rows, columns = self._sides
         if self.is_square:
-            moments = self.products.to_given_rows(of_rows.add_(of_columns), rows)
-            return Gradients(of_rows, None, self.gain_gradient([moments]))
-        moments = self.products.to_given_rows(of_rows, rows)
-        self.products.to_given_rows(of_columns, columns)
-        return Gradients(of_rows, of_columns, self.gain_gradient([moments]))
+            scale_gradients = self.products.backward_through_normalization(of_rows.add_(of_columns), rows)
+            return Gradients(of_rows, None, self.gain_gradient([scale_gradients]))
+        scale_gradients = self.products.backward_through_normalization(of_rows, rows)
+        self.products.backward_through_normalization(of_columns, columns)
+        return Gradients(of_rows, of_columns, self.gain_gradient([scale_gradients]))
 
     def launch(self, launch: Launch) -> None:
-        device = self.grid.anchors.device
+        device = self.matrix.anchors.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             launch.kernel[launch.programs](*launch.arguments, **launch.options)
 
     def _index(self, whole_rows: bool) -> None:
         """The kernels find the positives themselves."""
 
-    def _has_kernel(self, sweep: Sweep) -> bool:
-        relation = type(self.grid.relation)
+    def _has_kernel(self, accumulator: Accumulator) -> bool:
+        relation = type(self.matrix.relation)
         knows_relation = relation in (SameLabel, Partners)
-        knows_relation |= relation is AllNegative and sweep.reduction.side is Side.NEGATIVES
-        return knows_relation and type(sweep.reduction) in KINDS and sweep.band is None
+        knows_relation |= relation is AllNegative and accumulator.reduction.pair_type is PairType.NEGATIVES
+        return knows_relation and type(accumulator.reduction) in KINDS and accumulator.score_filter is None
 
     @cached_property
-    def _sides(self) -> tuple[Operand, Operand]:
+    def _sides(self) -> tuple[PreparedRows, PreparedRows]:
         """The rows and the columns of the score matrix."""
-        grid = self.grid
-        anchors = grid.anchors.detach().to(self.operands)
-        references = grid.references[:].detach()
-        if references.element_size() > self.operands.itemsize:
-            references = references.to(self.operands)
+        matrix = self.matrix
+        anchors = matrix.anchors.detach().to(self.matmul_dtype)
+        references = matrix.references[:].detach()
+        if references.element_size() > self.matmul_dtype.itemsize:
+            references = references.to(self.matmul_dtype)
         return (
-            self.products.undivided(anchors, grid.score.normalized),
-            self.products.undivided(references, grid.score.normalizes_references),
+            self.products.undivided(anchors, matrix.score.normalized),
+            self.products.undivided(references, matrix.score.normalizes_references),
         )
 
-    def _directions(self, sweep: Sweep) -> list[KernelInputs]:
+    def _directions(self, accumulator: Accumulator) -> list[KernelInputs]:
         """The rows as anchors; then the columns, if they are anchors too."""
-        labels = self._labels(sweep.reduction.side)
+        labels = self._labels(accumulator.reduction.pair_type)
         if id(labels) not in self._inputs:
             rows, columns = self._sides
-            count = self.grid.shape[0]
-            found = [kernel_inputs(slice(0, count), rows, columns, labels)]
-            if self.grid.layout is Layout.BOTH:
+            count = self.matrix.shape[0]
+            result = [kernel_inputs(slice(0, count), rows, columns, labels)]
+            if self.matrix.layout is Layout.BOTH:
                 mirrored = labels and SameLabel(labels.reference_labels, labels.labels)
-                found.append(kernel_inputs(slice(count, self.grid.size), columns, rows, mirrored))
-            self._inputs[id(labels)] = found
+                result.append(kernel_inputs(slice(count, self.matrix.size), columns, rows, mirrored))
+            self._inputs[id(labels)] = result
         return self._inputs[id(labels)]
 
-    def _labels(self, side: Side) -> SameLabel | None:
+    def _labels(self, pair_type: PairType) -> SameLabel | None:
         """The relation on that side, as labels."""
-        relation = self.grid.relation
+        relation = self.matrix.relation
         if isinstance(relation, Partners):
-            has_ids = side is Side.NEGATIVES and relation.ids is not None
+            has_ids = pair_type is PairType.NEGATIVES and relation.ids is not None
             return relation.ids if has_ids else self._partner_labels
         return relation if isinstance(relation, SameLabel) else None
 
     @cached_property
     def _partner_labels(self) -> SameLabel:
-        assert isinstance(self.grid.relation, Partners)
-        rows, columns = (torch.arange(count, device=self.grid.anchors.device) for count in self.grid.shape)
-        return SameLabel(rows + self.grid.relation.first, columns)
+        assert isinstance(self.matrix.relation, Partners)
+        rows, columns = (
+            torch.arange(count, device=self.matrix.anchors.device) for count in self.matrix.shape
+        )
+        return SameLabel(rows + self.matrix.relation.first, columns)
 
-    def _reduce(self, sweep: Sweep) -> None:
-        wants_direction = self.is_single_pass and self.wants_anchors
-        for inputs in self._directions(sweep):
-            sweep.runs[inputs.span.start] = self._sums(sweep, inputs, wants_direction and self.is_narrow)
-        sweep.finish()
-        if wants_direction and not self.is_narrow:
-            ones = self.grid.anchors.new_ones(self.grid.size)
-            sweep.sums.direction = self.pull_tiles(Upstream({sweep: ones})).anchors
+    def _reduce(self, accumulator: Accumulator) -> None:
+        needs_grad_anchor = self.is_single_pass and self.wants_anchors
+        for inputs in self._directions(accumulator):
+            accumulator.runs[inputs.span.start] = self._sums(
+                accumulator, inputs, needs_grad_anchor and self.is_narrow
+            )
+        accumulator.finalize()
+        if needs_grad_anchor and not self.is_narrow:
+            ones = self.matrix.anchors.new_ones(self.matrix.size)
+            accumulator.sums.grad_anchor = self._backward_over_tiles(Upstream({accumulator: ones})).anchors
 
-    def _sums(self, sweep: Sweep, inputs: KernelInputs, with_direction: bool) -> Sums:
+    def _sums(self, accumulator: Accumulator, inputs: KernelInputs, with_grad_anchor: bool) -> RunningSums:
         count, width = inputs.anchors.rows.shape
-        is_hinge = isinstance(sweep.reduction, Hinge)
-        shared, options = self._arguments(sweep.reduction, inputs)
-        options |= {"SLOPE": sweep.wants_slope or is_hinge, "MOMENT": sweep.wants_moment}
+        is_hinge = isinstance(accumulator.reduction, Hinge)
+        shared, options = self._arguments(accumulator.reduction, inputs)
+        options |= {
+            "GRAD_BIAS": accumulator.needs_grad_bias or is_hinge,
+            "GRAD_SCALE": accumulator.needs_grad_scale,
+        }
         programs = _programs(inputs.anchors.rows.device, options, count, len(inputs.references.rows))
-        parts = self.grid.anchors.new_empty(4, programs[1], count)
-        directions = parts.new_empty(programs[1], count, width) if with_direction else None
-        self.launch(Launch(kernels.sweep_forward, programs, (*shared, parts, directions), options))
+        parts = self.matrix.anchors.new_empty(4, programs[1], count)
+        grad_anchors = parts.new_empty(programs[1], count, width) if with_grad_anchor else None
+        self.launch(Launch(kernels.forward_kernel, programs, (*shared, parts, grad_anchors), options))
 
-        peak = None
-        if isinstance(sweep.reduction, LogSumExp):
-            peak = self._peaks[sweep, inputs.span.start] = parts[0].amax(0)
-            decay = (parts[0] - peak).exp_()
+        running_max = None
+        if isinstance(accumulator.reduction, LogSumExp):
+            running_max = self._maxima[accumulator, inputs.span.start] = parts[0].amax(0)
+            decay = (parts[0] - running_max).exp_()
             parts[1:] *= decay
-            directions = None if directions is None else directions.mul_(decay[..., None])
-        total, slope, moment = parts[1:].sum(1)
-        sign = self.grid.score.sign  # the kernels' cells are plain distances, and lack the grid's gain
-        sums = Sums(
-            peak=None if peak is None else peak * LOG2_E,
+            grad_anchors = None if grad_anchors is None else grad_anchors.mul_(decay[..., None])
+        total, grad_bias, grad_scale = parts[1:].sum(1)
+        sign = self.matrix.score.sign  # the kernels' cells are plain distances, and lack the grid's gain
+        sums = RunningSums(
+            running_max=None if running_max is None else running_max * LOG2_E,
             # The peak's own term is 1, so the clamp changes only anchors without cells.
-            total=total if peak is None else total.clamp(min=1),
-            slope=slope if sweep.wants_slope else None,
-            moment=moment * (sign * self.products.gain) if sweep.wants_moment else None,
-            direction=None if directions is None else directions.sum(0) * sign,
-            counts=slope.long() if is_hinge else None,  # a hinge's slopes are 1 or 0
-            dropped=inputs.dropped(sweep.reduction.side),
+            total=total if running_max is None else total.clamp(min=1),
+            grad_bias=grad_bias if accumulator.needs_grad_bias else None,
+            grad_scale=grad_scale * (sign * self.products.scale) if accumulator.needs_grad_scale else None,
+            grad_anchor=None if grad_anchors is None else grad_anchors.sum(0) * sign,
+            counts=grad_bias.long() if is_hinge else None,  # a hinge's slopes are 1 or 0
+            excluded=inputs.excluded(accumulator.reduction.pair_type),
         )
         back = inputs.order if isinstance(inputs.order, slice) else inputs.order.argsort()
-        return Sums(**{name: field[back] for name, field in vars(sums).items() if field is not None})
+        return RunningSums(**{name: field[back] for name, field in vars(sums).items() if field is not None})
 
-    def _gradient(self, sweep: Sweep, inputs: KernelInputs, factors: Tensor, holds_anchors: bool) -> Tensor:
+    def _gradient(
+        self, accumulator: Accumulator, inputs: KernelInputs, factors: Tensor, holds_anchors: bool
+    ) -> Tensor:
         """That of the compared anchors, in their sorted order, or that of the compared references."""
-        shared, options = self._arguments(sweep.reduction, inputs)
+        shared, options = self._arguments(accumulator.reduction, inputs)
         held, others = inputs.anchors.rows, inputs.references.rows
         if not holds_anchors:
             held, others = others, held
-            if sweep.reduction.side is Side.POSITIVES:
-                shared = shared._replace(walk=inputs.runs_of_references())
-        signed = factors[inputs.span][inputs.order] * self.grid.score.sign
-        upstream = self._peaks.get((sweep, inputs.span.start), signed), signed
+            if accumulator.reduction.pair_type is PairType.POSITIVES:
+                shared = shared._replace(ranges=inputs.ranges_of_references())
+        signed = factors[inputs.span][inputs.order] * self.matrix.score.sign
+        upstream = self._maxima.get((accumulator, inputs.span.start), signed), signed
         programs = _programs(held.device, options, len(held), len(others))
         out = factors.new_empty(programs[1], *held.shape)
         options["HOLDS_ANCHORS"] = holds_anchors
-        self.launch(Launch(kernels.sweep_gradient, programs, (*shared, upstream, out), options))
+        self.launch(Launch(kernels.gradient_kernel, programs, (*shared, upstream, out), options))
         return out.sum(0)
 
     def _arguments(self, reduction: Reduction, inputs: KernelInputs) -> tuple[SharedArguments, Options]:
         anchors, references = inputs.anchors, inputs.references
-        of_positives = reduction.side is Side.POSITIVES
-        zeros = self.grid.anchors.new_zeros(self.grid.size)
-        gain = zeros[0] + reduction.gain * self.products.gain * self.grid.score.sign
-        offsets = (zeros + reduction.offset)[inputs.span][inputs.order].contiguous()
+        of_positives = reduction.pair_type is PairType.POSITIVES
+        zeros = self.matrix.anchors.new_zeros(self.matrix.size)
+        scale = zeros[0] + reduction.scale * self.products.scale * self.matrix.score.sign
+        biases = (zeros + reduction.bias)[inputs.span][inputs.order].contiguous()
         gamma, gap_or_cap = 1.0, 0.0
         if isinstance(reduction, SelfWeighted):
-            gamma, gap_or_cap = abs(float(reduction.gain)), float(reduction.gap)
+            gamma, gap_or_cap = abs(float(reduction.scale)), float(reduction.gap)
         elif isinstance(reduction, Softplus):
             gap_or_cap = min(reduction.cap, 1e30)
         shared = SharedArguments(
             rows=(anchors.rows, references.rows, len(anchors.rows), len(references.rows)),
-            metric=(anchors.scales, references.scales, anchors.squares, references.squares),
-            labels=(anchors.classes, references.classes, inputs.own if of_positives else None),
-            walk=tuple(inputs.runs) if of_positives and inputs.runs else (None, None, None),
-            logit=(gain, offsets, gamma, gap_or_cap),
+            metric=(anchors.inverse_norms, references.inverse_norms, anchors.squares, references.squares),
+            labels=(anchors.classes, references.classes, inputs.self_index if of_positives else None),
+            ranges=tuple(inputs.class_ranges) if of_positives and inputs.class_ranges else (None, None, None),
+            logit=(scale, biases, gamma, gap_or_cap),
         )
-        tf32 = self.operands == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tf32 = self.matmul_dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         return shared, _block_sizes(anchors.rows, references.rows) | {
             "KIND": KINDS[type(reduction)].value,
             "POSITIVES": of_positives,
-            "POWER": self.grid.score.power or 0,
+            "POWER": self.matrix.score.power or 0,
             "WIDTH": anchors.rows.shape[1],
-            "DTYPE": OPERAND_TYPES[self.operands],
+            "DTYPE": OPERAND_TYPES[self.matmul_dtype],
             "PRECISION": "tf32" if tf32 else "ieee",
         }
 

@@ -5,20 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..relations import SameLabel, Side
-from ..tiled.products import Operand
+from ..relations import PairType, SameLabel
+from ..tiled.products import PreparedRows
 
 
 class KernelRows(NamedTuple):
     """One side of the score matrix. The fields after `rows` are vectors, or None where they do not apply."""
 
     rows: Tensor
-    scales: Tensor | None
+    inverse_norms: Tensor | None
     squares: Tensor | None
     classes: Tensor | None  # each numbered by its first anchor in sorted order
 
 
-class ClassRuns(NamedTuple):
+class ClassRanges(NamedTuple):
     """Row i of the side that a kernel holds has its class in the other side's rows first[i] to end[i]."""
 
     reference_order: Tensor  # the references, sorted by class
@@ -30,31 +30,31 @@ class KernelInputs(NamedTuple):
     span: slice  # these anchors among all those of the walk
     order: Tensor | slice  # sorts them by class, so that neighbours have their positives side by side
     anchors: KernelRows  # sorted, as are the next two
-    own: Tensor | None
-    runs: ClassRuns | None
+    self_index: Tensor | None
+    class_ranges: ClassRanges | None
     references: KernelRows
 
-    def dropped(self, side: Side) -> Tensor | None:
-        """The number of cells that are not on `side`, for each of the sorted anchors."""
-        if self.runs is None:
+    def excluded(self, pair_type: PairType) -> Tensor | None:
+        """The number of cells that are not on `pair_type`, for each of the sorted anchors."""
+        if self.class_ranges is None:
             return None
-        matches = self.runs.end - self.runs.first
-        if side is Side.NEGATIVES:
+        matches = self.class_ranges.end - self.class_ranges.first
+        if pair_type is PairType.NEGATIVES:
             return matches
-        positives = matches if self.own is None else matches - (self.own >= 0).long()
+        positives = matches if self.self_index is None else matches - (self.self_index >= 0).long()
         return len(self.references.rows) - positives
 
-    def runs_of_references(self) -> tuple[Tensor, ...]:
-        """`runs`, for a kernel that holds the sorted references."""
-        assert self.runs is not None
+    def ranges_of_references(self) -> tuple[Tensor, ...]:
+        """`class_ranges`, for a kernel that holds the sorted references."""
+        assert self.class_ranges is not None
         assert self.anchors.classes is not None and self.references.classes is not None
-        first = self.references.classes[self.runs.reference_order]
+        first = self.references.classes[self.class_ranges.reference_order]
         end = torch.searchsorted(self.anchors.classes, first, right=True)
-        return self.runs.reference_order, first.long(), end
+        return self.class_ranges.reference_order, first.long(), end
 
 
 def kernel_inputs(
-    span: slice, anchors: Operand, references: Operand, labels: SameLabel | None
+    span: slice, anchors: PreparedRows, references: PreparedRows, labels: SameLabel | None
 ) -> KernelInputs:
     everything = slice(None)
     if labels is None:
@@ -64,20 +64,20 @@ def kernel_inputs(
     classes, order = labels.classes.of_anchors.int().sort(stable=True)
     reference_classes = labels.classes.of_references.int()
     ordered, reference_order = reference_classes.sort(stable=True)
-    own = labels.own_references()
+    self_index = labels.self_indices()
     first = torch.searchsorted(ordered, classes)
     end = torch.searchsorted(ordered, classes, right=True)
     return KernelInputs(
         span=span,
         order=order,
         anchors=_taken(anchors, order, classes),
-        own=None if own is None else own[order],
-        runs=ClassRuns(reference_order, first, end),
+        self_index=None if self_index is None else self_index[order],
+        class_ranges=ClassRanges(reference_order, first, end),
         references=_taken(references, everything, reference_classes),
     )
 
 
-def _taken(operand: Operand, order: Tensor | slice, classes: Tensor | None = None) -> KernelRows:
-    scales = None if operand.scales is None else operand.scales[order, 0].contiguous()
+def _taken(operand: PreparedRows, order: Tensor | slice, classes: Tensor | None = None) -> KernelRows:
+    inverse_norms = None if operand.inverse_norms is None else operand.inverse_norms[order, 0].contiguous()
     squares = None if operand.squares is None else operand.squares[order, 0].contiguous()
-    return KernelRows(operand.rows[order].contiguous(), scales, squares, classes)
+    return KernelRows(operand.rows[order].contiguous(), inverse_norms, squares, classes)

@@ -1,7 +1,7 @@
 """The Triton kernels of a sweep. Importing this imports Triton.
 
-A program holds one block of rows and walks over a range of the other side's rows. `sweep_forward` always
-holds anchors; `sweep_gradient` holds whichever side's gradient it writes. For positives, both sides are
+A program holds one block of rows and walks over a range of the other side's rows. `forward_kernel` always
+holds anchors; `gradient_kernel` holds whichever side's gradient it writes. For positives, both sides are
 walked in class order, so the range is short. The range is split over the second grid axis, so that a few
 anchors still fill the device, and the caller adds up the parts.
 """
@@ -62,8 +62,8 @@ def _range(
 
 
 @triton.jit
-def _rows_at(order: tl.tensor, places: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    return places if order is None else tl.load(order + places, valid, 0)
+def _rows_at(order: tl.tensor, indices: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return indices if order is None else tl.load(order + indices, valid, 0)
 
 
 @triton.jit
@@ -113,13 +113,13 @@ def _cells(
     POSITIVES: tl.constexpr,
 ) -> tl.tuple:
     """A tile's cells, and which of them count. `a` and `r` are row numbers that broadcast to it."""
-    anchor_scales, ref_scales, anchor_squares, ref_squares = metric
-    anchor_classes, ref_classes, own = labels
+    anchor_inverse_norms, ref_inverse_norms, anchor_squares, ref_squares = metric
+    anchor_classes, ref_classes, self_index = labels
     cells = products
-    if anchor_scales is not None:
-        cells *= tl.load(anchor_scales + a, a_valid, 1.0)
-    if ref_scales is not None:
-        cells *= tl.load(ref_scales + r, r_valid, 1.0)
+    if anchor_inverse_norms is not None:
+        cells *= tl.load(anchor_inverse_norms + a, a_valid, 1.0)
+    if ref_inverse_norms is not None:
+        cells *= tl.load(ref_inverse_norms + r, r_valid, 1.0)
     if POWER != 0:
         squares = tl.load(anchor_squares + a, a_valid, 0.0) + tl.load(ref_squares + r, r_valid, 0.0)
         squared = tl.maximum(squares - 2 * cells, 0.0)
@@ -128,8 +128,8 @@ def _cells(
     if anchor_classes is not None:
         same = tl.load(anchor_classes + a, a_valid, 0) == tl.load(ref_classes + r, r_valid, 0)
         counted &= same if POSITIVES else ~same
-        if own is not None:
-            counted &= tl.load(own + a, a_valid, 0) != r
+        if self_index is not None:
+            counted &= tl.load(self_index + a, a_valid, 0) != r
     return cells, counted
 
 
@@ -150,34 +150,34 @@ def _terms(
     logits: tl.tensor, counted: tl.tensor, gamma: tl.tensor, gap: tl.tensor, KIND: tl.constexpr
 ) -> tl.tuple:
     """Each cell's term (its exponent, for a log-sum-exp), and the term's derivative in the logit."""
-    slopes = tl.full(logits.shape, 1.0, tl.float32)
+    grad_logits = tl.full(logits.shape, 1.0, tl.float32)
     if KIND == LOGSUMEXP:
         terms = tl.where(counted, logits, MASKED)
     elif KIND == CIRCLE:
-        slopes = tl.maximum(logits / gamma + gap, 0.0)
-        terms = tl.where(counted, logits * slopes, MASKED)
+        grad_logits = tl.maximum(logits / gamma + gap, 0.0)
+        terms = tl.where(counted, logits * grad_logits, MASKED)
     elif KIND == SUM:
         terms = tl.where(counted, logits, 0.0)
-        slopes = tl.where(counted, 1.0, 0.0)
+        grad_logits = tl.where(counted, 1.0, 0.0)
     elif KIND == HINGE:
-        slopes = tl.where(counted & (logits > 0), 1.0, 0.0)
-        terms = logits * slopes
+        grad_logits = tl.where(counted & (logits > 0), 1.0, 0.0)
+        terms = logits * grad_logits
     else:
         uncapped = tl.maximum(logits, 0.0) + _log1p_exp_negative(logits)
         headroom = gap - uncapped
         terms = tl.where(counted, tl.minimum(uncapped, gap) - _log1p_exp_negative(headroom), 0.0)
-        slopes = tl.where(counted, _sigmoid(logits) * _sigmoid(headroom), 0.0)
-    return terms, slopes
+        grad_logits = tl.where(counted, _sigmoid(logits) * _sigmoid(headroom), 0.0)
+    return terms, grad_logits
 
 
 @triton.jit
-def _pull(
+def _add_gradient(
     gradient: tl.tensor,
     inward: tl.tensor,
     weights: tl.tensor,
     cells: tl.tensor,
     others: tl.tensor,
-    scales: tl.tensor,
+    inverse_norms: tl.tensor,
     POWER: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -187,8 +187,8 @@ def _pull(
         weights = tl.where(cells > 0, -weights, 0.0) / tl.where(cells > 0, cells, 1.0)
     elif POWER == 2:
         weights *= -2
-    if scales is not None:
-        weights *= scales
+    if inverse_norms is not None:
+        weights *= inverse_norms
     if DTYPE == tl.float16:  # its narrow range would flush small weights to zero
         unit = tl.maximum(tl.max(tl.abs(weights), 1), 1e-30)[:, None]
         rounded = (weights / unit).to(tl.float16)
@@ -199,28 +199,28 @@ def _pull(
         gradient = _dot(rounded, others, gradient, PRECISION)
         weights = rounded.to(tl.float32)
     if POWER != 0:  # from the rounded weights, so that the two pulls still cancel between close rows
-        inward += tl.sum(weights if scales is None else weights / scales, 1)
+        inward += tl.sum(weights if inverse_norms is None else weights / inverse_norms, 1)
     return gradient, inward
 
 
 @triton.jit
-def _inward_pull(
-    inward: tl.tensor, held: tl.tensor, scales: tl.tensor, rows: tl.tensor, valid: tl.tensor
+def _distance_gradient(
+    inward: tl.tensor, held: tl.tensor, inverse_norms: tl.tensor, rows: tl.tensor, valid: tl.tensor
 ) -> tl.tensor:
-    if scales is not None:
-        inward *= tl.load(scales + rows, valid, 1.0)
+    if inverse_norms is not None:
+        inward *= tl.load(inverse_norms + rows, valid, 1.0)
     return inward[:, None] * held.to(tl.float32)
 
 
 @triton.jit
-def sweep_forward(
+def forward_kernel(
     rows: tl.tuple,  # anchors (B, WIDTH), refs (K, WIDTH), and the counts B and K
     metric: tl.tuple,  # anchor_scales, ref_scales, anchor_squares, ref_squares: each a vector or None
     labels: tl.tuple,  # anchor_classes, ref_classes, own: likewise
-    walk: tl.tuple,  # ref_order, first, end: likewise
+    ranges: tl.tuple,  # ref_order, first, end: likewise
     logit: tl.tuple,  # scale (0-dim), offset (B,), gamma, gap (or a softplus's cap)
     sums: tl.tensor,  # out (4, parts, B): peak, total, slope, moment
-    direction: tl.tensor,  # out (parts, B, WIDTH), or None
+    grad_anchor: tl.tensor,  # out (parts, B, WIDTH), or None
     KIND: tl.constexpr,
     POSITIVES: tl.constexpr,
     POWER: tl.constexpr,
@@ -230,29 +230,29 @@ def sweep_forward(
     HELD: tl.constexpr,
     STEP: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SLOPE: tl.constexpr,
-    MOMENT: tl.constexpr,
+    GRAD_BIAS: tl.constexpr,
+    GRAD_SCALE: tl.constexpr,
 ) -> None:
     anchors, refs, anchor_count, ref_count = rows
-    ref_order, first, end = walk
+    ref_order, first, end = ranges
     a = tl.program_id(0).to(tl.int64) * HELD + tl.arange(0, HELD)
     a_valid = a < anchor_count
     columns = tl.arange(0, COLUMNS)
     held = _load(anchors, a, a_valid, columns, WIDTH, DTYPE)
-    scale = tl.load(logit[0])
-    offset = tl.load(logit[1] + a, a_valid, 0.0)[:, None]
+    logit_scale = tl.load(logit[0])
+    bias = tl.load(logit[1] + a, a_valid, 0.0)[:, None]
 
-    peak = tl.full((HELD,), NOTHING, tl.float32)
+    running_max = tl.full((HELD,), NOTHING, tl.float32)
     total = tl.zeros((HELD,), tl.float32)
-    slope = tl.zeros((HELD,), tl.float32)
-    moment = tl.zeros((HELD,), tl.float32)
+    grad_bias = tl.zeros((HELD,), tl.float32)
+    grad_scale = tl.zeros((HELD,), tl.float32)
     inward = tl.zeros((HELD,), tl.float32)
     gradient = tl.zeros((HELD, COLUMNS), tl.float32)
     start, stop = _range(first, end, anchor_count, ref_count, HELD, STEP)
-    for place in range(start, stop, STEP):
-        places = place + tl.arange(0, STEP).to(tl.int64)
-        r_valid = places < stop
-        r = _rows_at(ref_order, places, r_valid)
+    for index in range(start, stop, STEP):
+        indices = index + tl.arange(0, STEP).to(tl.int64)
+        r_valid = indices < stop
+        r = _rows_at(ref_order, indices, r_valid)
         if WIDTH <= COLUMNS:
             others = _load(refs, r, r_valid, columns, WIDTH, DTYPE)
             products = _dot(held, tl.trans(others), None, PRECISION)
@@ -269,46 +269,48 @@ def sweep_forward(
             POWER,
             POSITIVES,
         )
-        terms, slopes = _terms(cells * scale + offset, counted, logit[2], logit[3], KIND)
+        terms, grad_logits = _terms(cells * logit_scale + bias, counted, logit[2], logit[3], KIND)
         if KIND <= CIRCLE:
-            new_peak = tl.maximum(peak, tl.max(terms, 1))
-            decay = tl.exp(peak - new_peak)
-            peak = new_peak
+            new_max = tl.maximum(running_max, tl.max(terms, 1))
+            decay = tl.exp(running_max - new_max)
+            running_max = new_max
             total *= decay
-            slope *= decay
-            moment *= decay
+            grad_bias *= decay
+            grad_scale *= decay
             inward *= decay
             gradient *= decay[:, None]
-            terms = tl.exp(terms - peak[:, None])
-            slopes *= terms
+            terms = tl.exp(terms - running_max[:, None])
+            grad_logits *= terms
         total += tl.sum(terms, 1)
-        if SLOPE:
-            slope += tl.sum(slopes, 1)
-        if MOMENT:
-            moment += tl.sum(slopes * cells, 1)
-        if direction is not None:
-            scales = None if metric[1] is None else tl.load(metric[1] + r, r_valid, 1.0)[None, :]
-            gradient, inward = _pull(gradient, inward, slopes, cells, others, scales, POWER, DTYPE, PRECISION)
+        if GRAD_BIAS:
+            grad_bias += tl.sum(grad_logits, 1)
+        if GRAD_SCALE:
+            grad_scale += tl.sum(grad_logits * cells, 1)
+        if grad_anchor is not None:
+            inverse_norms = None if metric[1] is None else tl.load(metric[1] + r, r_valid, 1.0)[None, :]
+            gradient, inward = _add_gradient(
+                gradient, inward, grad_logits, cells, others, inverse_norms, POWER, DTYPE, PRECISION
+            )
 
     out = tl.program_id(1).to(tl.int64) * anchor_count + a
     plane = tl.num_programs(1).to(tl.int64) * anchor_count
-    tl.store(sums + out, peak, a_valid)
+    tl.store(sums + out, running_max, a_valid)
     tl.store(sums + plane + out, total, a_valid)
-    tl.store(sums + 2 * plane + out, slope, a_valid)
-    tl.store(sums + 3 * plane + out, moment, a_valid)
-    if direction is not None:
+    tl.store(sums + 2 * plane + out, grad_bias, a_valid)
+    tl.store(sums + 3 * plane + out, grad_scale, a_valid)
+    if grad_anchor is not None:
         if POWER != 0:
-            gradient -= _inward_pull(inward, held, metric[0], a, a_valid)
+            gradient -= _distance_gradient(inward, held, metric[0], a, a_valid)
         inside = a_valid[:, None] & (columns < WIDTH)[None, :]
-        tl.store(direction + out[:, None] * WIDTH + columns[None, :], gradient, inside)
+        tl.store(grad_anchor + out[:, None] * WIDTH + columns[None, :], gradient, inside)
 
 
 @triton.jit
-def sweep_gradient(
+def gradient_kernel(
     rows: tl.tuple,  # as in sweep_forward; `first` and `end` are those of the held side
     metric: tl.tuple,
     labels: tl.tuple,
-    walk: tl.tuple,
+    ranges: tl.tuple,
     logit: tl.tuple,
     upstream: tl.tuple,  # value (B,), factor (B,)
     out: tl.tensor,  # out (parts, held rows, WIDTH)
@@ -323,7 +325,7 @@ def sweep_gradient(
     COLUMNS: tl.constexpr,
     HOLDS_ANCHORS: tl.constexpr,
 ) -> None:
-    ref_order, first, end = walk
+    ref_order, first, end = ranges
     X: tl.constexpr = 0 if HOLDS_ANCHORS else 1  # the held side's place in `rows` and `metric`
     Y: tl.constexpr = 1 - X
     x, y, x_count, y_count = rows[X], rows[Y], rows[2 + X], rows[2 + Y]
@@ -332,13 +334,13 @@ def sweep_gradient(
     x_rows = x_places if HOLDS_ANCHORS else _rows_at(ref_order, x_places, x_valid)
     columns = tl.arange(0, COLUMNS)
     held = _load(x, x_rows, x_valid, columns, WIDTH, DTYPE)
-    scale = tl.load(logit[0])
+    logit_scale = tl.load(logit[0])
 
     inward = tl.zeros((HELD,), tl.float32)
     gradient = tl.zeros((HELD, COLUMNS), tl.float32)
     start, stop = _range(first, end, x_count, y_count, HELD, STEP)
-    for place in range(start, stop, STEP):
-        y_places = place + tl.arange(0, STEP).to(tl.int64)
+    for index in range(start, stop, STEP):
+        y_places = index + tl.arange(0, STEP).to(tl.int64)
         y_valid = y_places < stop
         y_rows = _rows_at(ref_order, y_places, y_valid) if HOLDS_ANCHORS else y_places
         others = _load(y, y_rows, y_valid, columns, WIDTH, DTYPE)
@@ -348,16 +350,18 @@ def sweep_gradient(
         else:
             a, a_valid, r, r_valid = y_rows[None, :], y_valid[None, :], x_rows[:, None], x_valid[:, None]
         cells, counted = _cells(products, a, a_valid, r, r_valid, metric, labels, POWER, POSITIVES)
-        logits = cells * scale + tl.load(logit[1] + a, a_valid, 0.0)
-        terms, slopes = _terms(logits, counted, logit[2], logit[3], KIND)
+        logits = cells * logit_scale + tl.load(logit[1] + a, a_valid, 0.0)
+        terms, grad_logits = _terms(logits, counted, logit[2], logit[3], KIND)
         if KIND <= CIRCLE:
-            slopes *= tl.exp(terms - tl.load(upstream[0] + a, a_valid, 0.0))
-        slopes *= tl.load(upstream[1] + a, a_valid, 0.0)
-        scales = None if metric[Y] is None else tl.load(metric[Y] + y_rows, y_valid, 1.0)[None, :]
-        gradient, inward = _pull(gradient, inward, slopes, cells, others, scales, POWER, DTYPE, PRECISION)
+            grad_logits *= tl.exp(terms - tl.load(upstream[0] + a, a_valid, 0.0))
+        grad_logits *= tl.load(upstream[1] + a, a_valid, 0.0)
+        inverse_norms = None if metric[Y] is None else tl.load(metric[Y] + y_rows, y_valid, 1.0)[None, :]
+        gradient, inward = _add_gradient(
+            gradient, inward, grad_logits, cells, others, inverse_norms, POWER, DTYPE, PRECISION
+        )
 
     if POWER != 0:
-        gradient -= _inward_pull(inward, held, metric[X], x_rows, x_valid)
-    places = tl.program_id(1).to(tl.int64) * x_count + x_rows
+        gradient -= _distance_gradient(inward, held, metric[X], x_rows, x_valid)
+    indices = tl.program_id(1).to(tl.int64) * x_count + x_rows
     inside = x_valid[:, None] & (columns < WIDTH)[None, :]
-    tl.store(out + places[:, None] * WIDTH + columns[None, :], gradient, inside)
+    tl.store(out + indices[:, None] * WIDTH + columns[None, :], gradient, inside)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...base.ids import id_number
-from ...base.slices import spans
+from ...base.slices import split_range
 from ...caching.chunks import cut_by_rows
 
 Features = dict[str, Any]
@@ -34,7 +34,7 @@ def split_column(features: Features, chunk_size: int) -> list[Features]:
     """As their cached losses cut it: packed tokens and image patches too, and without trailing padding."""
     from sentence_transformers.base.losses.gradcache import _create_minibatch
 
-    runs = spans(count_rows(features), chunk_size)
+    runs = split_range(count_rows(features), chunk_size)
     if not runs:
         return [features]
     lists = {name: value for name, value in features.items() if isinstance(value, list)}
@@ -46,7 +46,7 @@ def split_column(features: Features, chunk_size: int) -> list[Features]:
         chunks = _split_bags(others, runs)
     else:
         chunks = [_create_minibatch(others, run.start, run.stop) for run in runs]
-    return [chunk | scalars | own for chunk, own in zip(chunks, cut_by_rows(lists, runs), strict=True)]
+    return [chunk | scalars | local for chunk, local in zip(chunks, cut_by_rows(lists, runs), strict=True)]
 
 
 def row_ids(features: Features, rows: int) -> Tensor | None:
@@ -92,11 +92,11 @@ def _hash_tokens(features: Features, name: str, rows: int) -> Tensor:
     if starts is None:
         mask = features.get("attention_mask", torch.ones_like(values)).long()
         return (_scattered(name, values, mask.cumsum(1)) * mask).sum(1)
-    places = torch.arange(values.numel(), device=values.device)
+    indices = torch.arange(values.numel(), device=values.device)
     starts = starts[:rows].long()
-    owners = torch.searchsorted(starts, places, right=True) - 1
-    hashes = _scattered(name, values.flatten(), places - starts[owners] + 1)
-    return places.new_zeros(rows).index_add_(0, owners, hashes)
+    owners = torch.searchsorted(starts, indices, right=True) - 1
+    hashes = _scattered(name, values.flatten(), indices - starts[owners] + 1)
+    return indices.new_zeros(rows).index_add_(0, owners, hashes)
 
 
 def _hash_row_by_row(features: Features, names: list[str]) -> Tensor | None:
@@ -121,9 +121,9 @@ def _hash_tensor(name: str, values: Tensor) -> Tensor:
     return _scattered(name, values.flatten(), torch.arange(values.numel(), device=values.device)).sum()
 
 
-def _scattered(name: str, values: Tensor, places: Tensor) -> Tensor:
+def _scattered(name: str, values: Tensor, indices: Tensor) -> Tensor:
     whole = values.detach().float().view(torch.int32).long() if values.is_floating_point() else values.long()
-    bits = whole * SCATTER[0] + places * SCATTER[1]
+    bits = whole * SCATTER[0] + indices * SCATTER[1]
     if name != "input_ids":
         bits = (bits ^ id_number(name, name)) * (whole != 0)
     bits = (bits ^ (bits >> 31)) * SCATTER[2]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...base.slices import padded_to
+from ...base.slices import pad_to
 from ...caching.cached_loss import cached_loss
 from .columns import Features, split_column
 
@@ -53,5 +53,5 @@ class _ChunkEncoder(nn.Module):
     def forward(self, **features: Any) -> dict[str, Tensor]:
         outputs = self.model(features, **self.options)
         return {
-            key: padded_to(outputs[key], self.tokens) if key in TOKENS else outputs[key] for key in self.keys
+            key: pad_to(outputs[key], self.tokens) if key in TOKENS else outputs[key] for key in self.keys
         }

@@ -84,7 +84,7 @@ class Loss(Migrating, nn.Module):
         self._refuse_modifiers()
         columns = list(sentence_features)
         if (trainer := running_trainer()) is not None:
-            for holder in self._holders():
+            for holder in self._stateful_modules():
                 require_prepared_trainer(holder)
             if (rows := count_real_rows(trainer)) is not None:
                 columns = [split_column(features, max(1, rows))[0] for features in columns]
@@ -104,10 +104,10 @@ class Loss(Migrating, nn.Module):
     def _keep(self, shared: dict[str, Any]) -> None:
         if isinstance(self.loss_fn, SigLIPLoss):
             shared = {name: nn.Parameter(torch.tensor(value)) for name, value in SIGLIP.items()} | shared
-        learned = {name: value for name, value in shared.items() if isinstance(value, nn.Parameter)}
-        self.constants = {name: value for name, value in shared.items() if name not in learned}
-        if learned:
-            self.shared = nn.ParameterDict(learned)
+        parameters = {name: value for name, value in shared.items() if isinstance(value, nn.Parameter)}
+        self.constants = {name: value for name, value in shared.items() if name not in parameters}
+        if parameters:
+            self.shared = nn.ParameterDict(parameters)
 
     def _embed(self, columns: list[Features], number: int) -> dict[str, Tensor]:
         features = dict(columns[number])  # the model writes its outputs into it
@@ -116,10 +116,10 @@ class Loss(Migrating, nn.Module):
             options["task"] = features.get("task", "document" if number else "query")
         return embed(self.model, features, TOKENS if self.tokens else POOLED, self.chunk_size, **options)
 
-    def _holders(self) -> list[nn.Module]:
+    def _stateful_modules(self) -> list[nn.Module]:
         """The modules with its state, apart from the model's."""
-        own = self.loss_fn if self._theirs is None else self._theirs.state
-        return [own, self.shared] if hasattr(self, "shared") else [own]
+        local = self.loss_fn if self._theirs is None else self._theirs.state
+        return [local, self.shared] if hasattr(self, "shared") else [local]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Loss":
         # The trainer's constructor moves its loss to the device. That is all that a loss hears of its
@@ -133,8 +133,8 @@ class Loss(Migrating, nn.Module):
     def _join(self, trainer: Any) -> None:
         """Do what a user would otherwise have to call `prepare` for."""
         prepared = prepared_losses(trainer)
-        if self._holders()[0] not in prepared.found:
-            prepared.found += self._holders()
+        if self._stateful_modules()[0] not in prepared.found:
+            prepared.found += self._stateful_modules()
             prepared.update()
             if self._theirs is not None:  # so that it adds its callbacks, such as SPLADE's warm-up
                 trainer.prepare_loss(self.loss_fn, trainer.model)
@@ -150,7 +150,7 @@ class Loss(Migrating, nn.Module):
             )
         if "matryoshka" not in homes:
             return
-        has_queue = any(isinstance(part, QueueStorage) for part in self._holders()[0].modules())
+        has_queue = any(isinstance(part, QueueStorage) for part in self._stateful_modules()[0].modules())
         if has_queue or self.chunk_size is not None or self._theirs is not None:
             raise UnsupportedError(
                 "MatryoshkaLoss cannot stand around a Loss with chunk_size, a queue or one of their losses. "

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...base.ids import NO_ID
-from ...base.overrides import overriding
+from ...base.overrides import override_attributes
 from ...errors import InputError
 from ...losses.infonce import InfoNCELoss
 from ...losses.row_loss import RowLoss
@@ -74,5 +74,5 @@ def _call_row_loss(
     padded = tuple(rows) if TOKENS[0] in outputs[0] else ()
     if labels is not None:
         rows["labels"] = labels
-    with overriding({(loss_fn, "pad"): (*loss_fn.pad, *padded)}):
+    with override_attributes({(loss_fn, "pad"): (*loss_fn.pad, *padded)}):
         return loss_fn(rows, **shared)

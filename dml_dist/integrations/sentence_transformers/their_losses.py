@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...base.overrides import overriding
+from ...base.migration import Migrating
+from ...base.overrides import override_attributes
 from ...base.settings import Settings, constructor_arguments, flatten_settings, without_tensor_values
-from ...comm.communicator import Channel
+from ...comm.communicator import Communicator
 from ...comm.gather import all_gather
-from ...comm.handshake import agreement
-from ...comm.randomness import first_ranks_draw
+from ...comm.handshake import handshake
+from ...comm.randomness import shared_rng
 from ...errors import InputError, UnsupportedError
-from ...pipeline.state_sync import Marks, marks_of, settle
+from ...pipeline.state_sync import StateVersion, state_version, sync_state
 from .columns import Features
 from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrapped
 
@@ -49,7 +50,7 @@ def is_theirs(loss: object) -> bool:
     return any(kind.__module__.startswith("sentence_transformers.") for kind in type(loss).__mro__)
 
 
-class TheirLoss:
+class TheirLoss(Migrating):
     """Calls `loss`. Its weights, beside the encoders', are in `state`, and start equal on all ranks."""
 
     def __init__(self, loss: nn.Module, model: nn.Module, chunk_size: int | None) -> None:
@@ -58,7 +59,7 @@ class TheirLoss:
         for part in self.parts:
             _check(part, model, chunk_size)
         self.state = nn.ModuleList(part for part in self.parts if [*part.parameters(recurse=False)])
-        self.settled: Marks | None = None
+        self.synced_version: StateVersion | None = None
 
     def __call__(
         self, model: nn.Module, columns: Sequence[Features], labels: Tensor | None, chunk_size: int | None
@@ -69,24 +70,26 @@ class TheirLoss:
         """
         from sentence_transformers.base.losses.merged_forward import column_merging_disabled
 
-        with Channel("Loss", None, None) as channel:
-            with agreement(channel) as header:
-                header.facts |= {
+        with Communicator("Loss", None, None) as comm:
+            with handshake(comm) as header:
+                header.must_match |= {
                     "loss": type(self.loss).__name__,
                     "columns": len(columns),
                     "has labels": labels is not None,
                 }
                 for number, part in enumerate(self.parts):
-                    header.facts |= without_tensor_values(_settings(f"{type(part).__name__} {number}", part))
-                header.numbers = [self.settled != marks_of(self.state)]
-            if channel.size > 1 and any(changed for (changed,) in header.by_rank):
-                self.settled = settle(channel, self.state, {})
-            choices = _first_ranks_choices(channel) if self._chooses else nullcontext()
+                    header.must_match |= without_tensor_values(
+                        _settings(f"{type(part).__name__} {number}", part)
+                    )
+                header.per_rank = [self.synced_version != state_version(self.state)]
+            if comm.size > 1 and any(changed for (changed,) in header.by_rank):
+                self.synced_version = sync_state(comm, self.state, {})
+            choices = _first_ranks_choices(comm) if self._chooses else nullcontext()
             with choices:
-                channel.is_halfway = False
+                comm.is_halfway = False
                 labels = None if labels is None else all_gather(labels)
                 # Merged columns would come back rank by rank, and not column by column.
-                with overriding(self._stand_ins(model, chunk_size)), column_merging_disabled():
+                with override_attributes(self._stand_ins(model, chunk_size)), column_merging_disabled():
                     return self.loss(list(columns), labels)
 
     @property
@@ -125,8 +128,8 @@ class GlobalEncoder:
 
     def forward(self, features: Features, **options: Any) -> dict[str, Tensor]:
         keys = TOKENS if is_multi_vector(self._model) else POOLED
-        own = embed(self._wrapped, features, keys, self._chunk_size, **options)
-        return {key: all_gather(own[key], pad=key in TOKENS) for key in keys}
+        local = embed(self._wrapped, features, keys, self._chunk_size, **options)
+        return {key: all_gather(local[key], pad=key in TOKENS) for key in keys}
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         return self.forward(*args, **kwargs)
@@ -134,8 +137,8 @@ class GlobalEncoder:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def __getitem__(self, place: int) -> nn.Module:
-        return self._model[place]
+    def __getitem__(self, index: int) -> nn.Module:
+        return self._model[index]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -181,14 +184,14 @@ def _check(part: nn.Module, model: nn.Module, chunk_size: int | None) -> None:
 
 
 @contextmanager
-def _first_ranks_choices(channel: Channel) -> Iterator[None]:
+def _first_ranks_choices(comm: Communicator) -> Iterator[None]:
     """Python's generator draws what rank 0's does, but torch's stay apart. Collectives: one broadcast."""
-    own = random.getstate()
-    with first_ranks_draw(channel):
+    local = random.getstate()
+    with shared_rng(comm):
         shared = random.getstate()
     random.setstate(shared)
     try:
         yield
     finally:
-        if channel.rank > 0:
-            random.setstate(own)
+        if comm.rank > 0:
+            random.setstate(local)

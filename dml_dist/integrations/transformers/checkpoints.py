@@ -10,7 +10,7 @@ from torch import nn
 from ...comm.groups import Group, first_rank, rank_and_size
 from ...pipeline.module import DistributedModule
 from ...sharding.gather import gather_state
-from ...sharding.state_tensor import Piece
+from ...sharding.state_tensor import ShardedStateTensor
 
 
 def save_losses(losses: nn.ModuleList, folder: str, should_save: bool) -> None:
@@ -18,7 +18,7 @@ def save_losses(losses: nn.ModuleList, folder: str, should_save: bool) -> None:
     by_file: dict[Path, dict[str, Any]] = {}
     for number, loss in enumerate(losses):
         group, state = _group_of(loss), loss.state_dict(prefix=f"{number}.")
-        if any(isinstance(value, Piece) for value in state.values()):
+        if any(isinstance(value, ShardedStateTensor) for value in state.values()):
             state = gather_state(state, group=group)  # type: ignore[arg-type]
         is_writer = should_save if first_rank(group) == 0 else rank_and_size(group)[0] == 0
         if state and is_writer:

@@ -2,35 +2,35 @@
 
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 
-from ...base.partial_loss import Tally
+from ...base.partial_loss import PartialLoss
 from ...base.stateless import require_stateless
 from ...base.tuples import Indices
 from ...pipeline.batch import FIRST_TRAINING_CALL, Batch
-from ...pipeline.objective import Learned
+from ...pipeline.objective import Parameters
 from ..anchor_loss import AnchorLoss
 from ..routing.catalog import samples_triplets
 from .comparison import Comparison
-from .compute_loss import OwnCode
+from .compute_loss import ComputeLoss
 from .mining import mine
 from .objective import SplitLoss
 
 
 class LossByRows(SplitLoss):
-    def tally_own(self, batch: Batch, learned: Learned) -> Tally:
-        own = self.compare(batch).for_pml()
+    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        local = self.compare(batch).for_pml()
         # This may draw at random, so a rank without anchors runs it too, and its generators stay in step.
-        mined = self._chosen_for_the_whole_batch(batch, own)
-        if own.is_empty:
-            return Tally()
-        code = OwnCode(self.loss, self.description, own, self.miner, mined)
+        mined = self._chosen_for_the_whole_batch(batch, local)
+        if local.is_empty:
+            return PartialLoss()
+        code = ComputeLoss(self.loss, self.description, local, self.miner, mined)
         if not isinstance(self.loss, AnchorLoss):
-            return code.tally(learned, other_ranks_add=batch.is_shared)
+            return code.compute_partial(parameters, other_ranks_add=batch.is_split)
         with require_stateless(self.name, self.loss.function, {}, batch.flags[FIRST_TRAINING_CALL]):
-            return code.tally(learned, other_ranks_add=batch.is_shared)
+            return code.compute_partial(parameters, other_ranks_add=batch.is_split)
 
-    def _chosen_for_the_whole_batch(self, batch: Batch, own: Comparison) -> Indices | None:
+    def _chosen_for_the_whole_batch(self, batch: Batch, local: Comparison) -> Indices | None:
         """The own anchors' tuples, if they can only be chosen for all the anchors at once."""
-        has_tuples = self.miner is not None or own.indices is not None or own.is_queue
+        has_tuples = self.miner is not None or local.indices is not None or local.is_queue
         is_sampled = samples_triplets(self.loss) and not has_tuples
         if not (is_sampled or self.mines_whole):
             return None
@@ -41,4 +41,4 @@ class LossByRows(SplitLoss):
             )
         else:
             chosen = mine(self.miner, whole)
-        return own.own_tuples_of(whole, chosen)
+        return local.select_local_tuples(whole, chosen)

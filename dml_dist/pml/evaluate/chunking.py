@@ -8,12 +8,12 @@ from pytorch_metric_learning import distances, miners
 from torch import Tensor, nn
 
 from ...base.autograd import Number
-from ...base.chunked import cell_budget, tally_by_rows
-from ...base.partial_loss import Tally
-from ...base.slices import spans
-from ...base.tuples import Indices, in_runs
+from ...base.chunked import cell_budget, sum_over_chunks
+from ...base.partial_loss import PartialLoss
+from ...base.slices import split_range
+from ...base.tuples import Indices, split_by_anchor
 from ...fused.score_matrix import References
-from ...pipeline.objective import Learned
+from ...pipeline.objective import Parameters
 from ..anchor_loss import AnchorLoss
 from .comparison import Comparison
 
@@ -25,7 +25,7 @@ class Chunk:
     counts: dict[str, Number] = field(default_factory=dict)  # to be added to its tally
 
 
-def chunks_of(comparison: Comparison, *workers: nn.Module | None) -> Iterator[Chunk]:
+def split_into_chunks(comparison: Comparison, *workers: nn.Module | None) -> Iterator[Chunk]:
     """Runs of anchors that keep each loss or miner in `workers` within the budget, with the user's tuples."""
     budget = cell_budget(comparison.anchors)
     is_given = comparison.indices is not None and not comparison.is_queue
@@ -36,31 +36,31 @@ def chunks_of(comparison: Comparison, *workers: nn.Module | None) -> Iterator[Ch
 
     tuples: Iterable[Indices | None] = repeat(comparison.indices)
     if comparison.indices is not None and step < len(comparison):
-        tuples = in_runs(comparison.indices, step, len(comparison))
-    return map(Chunk, spans(len(comparison), step), tuples)
+        tuples = split_by_anchor(comparison.indices, step, len(comparison))
+    return map(Chunk, split_range(len(comparison), step), tuples)
 
 
-def tally_chunks(
-    function: Callable[[Comparison, Chunk, Learned], Tally],
+def sum_over_anchor_chunks(
+    function: Callable[[Comparison, Chunk, Parameters], PartialLoss],
     chunks: Iterable[Chunk],
     comparison: Comparison,
-    learned: Learned,
+    parameters: Parameters,
     *,
     name: str,
     other_ranks_add: bool,
-) -> Tally:
-    """The sum of `function(the chunk's part of the comparison, the chunk, learned)` over the chunks."""
+) -> PartialLoss:
+    """The sum of `function(the chunk's part of the comparison, the chunk, parameters)` over the chunks."""
 
-    def of_chunk(chunk: Chunk, inputs: tuple[Tensor, References, Learned]) -> Tally:
+    def of_chunk(chunk: Chunk, inputs: tuple[Tensor, References, Parameters]) -> PartialLoss:
         anchors, refs, stand_ins = inputs
         part = replace(comparison, anchors=anchors, refs=refs).part(chunk.rows)
-        tally = function(part, chunk, stand_ins)
-        tally.counts |= chunk.counts
-        return tally
+        partial_loss = function(part, chunk, stand_ins)
+        partial_loss.counts |= chunk.counts
+        return partial_loss
 
-    inputs = comparison.anchors, comparison.refs, learned
+    inputs = comparison.anchors, comparison.refs, parameters
     is_constant = not comparison.is_queue  # a queue is overwritten before backward
-    return tally_by_rows(
+    return sum_over_chunks(
         of_chunk, chunks, inputs, name=name, other_ranks_add=other_ranks_add, may_keep_graph=is_constant
     )
 

@@ -4,16 +4,16 @@ import torch
 from pytorch_metric_learning import losses
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 
-from ...base.overrides import overriding
-from ...base.partial_loss import Tally
+from ...base.overrides import override_attributes
+from ...base.partial_loss import PartialLoss
 from ...base.tuples import Indices
 from ...pipeline.batch import Batch
-from ...pipeline.objective import TUPLES, Learned
+from ...pipeline.objective import TUPLES, Parameters
 from ..anchor_loss import LossDict
-from .chunking import Chunk, tally_chunks
+from .chunking import Chunk, sum_over_anchor_chunks
 from .comparison import Comparison
 from .objective import SplitLoss
-from .partial_sums import mined_counts, tally_terms
+from .partial_sums import mined_counts, reduce_terms
 
 
 class Classifier(SplitLoss):
@@ -24,22 +24,26 @@ class Classifier(SplitLoss):
             return batch.all_indices
         return self.mine_whole(self.compare(batch.whole()))
 
-    def weighted(self, found: LossDict, batch: Batch, tuples: Indices | None) -> LossDict:
-        """`found`, for the rows of `batch.own`, with their weights."""
+    def weighted(self, result: LossDict, batch: Batch, tuples: Indices | None) -> LossDict:
+        """`result`, for the rows of `batch.local`, with their weights."""
         if tuples is None:
-            return found
-        all_labels = batch.own["labels"].new_empty(sum(batch.counts["labels"]))  # pml reads only their number
+            return result
+        all_labels = batch.local["labels"].new_empty(
+            sum(batch.counts["labels"])
+        )  # pml reads only their number
         anchors_only = isinstance(self.loss, losses.ProxyNCALoss)
         weights = lmu.convert_to_weights(tuples, all_labels, batch.dtype, using_ref=anchors_only)
-        entry = found["loss"]
-        return found | {
+        entry = result["loss"]
+        return result | {
             "loss": entry | {"losses": entry["losses"] * weights[batch.starts["labels"] + entry["indices"]]}
         }
 
-    def with_mined_counts(self, tally: Tally, batch: Batch, tuples: Indices | None) -> Tally:
+    def with_mined_counts(
+        self, partial_loss: PartialLoss, batch: Batch, tuples: Indices | None
+    ) -> PartialLoss:
         if tuples is not None and batch.rank == 0:  # every rank has all the tuples, and one counts them
-            tally.counts |= mined_counts(tuples)
-        return tally
+            partial_loss.counts |= mined_counts(tuples)
+        return partial_loss
 
 
 class ClassifierByRows(Classifier):
@@ -50,18 +54,20 @@ class ClassifierByRows(Classifier):
         self.references = ()
         self.constants = (TUPLES,) if self.miner is None else (*self.names, "labels")
 
-    def tally_own(self, batch: Batch, learned: Learned) -> Tally:
-        rows, labels = batch.own["embeddings"], batch.own["labels"]
+    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        rows, labels = batch.local["embeddings"], batch.local["labels"]
         tuples = self.all_tuples(batch)
 
-        def of_rows(part: Comparison, _: Chunk, learned: Learned) -> Tally:
-            with overriding(learned):
-                found = self.loss.compute_loss(part.anchors, labels, None, part.anchors, labels)
-                return tally_terms(
-                    self.loss, self.description, self.weighted(found, batch, tuples), rows, labels
+        def of_rows(part: Comparison, _: Chunk, parameters: Parameters) -> PartialLoss:
+            with override_attributes(parameters):
+                result = self.loss.compute_loss(part.anchors, labels, None, part.anchors, labels)
+                return reduce_terms(
+                    self.loss, self.description, self.weighted(result, batch, tuples), rows, labels
                 )
 
-        own = Comparison(rows, labels, rows, labels, torch.arange(len(rows), device=rows.device))
+        local = Comparison(rows, labels, rows, labels, torch.arange(len(rows), device=rows.device))
         chunks = [Chunk(slice(0, len(rows)))] if len(rows) else []
-        tally = tally_chunks(of_rows, chunks, own, learned, name=self.name, other_ranks_add=batch.is_shared)
-        return self.with_mined_counts(tally, batch, tuples)
+        partial_loss = sum_over_anchor_chunks(
+            of_rows, chunks, local, parameters, name=self.name, other_ranks_add=batch.is_split
+        )
+        return self.with_mined_counts(partial_loss, batch, tuples)

@@ -10,52 +10,52 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ...base.chunked import cell_budget
-from ...base.overrides import Attributes, overriding, runs
-from ...base.partial_loss import Tally
-from ...base.tuples import Indices, as_pairs, as_triplets, between
-from ...pipeline.objective import Learned
+from ...base.overrides import Attributes, override_attributes, uses_method
+from ...base.partial_loss import PartialLoss
+from ...base.tuples import Indices, as_pairs, as_triplets, select_anchors
+from ...pipeline.objective import Parameters
 from ..anchor_loss import AnchorLoss
-from ..routing.catalog import ROW_WISE_DISTANCES, Gate, Loss, Miner, Unit
-from ..routing.description import Description
+from ..routing.catalog import ROW_WISE_DISTANCES, Loss, Miner, TermType, ZeroLossRule
+from ..routing.description import LossDescription
 from ..routing.reducers import reduces_per_anchor
-from .chunking import Chunk, chunks_of, tally_chunks
-from .comparison import Comparison, joined
+from .chunking import Chunk, split_into_chunks, sum_over_anchor_chunks
+from .comparison import Comparison, append_tuples
 from .mining import mine
-from .partial_sums import mined_counts, tally_terms
+from .partial_sums import mined_counts, reduce_terms
 
 
 @dataclass
-class OwnCode:
+class ComputeLoss:
     """The tuples are `mined` already, or come from the row-wise `miner`, or from the user, or the labels."""
 
     loss: Loss
-    description: Description
+    description: LossDescription
     comparison: Comparison
     miner: Miner | None = None
     mined: Indices | None = None
 
-    def tally(self, learned: Learned, other_ranks_add: bool) -> Tally:
+    def compute_partial(self, parameters: Parameters, other_ranks_add: bool) -> PartialLoss:
         name = self.description.name
-        with overriding(self._distances_in_blocks()):
-            return tally_chunks(
-                self._tally_chunk,
+        with override_attributes(self._distances_in_blocks()):
+            return sum_over_anchor_chunks(
+                self._compute_chunk,
                 self._chunks(),
                 self.comparison,
-                learned,
+                parameters,
                 name=name,
                 other_ranks_add=other_ranks_add,
             )
 
     def _chunks(self) -> Iterator[Chunk]:
         """The tuples are listed for one chunk at a time."""
-        for chunk in chunks_of(self.comparison, self.loss, self.miner):
+        for chunk in split_into_chunks(self.comparison, self.loss, self.miner):
             if self._takes_labels(chunk):
                 yield chunk
                 continue
             chosen = self._chosen(chunk)
             counts = mined_counts(chosen)
-            indices = joined(chosen, chunk.indices) if self.comparison.is_queue else chosen
-            if self.description.info.unit is not Unit.TRIPLET:
+            indices = append_tuples(chosen, chunk.indices) if self.comparison.is_queue else chosen
+            if self.description.info.term_type is not TermType.TRIPLET:
                 indices = as_pairs(indices)
                 counts |= {"positives": len(indices[0]), "negatives": len(indices[2])}
             for rows, tuples in self._within_budget(chunk.rows, indices):
@@ -65,11 +65,11 @@ class OwnCode:
     def _takes_labels(self, chunk: Chunk) -> bool:
         """An AnchorLoss makes its masks from the labels, and needs no list of all pairs."""
         has_tuples = self.miner is not None or self.mined is not None or chunk.indices is not None
-        return not has_tuples and runs(self.loss, AnchorLoss.compute_loss)
+        return not has_tuples and uses_method(self.loss, AnchorLoss.compute_loss)
 
     def _chosen(self, chunk: Chunk) -> Indices:
         if self.mined is not None:
-            return between(self.mined, chunk.rows.start, chunk.rows.stop)
+            return select_anchors(self.mined, chunk.rows.start, chunk.rows.stop)
         if self.miner is not None:
             return mine(self.miner, self.comparison.part(chunk.rows))
         if chunk.indices is not None and not self.comparison.is_queue:
@@ -82,8 +82,10 @@ class OwnCode:
         count = rows.stop - rows.start
         if not fits and count > 1:
             middle = rows.start + count // 2
-            yield from self._within_budget(slice(rows.start, middle), between(indices, 0, count // 2))
-            yield from self._within_budget(slice(middle, rows.stop), between(indices, count // 2, count))
+            yield from self._within_budget(slice(rows.start, middle), select_anchors(indices, 0, count // 2))
+            yield from self._within_budget(
+                slice(middle, rows.stop), select_anchors(indices, count // 2, count)
+            )
         elif not fits and len(indices[0]) > 1 and not reduces_per_anchor(self.loss):
             a1, p, a2, n = indices
             for anchors, positives in zip(a1.chunk(2), p.chunk(2), strict=True):
@@ -93,29 +95,31 @@ class OwnCode:
 
     def _cells(self, indices: Indices) -> int:
         """The size of the positives x negatives matrix that pml makes for these pairs, if it makes one."""
-        unit = self.description.info.unit
-        if len(indices) == 3 or unit not in (Unit.POSITIVE, Unit.TRIPLET):
+        term_type = self.description.info.term_type
+        if len(indices) == 3 or term_type not in (TermType.POSITIVE, TermType.TRIPLET):
             return 0
         _, positives, _, negatives = map(len, indices)
         references = len(self.comparison.refs)
-        if unit is Unit.TRIPLET:
+        if term_type is TermType.TRIPLET:
             return positives * min(negatives, references)
         return positives * (references if isinstance(self.loss, losses.AngularLoss) else negatives)
 
-    def _tally_chunk(self, part: Comparison, chunk: Chunk, learned: Learned) -> Tally:
+    def _compute_chunk(self, part: Comparison, chunk: Chunk, parameters: Parameters) -> PartialLoss:
         indices = chunk.indices
         padded = False
-        with overriding(learned):
+        with override_attributes(parameters):
             if indices is None:
-                found = self.loss.of_labels(part.anchors, part.labels, part.refs, part.ref_labels, part.own)
+                result = self.loss.of_labels(
+                    part.anchors, part.labels, part.refs, part.ref_labels, part.self_index
+                )
             else:
-                of_triplets = self.description.info.unit is Unit.TRIPLET
+                of_triplets = self.description.info.term_type is TermType.TRIPLET
                 shown = part.anchors, part.labels, as_triplets(indices) if of_triplets else indices
-                padded = self.description.info.gate is not Gate.NEVER and len(indices[2]) < 2
+                padded = self.description.info.zero_rule is not ZeroLossRule.NEVER and len(indices[2]) < 2
                 if padded:
                     shown = _with_padding_anchor(*shown)
-                found = self.loss.compute_loss(*shown, part.refs, part.ref_labels)
-            return tally_terms(self.loss, self.description, found, part.anchors, part.labels, padded)
+                result = self.loss.compute_loss(*shown, part.refs, part.ref_labels)
+            return reduce_terms(self.loss, self.description, result, part.anchors, part.labels, padded)
 
     def _distances_in_blocks(self) -> Attributes:
         """pml's distances normalise a copy of all the references, and keep it for backward.

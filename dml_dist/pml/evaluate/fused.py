@@ -8,96 +8,100 @@ from pytorch_metric_learning import miners
 from torch import Tensor
 
 from ...base.autograd import Number, as_scalar
-from ...base.devices import moved
-from ...base.partial_loss import Tally
-from ...base.slices import spans
+from ...base.devices import move_to
+from ...base.partial_loss import PartialLoss
+from ...base.slices import split_range
 from ...fused import backends
 from ...fused import miners as fused_miners
 from ...fused.losses.triplet import Window
-from ...fused.pairs import Outcome, Pairs
+from ...fused.pairs import FusedTerms, Pairs
 from ...fused.relations import Partners, Relation, SameLabel
-from ...fused.score_matrix import Grid, Layout
+from ...fused.score_matrix import Layout, ScoreMatrix
 from ...fused.tiled.positives import anchors_that_fit
 from ...pipeline.batch import Batch
-from ...pipeline.objective import Learned
+from ...pipeline.objective import Parameters
 from ...pipeline.routes import Placement
-from ..arguments import View
+from ..arguments import PairingMode
 from ..routing.catalog import Loss, Miner, formula_of, score_of
-from .chunking import Chunk, tally_chunks
+from .chunking import Chunk, sum_over_anchor_chunks
 from .comparison import Comparison
 from .objective import SplitLoss
-from .partial_sums import tally_outcome
+from .partial_sums import reduce_fused_terms
 
 
 class FusedLoss(SplitLoss):
-    def tally_own(self, batch: Batch, learned: Learned) -> Tally:
+    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
         comparison = self.compare(batch)
         if self._has_nothing_to_merge(comparison):
-            return Tally()
+            return PartialLoss()
         anchors, refs = comparison.anchors, comparison.refs
         relation, layout = _relation(comparison), self._layout(comparison)
         pairs = batch.pairs(anchors, refs, score_of(self.loss), relation, layout, stored=comparison.is_queue)
         keeps_all_positives = not isinstance(self.miner, miners.BatchHardMiner)
         needs_whole_rows = formula_of(self.loss).needs_whole_rows and keeps_all_positives
         if needs_whole_rows and not pairs.backend.has_whole_rows:
-            return self._tally_by_rows(batch, comparison, pairs.grid, learned)
-        return self._tally_pairs(pairs, learned)
+            return self._compute_in_chunks(batch, comparison, pairs.matrix, parameters)
+        return self._compute_pairs(pairs, parameters)
 
     def _has_nothing_to_merge(self, comparison: Comparison) -> bool:
         """A rank without rows on one side must still take part if the other side's are shared anchors."""
-        if self.view is View.BOTH:
+        if self.mode is PairingMode.BOTH:
             return len(comparison.refs) == 0
-        if self.route.placement is Placement.OWN_REFERENCES:
+        if self.route.placement is Placement.LOCAL_REFERENCES:
             return len(comparison) == 0
         return comparison.is_empty
 
     def _layout(self, comparison: Comparison) -> Layout:
-        if self.view is View.BOTH:
+        if self.mode is PairingMode.BOTH:
             return Layout.BOTH
         same_labels = comparison.labels is not None and comparison.ref_labels is comparison.labels
         return Layout.SYMMETRIC if same_labels and comparison.refs is comparison.anchors else Layout.ROWS
 
-    def _tally_by_rows(self, batch: Batch, comparison: Comparison, grid: Grid, learned: Learned) -> Tally:
+    def _compute_in_chunks(
+        self, batch: Batch, comparison: Comparison, matrix: ScoreMatrix, parameters: Parameters
+    ) -> PartialLoss:
         """For classes so large that the positives of only some anchors can be held at once."""
-        chunks = map(Chunk, spans(len(comparison), anchors_that_fit(grid)))
-        function = partial(self._tally_chunk, grid)
-        return tally_chunks(
-            function, chunks, comparison, learned, name=self.name, other_ranks_add=batch.is_shared
+        chunks = map(Chunk, split_range(len(comparison), anchors_that_fit(matrix)))
+        function = partial(self._compute_chunk, matrix)
+        return sum_over_anchor_chunks(
+            function, chunks, comparison, parameters, name=self.name, other_ranks_add=batch.is_split
         )
 
-    def _tally_chunk(self, whole: Grid, part: Comparison, _: Chunk, learned: Learned) -> Tally:
-        grid = replace(
+    def _compute_chunk(
+        self, whole: ScoreMatrix, part: Comparison, _: Chunk, parameters: Parameters
+    ) -> PartialLoss:
+        matrix = replace(
             whole,
             anchors=part.anchors,
             references=part.refs,
             relation=_relation(part),
             layout=self._layout(part),
         )
-        return self._tally_pairs(Pairs(grid, backends.with_whole_rows), learned)
+        return self._compute_pairs(Pairs(matrix, backends.with_whole_rows), parameters)
 
-    def _tally_pairs(self, pairs: Pairs, learned: Learned) -> Tally:
+    def _compute_pairs(self, pairs: Pairs, parameters: Parameters) -> PartialLoss:
         formula = formula_of(self.loss).function
-        arguments = arguments_of(self.loss, learned, pairs.grid.anchors)
+        arguments = arguments_of(self.loss, parameters, pairs.matrix.anchors)
         if isinstance(self.miner, miners.TripletMarginMiner):
             outcome = formula(pairs, *arguments, _window(self.miner))
         else:
             outcome = formula(_mined(pairs, self.miner), *arguments)
         directions = pairs.directions
-        tally = tally_outcome(outcome, directions, self.description)
-        tally.counts["positives"] = directions[0].count(outcome.positives)
-        tally.counts["negatives"] = directions[0].count(outcome.negatives)
+        partial_loss = reduce_fused_terms(outcome, directions, self.description)
+        partial_loss.counts["positives"] = directions[0].count(outcome.positives)
+        partial_loss.counts["negatives"] = directions[0].count(outcome.negatives)
         if self.miner is not None:
-            tally.counts |= _mined_counts(self.miner, pairs, outcome, tally)
-        return tally
+            partial_loss.counts |= _mined_counts(self.miner, pairs, outcome, partial_loss)
+        return partial_loss
 
 
-def arguments_of(loss: Loss, learned: Learned, like: Tensor) -> list[Number]:
+def arguments_of(loss: Loss, parameters: Parameters, like: Tensor) -> list[Number]:
     """The attributes of `loss` that its formula takes."""
     arguments = []
     for name in formula_of(loss).arguments:
-        value = learned.get((loss, name), getattr(loss, name))
+        value = parameters.get((loss, name), getattr(loss, name))
         if isinstance(value, Tensor):
-            value = moved(value, like.device, like.dtype)
+            value = move_to(value, like.device, like.dtype)
         arguments.append(as_scalar(value))
     return arguments
 
@@ -107,9 +111,9 @@ def _relation(comparison: Comparison) -> Relation:
         assert comparison.start is not None
         return Partners(comparison.start)
     assert comparison.labels is not None and comparison.ref_labels is not None
-    is_diagonal = comparison.own is comparison.positions and comparison.start is not None
-    own = comparison.start if is_diagonal else comparison.own
-    return SameLabel(comparison.labels, comparison.ref_labels, own)
+    is_diagonal = comparison.self_index is comparison.positions and comparison.start is not None
+    self_index = comparison.start if is_diagonal else comparison.self_index
+    return SameLabel(comparison.labels, comparison.ref_labels, self_index)
 
 
 def _mined(pairs: Pairs, miner: Miner | None) -> Pairs:
@@ -132,10 +136,15 @@ def _window(miner: Miner) -> Window:
     return windows.get(miner.type_of_triplets, Window(high=margin))
 
 
-def _mined_counts(miner: Miner, pairs: Pairs, outcome: Outcome, tally: Tally) -> dict[str, Number]:
+def _mined_counts(
+    miner: Miner, pairs: Pairs, outcome: FusedTerms, partial_loss: PartialLoss
+) -> dict[str, Number]:
     """What the miner would have recorded."""
     if isinstance(miner, miners.TripletMarginMiner):
         return {"num_triplets": pairs.directions[0].count(outcome.sub_losses["loss"].size)}
     if isinstance(miner, miners.BatchHardMiner):
-        return {"num_triplets": tally.counts["positives"]}
-    return {"num_pos_pairs": tally.counts["positives"], "num_neg_pairs": tally.counts["negatives"]}
+        return {"num_triplets": partial_loss.counts["positives"]}
+    return {
+        "num_pos_pairs": partial_loss.counts["positives"],
+        "num_neg_pairs": partial_loss.counts["negatives"],
+    }

@@ -16,12 +16,12 @@ INVERTING = {"invert", "logical_not", "bitwise_not", "xor", "rsub", "eq"}
 KEEPING = {"and", "or", "logical_and", "logical_or", "bool", "byte", "float", "long", "int", "to", "clone"}
 
 
-class HidingLabels:
+class MaskingLabels:
     """Stands in for `ref_labels`. `was_understood` tells whether both sides were found through it."""
 
-    def __init__(self, labels: Tensor, own: Tensor) -> None:
+    def __init__(self, labels: Tensor, self_index: Tensor) -> None:
         self._labels = labels
-        self._own = own
+        self._self_index = self_index
         self.was_understood = False
         self.shape = labels.shape
         self.size = labels.size
@@ -32,13 +32,13 @@ class HidingLabels:
     def __len__(self) -> int:
         return len(self._labels)
 
-    def unsqueeze(self, dim: int) -> "HidingLabels":
+    def unsqueeze(self, dim: int) -> "MaskingLabels":
         return self._as_row(self._labels.unsqueeze(dim))
 
-    def view(self, *shape: Any) -> "HidingLabels":
+    def view(self, *shape: Any) -> "MaskingLabels":
         return self._as_row(self._labels.view(*shape))
 
-    def __getitem__(self, index: Any) -> "HidingLabels":
+    def __getitem__(self, index: Any) -> "MaskingLabels":
         if index is not None and not (isinstance(index, tuple) and index == (None, slice(None))):
             raise TypeError("only a row of all the labels can hide a cell")
         return self
@@ -61,14 +61,14 @@ class HidingLabels:
         labels, column = args if isinstance(args[0], cls) else args[::-1]
         return getattr(labels, name)(column)
 
-    def with_own(self, mask: Tensor, value: bool) -> Tensor:
-        return mask.scatter(1, self._own[:, None].to(mask.device), value)
+    def with_self_pairs(self, mask: Tensor, value: bool) -> Tensor:
+        return mask.scatter(1, self._self_index[:, None].to(mask.device), value)
 
-    def _as_row(self, shaped: Tensor) -> "HidingLabels":
+    def _as_row(self, shaped: Tensor) -> "MaskingLabels":
         return self[None if shaped.shape == (1, len(self)) else ...]
 
     def _compared(self, compare: Any, column: Any) -> "_Mask":
-        if getattr(column, "shape", None) != (len(self._own), 1):
+        if getattr(column, "shape", None) != (len(self._self_index), 1):
             raise TypeError("only a column of all the anchors' labels can hide a cell")
         return _Mask(self, compare(column, self._labels))
 
@@ -79,13 +79,13 @@ class _Mask:
     In any other use it is a plain tensor.
     """
 
-    def __init__(self, labels: HidingLabels, mask: Tensor) -> None:
+    def __init__(self, labels: MaskingLabels, mask: Tensor) -> None:
         self._labels = labels
-        self._mask = labels.with_own(mask, False)
+        self._mask = labels.with_self_pairs(mask, False)
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._mask, name)
-        return partial(self._call_method, name) if callable(found) else found
+        result = getattr(self._mask, name)
+        return partial(self._call_method, name) if callable(result) else result
 
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(getattr(Tensor, name), self, *args, **kwargs)
@@ -99,11 +99,11 @@ class _Mask:
         first = next(each for each in tree_leaves((given, named)) if isinstance(each, cls))
         name = _name(function)
         labels = first._labels
-        place = _place_of_blanking_mask(function, given)
+        index = _place_of_blanking_mask(function, given)
         args, kwargs = tree_map_only(cls, lambda mask: mask._mask, (list(given), named))
-        if place is not None:
-            args[place] = labels.with_own(args[place], True)
-        labels.was_understood |= place is not None or name in INVERTING
+        if index is not None:
+            args[index] = labels.with_self_pairs(args[index], True)
+        labels.was_understood |= index is not None or name in INVERTING
         result = function(*args, **kwargs)
         is_mask = name in INVERTING | KEEPING and result.shape == first._mask.shape
         return cls(labels, result) if is_mask else result
@@ -121,5 +121,5 @@ def _place_of_blanking_mask(function: Any, args: Any) -> int | None:
     """Among the arguments of a call that puts one number wherever that mask is set."""
     if len(args) != 3 or (function is not torch.where and _name(function) not in ("masked_fill", "setitem")):
         return None
-    place = 0 if function is torch.where else 1
-    return place if isinstance(args[place], _Mask) and getattr(args[place + 1], "ndim", 0) == 0 else None
+    index = 0 if function is torch.where else 1
+    return index if isinstance(args[index], _Mask) and getattr(args[index + 1], "ndim", 0) == 0 else None

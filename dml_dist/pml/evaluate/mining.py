@@ -8,12 +8,12 @@ import torch
 from pytorch_metric_learning import miners
 from torch import Tensor
 
-from ...base.overrides import overriding, runs
-from ...base.tuples import Indices, concatenated, groups, no_tuples, shifted
+from ...base.overrides import override_attributes, uses_method
+from ...base.tuples import Indices, aligned_groups, concatenate_tuples, no_tuples, shift_anchors
 from ..routing.catalog import MINERS, Miner, pml_ancestor
-from .chunking import chunks_of
+from .chunking import split_into_chunks
 from .comparison import Comparison
-from .masking_labels import HidingLabels
+from .masking_labels import MaskingLabels
 
 
 def mine(miner: Miner, comparison: Comparison) -> Indices:
@@ -23,12 +23,12 @@ def mine(miner: Miner, comparison: Comparison) -> Indices:
     same_labels = comparison.labels is comparison.ref_labels
     same_rows = comparison.refs is comparison.anchors
     # pml treats a call differently where only one of the rows and the labels are the same objects.
-    if runs(miner, miners.MultiSimilarityMiner.mine) and same_labels == same_rows:
-        with overriding({(miner, "mine"): partial(_by_masks, miner, comparison.own)}):
+    if uses_method(miner, miners.MultiSimilarityMiner.mine) and same_labels == same_rows:
+        with override_attributes({(miner, "mine"): partial(_by_masks, miner, comparison.self_index)}):
             return _call(miner, comparison)
-    if comparison.own is None or same_labels:
+    if comparison.self_index is None or same_labels:
         return _call(miner, comparison)  # there is no own copy, or pml knows that it is the diagonal
-    indices = _mine_without(comparison.own, miner, comparison)
+    indices = _mine_without(comparison.self_index, miner, comparison)
     miner.output_assertion(indices)
     return indices
 
@@ -36,10 +36,10 @@ def mine(miner: Miner, comparison: Comparison) -> Indices:
 def mine_in_chunks(miner: Miner, comparison: Comparison) -> Indices:
     """The same as `mine`, in bounded memory, for a row-wise miner."""
     mined = [
-        shifted(mine(miner, comparison.part(chunk.rows)), chunk.rows.start)
-        for chunk in chunks_of(comparison, miner)
+        shift_anchors(mine(miner, comparison.part(chunk.rows)), chunk.rows.start)
+        for chunk in split_into_chunks(comparison, miner)
     ]
-    indices = concatenated(mined) if mined else no_tuples(comparison.anchors.device)
+    indices = concatenate_tuples(mined) if mined else no_tuples(comparison.anchors.device)
     miner.output_assertion(indices)  # sets num_triplets and its kin, which training loops print
     return indices
 
@@ -49,74 +49,80 @@ def _call(miner: Miner, comparison: Comparison) -> Indices:
     return tuple(part.to(comparison.anchors.device) for part in mined)
 
 
-def _mine_without(own: Tensor, miner: Miner, comparison: Comparison) -> Indices:
+def _mine_without(self_index: Tensor, miner: Miner, comparison: Comparison) -> Indices:
     known: Miner = pml_ancestor(miner)
-    if known not in MINERS or not runs(miner, known.mine) or MINERS[known].selects_in == "mine":
-        return _mine_with_hiding_labels(own, miner, comparison) or _mine_one_by_one(own, miner, comparison)
+    if known not in MINERS or not uses_method(miner, known.mine) or MINERS[known].selects_in == "mine":
+        return _mine_with_masking_labels(self_index, miner, comparison) or _mine_one_by_one(
+            self_index, miner, comparison
+        )
     name = MINERS[known].selects_in
-    with overriding({} if name is None else {(miner, name): _hiding_own_copies(miner, name, own)}):
-        return comparison.without_own(_call(miner, comparison))
+    with override_attributes(
+        {} if name is None else {(miner, name): _without_self_pairs(miner, name, self_index)}
+    ):
+        return comparison.drop_self_pairs(_call(miner, comparison))
 
 
-def _hiding_own_copies(miner: Miner, name: str, own: Tensor) -> Callable[..., object]:
+def _without_self_pairs(miner: Miner, name: str, self_index: Tensor) -> Callable[..., object]:
     """A stand-in for the miner's method `name`, which drops each anchor's pair with its own copy."""
     method = getattr(miner, name)
 
     def get_positives(matrix: Tensor, a: Tensor, p: Tensor, *thresholds: Tensor) -> object:
-        keep = own[a] != p
+        keep = self_index[a] != p
         return method(matrix, a[keep], p[keep], *thresholds)
 
     def set_idx(labels: Tensor, ref_labels: Tensor) -> None:
         method(labels, ref_labels)
-        keep = own[miner.a1] != miner.p
+        keep = self_index[miner.a1] != miner.p
         miner.a1, miner.p = miner.a1[keep], miner.p[keep]
 
     def draw_pairs(values: Tensor, a: Tensor, others: Tensor, count: int) -> object:
-        keep = own[a] != others
+        keep = self_index[a] != others
         return method(values[keep], a[keep], others[keep], count) if keep.any() else (a[keep], others[keep])
 
     stand_ins: dict[str, Callable[..., object]] = {"get_positives": get_positives, "set_idx": set_idx}
     return stand_ins.get(name, draw_pairs)
 
 
-def _mine_with_hiding_labels(own: Tensor, miner: Miner, comparison: Comparison) -> Indices | None:
+def _mine_with_masking_labels(self_index: Tensor, miner: Miner, comparison: Comparison) -> Indices | None:
     """For a miner whose insides are unknown. None unless it is seen to have left the own copies out."""
     assert comparison.ref_labels is not None
-    labels = HidingLabels(comparison.ref_labels, own)
+    labels = MaskingLabels(comparison.ref_labels, self_index)
     try:
         indices = _call(miner, replace(comparison, ref_labels=labels))  # type: ignore[arg-type]
     except (AttributeError, IndexError, TypeError):  # if the error is its own, the next way raises it again
         return None
-    chose_own = [(own[anchors] == part).any() for anchors, *others in groups(indices) for part in others]
-    return indices if labels.was_understood and not torch.stack(chose_own).any() else None
+    chose_itself = [
+        (self_index[anchors] == part).any() for anchors, *others in aligned_groups(indices) for part in others
+    ]
+    return indices if labels.was_understood and not torch.stack(chose_itself).any() else None
 
 
-def _mine_one_by_one(own: Tensor, miner: Miner, comparison: Comparison) -> Indices:
+def _mine_one_by_one(self_index: Tensor, miner: Miner, comparison: Comparison) -> Indices:
     """One call for each anchor, without its own copy."""
     assert comparison.ref_labels is not None
     mined = []
-    for row, own_slot in enumerate(own.tolist()):
-        slots = torch.arange(len(comparison.refs) - 1, device=own.device)
-        slots[own_slot:] += 1
+    for row, self_slot in enumerate(self_index.tolist()):
+        slots = torch.arange(len(comparison.refs) - 1, device=self_index.device)
+        slots[self_slot:] += 1
         single = comparison.part(slice(row, row + 1))
         single = replace(
-            single, refs=comparison.refs[slots], ref_labels=comparison.ref_labels[slots], own=None
+            single, refs=comparison.refs[slots], ref_labels=comparison.ref_labels[slots], self_index=None
         )
         renumbered: list[Tensor] = []
-        for anchors, *others in groups(mine(miner, single)):
+        for anchors, *others in aligned_groups(mine(miner, single)):
             renumbered += [anchors + row, *(slots[part] for part in others)]
         mined.append(tuple(renumbered))
-    return concatenated(mined)
+    return concatenate_tuples(mined)
 
 
 def _by_masks(
-    miner: Miner, own: Tensor | None, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor
+    miner: Miner, self_index: Tensor | None, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor
 ) -> Indices:
-    """What MultiSimilarityMiner selects, without its two sorts of the whole matrix, and without `own`."""
+    """What MultiSimilarityMiner selects, without its two sorts of the whole matrix."""
     matrix = miner.distance(anchors, refs)
     same = labels[:, None] == ref_labels
     scores = matrix if miner.distance.is_inverted else -matrix
-    positive = same if own is None else same.scatter(1, own[:, None], False)
+    positive = same if self_index is None else same.scatter(1, self_index[:, None], False)
     hardest_positive = scores.where(positive, torch.inf).amin(1, keepdim=True)
     hardest_negative = scores.masked_fill(same, -torch.inf).amax(1, keepdim=True)
     a1, p = torch.where(positive & (scores - miner.epsilon < hardest_negative))

@@ -6,20 +6,20 @@ from pytorch_metric_learning import losses
 from torch import Tensor
 
 from ...base.autograd import Number
-from ...base.partial_loss import Tally
+from ...base.partial_loss import PartialLoss
 from ...base.settings import Settings
 from ...base.tuples import Indices
 from ...pipeline.batch import Batch
-from ...pipeline.objective import TUPLES, Learned, Objective
+from ...pipeline.objective import TUPLES, Objective, Parameters
 from ...pipeline.routes import Route
 from ...pipeline.row_numbers import refuse_row_numbers
-from ..arguments import MINED, Form, View
+from ..arguments import MINED, CallSignature, PairingMode
 from ..routing.catalog import MINED_COUNTS, Loss, Miner, samples_triplets, settings_of, takes_class_indices
-from ..routing.description import Description
+from ..routing.description import LossDescription
 from ..routing.routes import why_call_is_mined_whole
 from .comparison import Comparison, compare
 from .mining import mine, mine_in_chunks
-from .partial_sums import completed, value_of
+from .partial_sums import fill_missing, finalize_loss
 from .statistics import record_statistics
 
 
@@ -27,36 +27,38 @@ from .statistics import record_statistics
 class PmlLoss(Objective):
     loss: Loss
     miner: Miner | None
-    view: View
+    mode: PairingMode
     names: tuple[str, ...]  # of the call's embeddings
-    form: Form
-    description: Description
+    signature: CallSignature
+    description: LossDescription
     route: Route
-    learned: Learned
+    parameters: Parameters
     sample_rate: float  # the share of its classes that a sharded head takes in this call
 
     def __post_init__(self) -> None:
         description = self.description
         self.name = description.name
         self.uses_rng = description.uses_rng
-        self.facts = {"compared": self.view.name}
-        self.mines_whole = why_call_is_mined_whole(description, self.view, self.form) is not None
+        self.must_match = {"compared": self.mode.name}
+        self.mines_whole = why_call_is_mined_whole(description, self.mode, self.signature) is not None
 
     def settings(self) -> Settings:
         return settings_of("loss", self.loss) | settings_of("miner", self.miner)
 
     def check_labels(self, batch: Batch) -> None:
         # Tuples that the user has chosen stand in for the labels, except in a queue, which adds its own.
-        has_queue = self.view is View.QUEUE or isinstance(self.loss, losses.CrossBatchMemory)
-        compares_labels = has_queue or not self.form.indices or batch.flags[MINED]
+        has_queue = self.mode is PairingMode.QUEUE or isinstance(self.loss, losses.CrossBatchMemory)
+        compares_labels = has_queue or not self.signature.indices or batch.flags[MINED]
         if compares_labels and not takes_class_indices(self.loss):
-            refuse_row_numbers(batch, fewest_views=1 if len(self.names) > 1 else 2)
+            refuse_row_numbers(batch, min_views=1 if len(self.names) > 1 else 2)
 
-    def advice(self, batch: Batch) -> str | None:
-        form = self.form
-        drops_partners = form.labels and not form.indices and form.same_labels and not form.same_rows
-        labels = batch.all.get("labels")
-        if self.view is not View.GIVEN or not drops_partners or labels is None:
+    def find_likely_mistake(self, batch: Batch) -> str | None:
+        signature = self.signature
+        drops_partners = (
+            signature.labels and not signature.indices and signature.same_labels and not signature.same_rows
+        )
+        labels = batch.gathered.get("labels")
+        if self.mode is not PairingMode.GIVEN or not drops_partners or labels is None:
             return None
         if 1 < len(labels) == len(labels.unique()):
             return (
@@ -66,7 +68,7 @@ class PmlLoss(Objective):
         return None
 
     def compare(self, batch: Batch) -> Comparison:
-        return compare(self.view, batch, self.names, self.form.same_labels)
+        return compare(self.mode, batch, self.names, self.signature.same_labels)
 
     def mine_whole(self, whole: Comparison) -> Indices:
         """The miner's tuples for the global batch."""
@@ -78,28 +80,30 @@ class SplitLoss(PmlLoss):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.directions = 2 if self.view is View.BOTH else 1
+        self.directions = 2 if self.mode is PairingMode.BOTH else 1
         first, last = self.names[0], self.names[-1]
-        rows = {View.QUEUE: (), View.BACKWARD: (first,), View.STACKED: self.names}.get(self.view, (last,))
+        rows = {PairingMode.QUEUE: (), PairingMode.BACKWARD: (first,), PairingMode.STACKED: self.names}.get(
+            self.mode, (last,)
+        )
         self.references = (*rows, "labels", "ref_labels")
         if self.mines_whole or samples_triplets(self.loss) or self.description.keeps_statistics:
             self.constants = (*self.names, "labels", "ref_labels", TUPLES)
 
-    def tally_own(self, batch: Batch, learned: Learned) -> Tally:
-        """The part of `batch.own`, with whichever sums and counts it has."""
+    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        """The part of `batch.local`, with whichever sums and counts it has."""
         raise NotImplementedError
 
-    def tally(self, batch: Batch, learned: Learned) -> Tally:
-        found = self.tally_own(batch, learned)
+    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        result = self.compute_local(batch, parameters)
         if self.description.keeps_statistics:
             whole = self.compare(batch.whole()).for_pml()
-            record_statistics(self.loss, self.miner, self.description, whole, learned)
-        return completed(found, self.description, self.directions)
+            record_statistics(self.loss, self.miner, self.description, whole, parameters)
+        return fill_missing(result, self.description, self.directions)
 
-    def finish(self, tally: Tally) -> Number:
+    def finalize(self, partial_loss: PartialLoss) -> Number:
         if self.miner is not None:
             for name in MINED_COUNTS:  # training loops print them
-                count = tally.counts[name]
+                count = partial_loss.counts[name]
                 is_on_gpu = isinstance(count, Tensor) and not count.is_cpu  # the host would wait for it
                 setattr(self.miner, name, count if is_on_gpu else int(count))
-        return value_of(tally, self.description, self.directions)
+        return finalize_loss(partial_loss, self.description, self.directions)

@@ -7,14 +7,14 @@ import torch
 from pytorch_metric_learning import reducers
 from torch import Tensor
 
-from ...base.autograd import Number, first_order
-from ...base.partial_loss import Tally
+from ...base.autograd import Number, forbid_double_backward
+from ...base.partial_loss import PartialLoss
 from ...base.tuples import Indices
 from ...errors import UnsupportedError
-from ...fused.pairs import Direction, Outcome
+from ...fused.pairs import Direction, FusedTerms
 from ..anchor_loss import LossDict
-from ..routing.catalog import MINED_COUNTS, Loss, Unit, name_of
-from ..routing.description import Description
+from ..routing.catalog import MINED_COUNTS, Loss, TermType, name_of
+from ..routing.description import LossDescription
 from ..routing.reducers import Reducer, is_constant, reducers_of
 
 # A tally has a sum and a count under the name of each sub-loss, followed by one of these for each direction.
@@ -35,7 +35,7 @@ class ReducerResult(NamedTuple):
     total: Tensor
     divisor: Number
     statistics: dict[str, Number]  # what it would record with collect_stats
-    excess: Number = 0  # see `_value_of_sub_loss`
+    excess: Number = 0  # see `_finalize_sub_loss`
 
 
 def statistic_key(sub_loss: str, depth: int, statistic: str) -> str:
@@ -48,91 +48,95 @@ def mined_counts(indices: Indices) -> dict[str, Number]:
     return dict(zip(MINED_COUNTS, lengths, strict=True))
 
 
-def tally_outcome(outcome: Outcome, directions: Sequence[Direction], description: Description) -> Tally:
+def reduce_fused_terms(
+    outcome: FusedTerms, directions: Sequence[Direction], description: LossDescription
+) -> PartialLoss:
     """Of a fused formula."""
-    tally = Tally()
+    partial_loss = PartialLoss()
     for name, sub_loss in outcome.sub_losses.items():
         skips_zeros = description.sub_losses[name] is reducers.AvgNonZeroReducer
         counted = sub_loss.nonzero if skips_zeros else sub_loss.size
         assert counted is not None
         for direction, suffix in zip(directions, DIRECTIONS, strict=False):
-            tally.sums[name + suffix] = direction.total(sub_loss.total)
-            tally.counts[name + suffix] = direction.count(counted)
-    return tally
+            partial_loss.sums[name + suffix] = direction.total(sub_loss.total)
+            partial_loss.counts[name + suffix] = direction.count(counted)
+    return partial_loss
 
 
-def tally_terms(
+def reduce_terms(
     loss: Loss,
-    description: Description,
-    found: LossDict,
+    description: LossDescription,
+    result: LossDict,
     anchors: Tensor,
     labels: Tensor | None,
     padded: bool = False,
-) -> Tally:
+) -> PartialLoss:
     """Of what `compute_loss` returned. If `padded`, the terms of rows beyond `anchors` are dropped."""
-    if unknown := found.keys() - {"embedding_reg_loss", *description.sub_losses}:
+    if unknown := result.keys() - {"embedding_reg_loss", *description.sub_losses}:
         raise UnsupportedError(
             f"{name_of(loss)} returned {min(unknown)!r}, which is not in its sub_loss_names()"
         )
-    tally = Tally()
-    for name in filter(found.__contains__, description.sub_losses):
-        entry = found[name]
+    partial_loss = PartialLoss()
+    for name in filter(result.__contains__, description.sub_losses):
+        entry = result[name]
         if is_constant(loss, name):
             if isinstance(entry["losses"], Tensor):  # the mean over all the chunks counts it once
-                tally.add(Tally({name: entry["losses"].sum()}, {name: 1}))
+                partial_loss.add(PartialLoss({name: entry["losses"].sum()}, {name: 1}))
             continue
-        elements = _elements(loss, description, name, found, anchors, padded)
+        elements = _elements(loss, description, name, result, anchors, padded)
         if elements is None:
             continue
         *per_anchor, reducer = reducers_of(loss, name)
-        tally.counts[statistic_key(name, 0, "losses_size")] = len(elements.terms)
+        partial_loss.counts[statistic_key(name, 0, "losses_size")] = len(elements.terms)
         if per_anchor and elements.references is not None:
             elements = _mean_per_anchor(elements.terms, elements.anchors, elements.references, len(anchors))
         reduced = _reduce(reducer, elements, labels, entry.get("divisor", 0))
-        tally.sums |= {name: reduced.total, f"{name} excess": reduced.excess}
-        tally.counts[name] = reduced.divisor
+        partial_loss.sums |= {name: reduced.total, f"{name} excess": reduced.excess}
+        partial_loss.counts[name] = reduced.divisor
         for statistic, count in reduced.statistics.items():
-            tally.counts[statistic_key(name, len(per_anchor), statistic)] = count
-    return tally
+            partial_loss.counts[statistic_key(name, len(per_anchor), statistic)] = count
+    return partial_loss
 
 
-def completed(found: Tally, description: Description, directions: int) -> Tally:
+def fill_missing(result: PartialLoss, description: LossDescription, directions: int) -> PartialLoss:
     """With exactly the entries that every rank has, in their order, whatever this one has found."""
     names = [name + suffix for name in description.sub_losses for suffix in DIRECTIONS[:directions]]
     counted = [*names, "positives", "negatives", *(MINED_COUNTS if description.miner else ())]
     for name, kind in description.sub_losses.items():
         if kind is reducers.ClassWeightedReducer:
             names.append(f"{name} excess")
-    sums = {name: found.sums.get(name, 0) for name in names}
-    counts = {name: found.counts.get(name, 0) for name in counted}
-    return Tally(sums, counts)
+    sums = {name: result.sums.get(name, 0) for name in names}
+    counts = {name: result.counts.get(name, 0) for name in counted}
+    return PartialLoss(sums, counts)
 
 
-def value_of(tally: Tally, description: Description, directions: int) -> Number:
+def finalize_loss(partial_loss: PartialLoss, description: LossDescription, directions: int) -> Number:
     """The loss of the global batch, summed over its directions. Counts on a GPU stay there."""
-    counts = {name: _on_host_if_free(count) for name, count in tally.counts.items()}
+    counts = {name: _on_host_if_free(count) for name, count in partial_loss.counts.items()}
     values = []
     for name, kind in description.sub_losses.items():
-        excess = tally.sums.get(f"{name} excess", 0)
+        excess = partial_loss.sums.get(f"{name} excess", 0)
         for suffix in DIRECTIONS[:directions]:
-            values.append(_value_of_sub_loss(kind, tally.sums[name + suffix], counts[name + suffix], excess))
+            values.append(
+                _finalize_sub_loss(kind, partial_loss.sums[name + suffix], counts[name + suffix], excess)
+            )
     value = sum(values[1:], values[0])
-    is_open = description.info.gate.is_open(counts["positives"], counts["negatives"])
-    return value if is_open is True else value * is_open
+    has_enough_pairs = description.info.zero_rule.has_enough_pairs(counts["positives"], counts["negatives"])
+    return value if has_enough_pairs is True else value * has_enough_pairs
 
 
 def _on_host_if_free(count: Number) -> Number:
     return count.item() if isinstance(count, Tensor) and count.is_cpu else count
 
 
-def _value_of_sub_loss(kind: type, total: Number, count: Number, excess: Number) -> Number:
+def _finalize_sub_loss(kind: type, total: Number, count: Number, excess: Number) -> Number:
     if kind is reducers.SumReducer:
         return total
     divisor = count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
     if kind is reducers.ClassWeightedReducer:
         # On (n, 1) terms, pml broadcasts the weights, which gives the mean term times the mean weight.
         # `excess` is the sum of the weights less 1. Each rank knows only its own part's derivative.
-        excess = first_order(excess) if isinstance(excess, Tensor) else excess
+        excess = forbid_double_backward(excess) if isinstance(excess, Tensor) else excess
         total = total * (1 + excess / divisor)
     elif kind is reducers.DivisorReducer:
         total = total * (count > 0)
@@ -140,13 +144,13 @@ def _value_of_sub_loss(kind: type, total: Number, count: Number, excess: Number)
 
 
 def _elements(
-    loss: Loss, description: Description, name: str, found: LossDict, anchors: Tensor, padded: bool
+    loss: Loss, description: LossDescription, name: str, result: LossDict, anchors: Tensor, padded: bool
 ) -> Elements | None:
-    entry = found[name]
+    entry = result[name]
     terms = entry["losses"]
     if not isinstance(terms, Tensor):
         # pml gave up on this chunk. Had it seen the whole batch, a mean over anchors would count these as 0.
-        is_over_anchors = description.info.unit is Unit.ANCHOR or len(reducers_of(loss, name)) > 1
+        is_over_anchors = description.info.term_type is TermType.ANCHOR or len(reducers_of(loss, name)) > 1
         rows = torch.arange(len(anchors), device=anchors.device)
         return Elements(anchors.new_zeros(len(anchors)), rows) if is_over_anchors else None
     if entry["reduction_type"] == "already_reduced":

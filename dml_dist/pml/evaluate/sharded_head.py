@@ -8,20 +8,20 @@ from pytorch_metric_learning import losses
 from torch import Tensor
 
 from ...base.autograd import as_scalar
-from ...base.overrides import overriding
-from ...base.partial_loss import Tally
+from ...base.overrides import override_attributes
+from ...base.partial_loss import PartialLoss
 from ...errors import InputError
 from ...fused.pairs import Pairs
 from ...fused.reductions import LogSumExp, Sum, softplus
-from ...fused.relations import SameLabel, Side
+from ...fused.relations import PairType, SameLabel
 from ...fused.score import COSINE
-from ...fused.sub_centers import Pooled
+from ...fused.sub_centers import SubCenterBackend
 from ...pipeline.batch import Batch
-from ...pipeline.objective import Learned
-from ...sharding.class_weights import centres_of, cut_of, mark_weights
+from ...pipeline.objective import Parameters
+from ...sharding.class_weights import shard_spec, sub_centers_of, tag_weights
 from ..anchor_loss import of_anchors
 from .classifiers import Classifier
-from .partial_sums import tally_terms
+from .partial_sums import reduce_terms
 
 # pml's cross-entropy in float64 rounds a smaller term to 0, which a reducer of non-zero terms leaves out.
 SMALLEST_TERM = 2.0**-53
@@ -32,40 +32,42 @@ class ShardedClassifier(Classifier):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.learned = {key: value for key, value in self.learned.items() if key != (self.loss, "W")}
+        self.parameters = {key: value for key, value in self.parameters.items() if key != (self.loss, "W")}
         self.shards = [self.loss.W]
 
-    def tally_own(self, batch: Batch, learned: Learned) -> Tally:
-        mark_weights(self.loss)
-        rows, labels = batch.all["embeddings"], batch.all["labels"]
+    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+        tag_weights(self.loss)
+        rows, labels = batch.gathered["embeddings"], batch.gathered["labels"]
         if len(rows) == 0:
-            return Tally()
+            return PartialLoss()
         tuples = self.all_tuples(batch)
-        with overriding(learned):
-            found = self.weighted(of_anchors(self._cross_entropy(batch, rows, labels)), batch, tuples)
-            whole = tally_terms(self.loss, self.description, found, rows, labels)
+        with override_attributes(parameters):
+            result = self.weighted(of_anchors(self._cross_entropy(batch, rows, labels)), batch, tuples)
+            whole = reduce_terms(self.loss, self.description, result, rows, labels)
         # Every rank has all the terms. Each adds a share of them, and the first counts them.
         ranks = len(batch.counts["labels"])
         sums = {name: total / ranks for name, total in whole.sums.items()}
-        return self.with_mined_counts(Tally(sums, whole.counts if batch.rank == 0 else {}), batch, tuples)
+        return self.with_mined_counts(
+            PartialLoss(sums, whole.counts if batch.rank == 0 else {}), batch, tuples
+        )
 
     def _cross_entropy(self, batch: Batch, rows: Tensor, labels: Tensor) -> Tensor:
         loss = self.loss
         has_margin = not isinstance(loss, losses.NormalizedSoftmaxLoss)
-        gain = as_scalar(loss.scale) if has_margin else 1 / as_scalar(loss.temperature)
+        scale = as_scalar(loss.scale) if has_margin else 1 / as_scalar(loss.temperature)
         wrong, right = self._pairs(batch, rows, labels).reduce(
-            LogSumExp(Side.NEGATIVES, gain), Sum(Side.POSITIVES)
+            LogSumExp(PairType.NEGATIVES, scale), Sum(PairType.POSITIVES)
         )
         cosines = right.value
         if isinstance(loss, losses.ArcFaceLoss):  # at a cosine of 1 or -1, the angle's derivative is infinite
             cosines = cosines.where(cosines.abs() < 1, cosines.detach())
         if has_margin:
             cosines = loss.modify_cosine_of_target_classes(cosines)
-        terms = softplus(wrong.value - gain * cosines)
+        terms = softplus(wrong.value - scale * cosines)
         return terms.masked_fill(terms < SMALLEST_TERM, 0)
 
     def _pairs(self, batch: Batch, rows: Tensor, labels: Tensor) -> Pairs:
-        weights, classes, centres = self.loss.W, self._own_classes(labels), centres_of(self.loss)
+        weights, classes, centres = self.loss.W, self._local_classes(labels), sub_centers_of(self.loss)
         if self.sample_rate < 1:
             drawn = _drawn(classes, labels, self.sample_rate)
             columns = (drawn[:, None] * centres + torch.arange(centres, device=drawn.device)).flatten()
@@ -74,23 +76,23 @@ class ShardedClassifier(Classifier):
         if centres == 1:
             return pairs
         groups = weights.T.unflatten(0, (len(classes), centres))
-        return replace(pairs, given=Pooled(rows, labels, groups, classes, COSINE))
+        return replace(pairs, given=SubCenterBackend(rows, labels, groups, classes, COSINE))
 
-    def _own_classes(self, labels: Tensor) -> Tensor:
+    def _local_classes(self, labels: Tensor) -> Tensor:
         """The labels of this rank's classes. Raises unless `labels` are all among some rank's."""
-        cut, columns, centres = cut_of(self.loss), self.loss.W.shape[1], centres_of(self.loss)
-        count = (columns if cut is None else cut.length) // centres
+        spec, columns, centres = shard_spec(self.loss), self.loss.W.shape[1], sub_centers_of(self.loss)
+        count = (columns if spec is None else spec.length) // centres
         lowest, highest = torch.stack(torch.aminmax(labels)).tolist()
         if lowest < 0 or highest >= count:
             raise InputError(f"labels must be integers from 0 to {count - 1}, but span {lowest} to {highest}")
-        first = 0 if cut is None else cut.runs[0][0] // centres
+        first = 0 if spec is None else spec.ranges[0][0] // centres
         return torch.arange(first, first + columns // centres, device=labels.device)
 
 
 def _drawn(classes: Tensor, labels: Tensor, rate: float) -> Tensor:
     """The places of the `classes` that are among `labels`, and of random others up to their share."""
     priorities = torch.rand(len(classes), device=classes.device)
-    places = labels - classes[0] if len(classes) else labels[:0]
-    present = places[(places >= 0) & (places < len(classes))].unique()
+    indices = labels - classes[0] if len(classes) else labels[:0]
+    present = indices[(indices >= 0) & (indices < len(classes))].unique()
     count = max(len(present), math.ceil(rate * len(classes)))
     return priorities.index_fill_(0, present, 2).topk(count, sorted=False).indices.sort().values

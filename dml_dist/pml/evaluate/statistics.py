@@ -2,19 +2,19 @@
 
 import torch
 
-from ...pipeline.objective import Learned
+from ...pipeline.objective import Parameters
 from ..routing.catalog import Loss, Miner
-from ..routing.description import Description
+from ..routing.description import LossDescription
 from ..routing.reducers import reducers_of
 from .comparison import Comparison
-from .compute_loss import OwnCode
+from .compute_loss import ComputeLoss
 from .mining import mine
 from .partial_sums import statistic_key
 
 
 @torch.no_grad()
 def record_statistics(
-    loss: Loss, miner: Miner | None, description: Description, whole: Comparison, learned: Learned
+    loss: Loss, miner: Miner | None, description: LossDescription, whole: Comparison, parameters: Parameters
 ) -> None:
     if whole.is_empty or description.is_classifier:
         return
@@ -22,18 +22,20 @@ def record_statistics(
         # The miner records its own statistics as it runs.
         mined = mine(miner, whole) if miner is not None and not description.uses_rng else None
         if any(getattr(part, "collect_stats", False) for part in loss.reducer.modules()):
-            _record_in_reducers(OwnCode(loss, description, whole, miner, mined), learned)
+            _record_in_reducers(ComputeLoss(loss, description, whole, miner, mined), parameters)
     if loss.distance.collect_stats:
         rows = whole.anchors, whole.refs
         loss.distance.set_default_stats(*rows, *map(loss.distance.maybe_normalize, rows))
 
 
-def _record_in_reducers(code: OwnCode, learned: Learned) -> None:
-    counts = code.tally(learned, other_ranks_add=False).counts
-    is_open = code.description.info.gate.is_open(counts.get("positives", 0), counts.get("negatives", 0))
+def _record_in_reducers(code: ComputeLoss, parameters: Parameters) -> None:
+    counts = code.compute_partial(parameters, other_ranks_add=False).counts
+    has_enough_pairs = code.description.info.zero_rule.has_enough_pairs(
+        counts.get("positives", 0), counts.get("negatives", 0)
+    )
     for name in code.description.sub_losses:
         for depth, reducer in enumerate(reducers_of(code.loss, name)):
             reducer.reset_stats()
             for statistic in getattr(reducer, "_record_these_stats", ()):
-                count = int(counts.get(statistic_key(name, depth, statistic), 0)) if is_open else 0
+                count = int(counts.get(statistic_key(name, depth, statistic), 0)) if has_enough_pairs else 0
                 setattr(reducer, statistic, max(count, 1) if statistic == "losses_size" else count)

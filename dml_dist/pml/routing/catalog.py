@@ -8,7 +8,7 @@ from pytorch_metric_learning import distances, losses, miners, reducers
 from torch import Tensor, nn
 
 from ...base.autograd import Number
-from ...base.overrides import runs
+from ...base.overrides import uses_method
 from ...base.settings import Settings, flatten_settings
 from ...errors import InputTypeError
 from ...fused.losses import listed
@@ -18,7 +18,7 @@ from ...fused.losses.multi_similarity import multi_similarity
 from ...fused.losses.ntxent import ntxent
 from ...fused.losses.supcon import supcon
 from ...fused.losses.triplet import triplet_margin
-from ...fused.pairs import Outcome
+from ...fused.pairs import FusedTerms
 from ...fused.score import Score
 from ...sharding.class_weights import refuse_partial_result
 from ..anchor_loss import AnchorLoss
@@ -40,7 +40,7 @@ ROW_WISE_DISTANCES = (
 )
 
 
-class Gate(Enum):
+class ZeroLossRule(Enum):
     """When pml returns zero without evaluating. It is decided by the pair counts of the global batch."""
 
     NEVER = auto()
@@ -48,16 +48,16 @@ class Gate(Enum):
     ONE_SIDED = auto()  # no positive or no negative pair
     EITHER = auto()  # both of those cases
 
-    def is_open(self, positives: Number, negatives: Number) -> bool | Tensor:
+    def has_enough_pairs(self, positives: Number, negatives: Number) -> bool | Tensor:
         """A tensor if the counts are tensors, so that the host need not wait for them."""
-        if self is Gate.NEVER:
+        if self is ZeroLossRule.NEVER:
             return True
-        if self is Gate.FEW_PAIRS:
+        if self is ZeroLossRule.FEW_PAIRS:
             return (positives > 1) | (negatives > 1)
-        return positives * negatives > (1 if self is Gate.EITHER else 0)
+        return positives * negatives > (1 if self is ZeroLossRule.EITHER else 0)
 
 
-class Unit(Enum):
+class TermType(Enum):
     """What one term of the loss belongs to."""
 
     PAIR = auto()
@@ -70,7 +70,7 @@ class Unit(Enum):
 class Formula(NamedTuple):
     """A loss's fused form, in fused/losses/."""
 
-    function: Callable[..., Outcome]
+    function: Callable[..., FusedTerms]
     arguments: tuple[str, ...]  # the attributes of the loss that it takes, in order
     # For given tuples, if a repeated one counts again. Otherwise `function` serves, through masks.
     listed: Callable[..., dict[str, Tensor]] | None = None
@@ -80,10 +80,10 @@ class Formula(NamedTuple):
 
 
 class LossInfo(NamedTuple):
-    """A loss either has a `unit`, and can be split by anchor, or says why it is evaluated whole."""
+    """A loss either has a `term_type`, and can be split by anchor, or says why it is evaluated whole."""
 
-    unit: Unit | None = None
-    gate: Gate = Gate.NEVER
+    term_type: TermType | None = None
+    zero_rule: ZeroLossRule = ZeroLossRule.NEVER
     whole_because: str | None = None
     column_terms: bool = False  # True if its terms have shape (n, 1)
     formula: Formula | None = None
@@ -102,48 +102,50 @@ class MinerInfo(NamedTuple):
 
 LOSSES: dict[type, LossInfo] = {
     losses.NTXentLoss: LossInfo(
-        Unit.POSITIVE,
-        Gate.EITHER,
+        TermType.POSITIVE,
+        ZeroLossRule.EITHER,
         formula=Formula(ntxent, ("temperature",), listed.ntxent, counts_nonzero=False),
         has_temperature=True,
     ),
     losses.SupConLoss: LossInfo(
-        Unit.ANCHOR, Gate.EITHER, formula=Formula(supcon, ("temperature",)), has_temperature=True
+        TermType.ANCHOR, ZeroLossRule.EITHER, formula=Formula(supcon, ("temperature",)), has_temperature=True
     ),
     losses.ContrastiveLoss: LossInfo(
-        Unit.PAIR,
-        Gate.FEW_PAIRS,
+        TermType.PAIR,
+        ZeroLossRule.FEW_PAIRS,
         formula=Formula(contrastive, ("pos_margin", "neg_margin"), listed.contrastive),
     ),
     losses.MultiSimilarityLoss: LossInfo(
-        Unit.ANCHOR,
-        Gate.FEW_PAIRS,
+        TermType.ANCHOR,
+        ZeroLossRule.FEW_PAIRS,
         column_terms=True,
         formula=Formula(multi_similarity, ("alpha", "beta", "base"), counts_nonzero=False),
     ),
     losses.CircleLoss: LossInfo(
-        Unit.ANCHOR,
-        Gate.FEW_PAIRS,
+        TermType.ANCHOR,
+        ZeroLossRule.FEW_PAIRS,
         column_terms=True,
         formula=Formula(circle, ("gamma", "op", "on", "delta_p", "delta_n"), takes_tensors=False),
     ),
     losses.TripletMarginLoss: LossInfo(
-        Unit.TRIPLET,
+        TermType.TRIPLET,
         formula=Formula(triplet_margin, ("margin",), listed.triplet_margin, needs_whole_rows=True),
     ),
-    losses.SignalToNoiseRatioContrastiveLoss: LossInfo(Unit.PAIR, Gate.FEW_PAIRS),
-    losses.TupletMarginLoss: LossInfo(Unit.POSITIVE, Gate.EITHER, column_terms=True),
-    losses.AngularLoss: LossInfo(Unit.POSITIVE, Gate.ONE_SIDED, column_terms=True),
-    losses.GeneralizedLiftedStructureLoss: LossInfo(Unit.ANCHOR, Gate.FEW_PAIRS, column_terms=True),
-    losses.MarginLoss: LossInfo(Unit.TRIPLET),
-    losses.ArcFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
-    losses.SubCenterArcFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
-    losses.CosFaceLoss: LossInfo(Unit.ROW, is_shardable=True),
-    losses.NormalizedSoftmaxLoss: LossInfo(Unit.ROW, is_shardable=True, has_temperature=True),
-    losses.SphereFaceLoss: LossInfo(Unit.ROW),
-    losses.LargeMarginSoftmaxLoss: LossInfo(Unit.ROW),
-    losses.SoftTripleLoss: LossInfo(Unit.ROW),
-    losses.ProxyNCALoss: LossInfo(Unit.ROW),
+    losses.SignalToNoiseRatioContrastiveLoss: LossInfo(TermType.PAIR, ZeroLossRule.FEW_PAIRS),
+    losses.TupletMarginLoss: LossInfo(TermType.POSITIVE, ZeroLossRule.EITHER, column_terms=True),
+    losses.AngularLoss: LossInfo(TermType.POSITIVE, ZeroLossRule.ONE_SIDED, column_terms=True),
+    losses.GeneralizedLiftedStructureLoss: LossInfo(
+        TermType.ANCHOR, ZeroLossRule.FEW_PAIRS, column_terms=True
+    ),
+    losses.MarginLoss: LossInfo(TermType.TRIPLET),
+    losses.ArcFaceLoss: LossInfo(TermType.ROW, is_shardable=True),
+    losses.SubCenterArcFaceLoss: LossInfo(TermType.ROW, is_shardable=True),
+    losses.CosFaceLoss: LossInfo(TermType.ROW, is_shardable=True),
+    losses.NormalizedSoftmaxLoss: LossInfo(TermType.ROW, is_shardable=True, has_temperature=True),
+    losses.SphereFaceLoss: LossInfo(TermType.ROW),
+    losses.LargeMarginSoftmaxLoss: LossInfo(TermType.ROW),
+    losses.SoftTripleLoss: LossInfo(TermType.ROW),
+    losses.ProxyNCALoss: LossInfo(TermType.ROW),
     losses.DynamicSoftMarginLoss: LossInfo(
         whole_because="it weighs its terms by a histogram of the whole batch"
     ),
@@ -167,9 +169,9 @@ LOSSES: dict[type, LossInfo] = {
     losses.ThresholdConsistentMarginLoss: LossInfo(whole_because="it reduces its terms itself"),
     losses.VICRegLoss: LossInfo(whole_because="its variance and covariance span the whole batch"),
     # The bases of subclasses that opt in to splitting.
-    AnchorLoss: LossInfo(Unit.ANCHOR),
-    losses.GenericPairLoss: LossInfo(Unit.PAIR, Gate.FEW_PAIRS),
-    losses.BaseMetricLossFunction: LossInfo(Unit.PAIR),
+    AnchorLoss: LossInfo(TermType.ANCHOR),
+    losses.GenericPairLoss: LossInfo(TermType.PAIR, ZeroLossRule.FEW_PAIRS),
+    losses.BaseMetricLossFunction: LossInfo(TermType.PAIR),
 }
 
 MINERS: dict[type, MinerInfo] = {
@@ -196,11 +198,11 @@ def loss_info(loss: Loss) -> LossInfo:
     if type(loss) in LOSSES and is_pml_type(type(loss)):
         return base
     if (
-        base.unit is not None
+        base.term_type is not None
         and opted_in(loss)
         and type(loss).forward is losses.BaseMetricLossFunction.forward
     ):
-        return LossInfo(base.unit, base.gate, column_terms=base.column_terms)
+        return LossInfo(base.term_type, base.zero_rule, column_terms=base.column_terms)
     return LossInfo(whole_because=f"it {NOT_OPTED_IN}")
 
 
@@ -297,7 +299,7 @@ def is_plain_queue(module: nn.Module) -> bool:
     """Whether this is pml's CrossBatchMemory, or a subclass that leaves its step alone."""
     queue = losses.CrossBatchMemory
     steps = ("forward", "add_to_memory", "create_indices_tuple")
-    return isinstance(module, queue) and all(runs(module, getattr(queue, name)) for name in steps)
+    return isinstance(module, queue) and all(uses_method(module, getattr(queue, name)) for name in steps)
 
 
 def require_miner(miner: object) -> None:

@@ -19,7 +19,7 @@ from .catalog import (
     Loss,
     LossInfo,
     Miner,
-    Unit,
+    TermType,
     compares_with_references,
     fused_score,
     loss_info,
@@ -38,16 +38,18 @@ MUST_BE_POSITIVE = ("temperature", "beta", "gamma")  # among the arguments of a 
 
 
 @dataclass(frozen=True, eq=False)
-class Description:
+class LossDescription:
     name: str
     miner: str | None  # its name
     info: LossInfo
     sub_losses: dict[str, type]  # with the type of each one's innermost reducer
-    learned: tuple[tuple[str, str], ...]  # tensors that may be learned: the owner's path, and the attribute
+    parameters: tuple[
+        tuple[str, str], ...
+    ]  # tensors that may be learned: the owner's path, and the attribute
     uses_rng: bool
     keeps_statistics: bool  # True if any part has collect_stats on
     records_in_forward: bool  # True if some of those statistics come only from the loss's own forward
-    fused_reads_device: bool  # True if the fused loss makes the host wait for a GPU
+    fused_syncs_device: bool  # True if the fused loss makes the host wait for a GPU
     # Reasons, each None where nothing is in the way.
     whole_because: str | None
     mined_whole_because: str | None
@@ -60,15 +62,15 @@ class Description:
     @property
     def is_classifier(self) -> bool:
         """Whether a row's term depends only on that row and on class weights."""
-        return self.info.unit is Unit.ROW
+        return self.info.term_type is TermType.ROW
 
 
 _PLAIN = {bool, float, int, str, type(None)}
 _NOT_SETTINGS = {*vars(nn.Module()), *MINED_COUNTS, "_record_these", "_record_these_stats"}
-_known: dict[tuple[object, ...], Description] = {}
+_known: dict[tuple[object, ...], LossDescription] = {}
 
 
-def describe(loss: Loss, miner: Miner | None) -> tuple[Description, dict[tuple[nn.Module, str], Number]]:
+def describe(loss: Loss, miner: Miner | None) -> tuple[LossDescription, dict[tuple[nn.Module, str], Number]]:
     """The description, and the tensors that the loss may learn, by their owner and attribute."""
     settings: list[object] = []
     _add_settings(loss, settings)
@@ -78,7 +80,7 @@ def describe(loss: Loss, miner: Miner | None) -> tuple[Description, dict[tuple[n
         if len(_known) >= REMEMBERED:  # a scheduled margin makes a new one in every step
             _known.clear()
         description = _known[key] = _read(loss, miner)
-    owners = [(loss.get_submodule(path), name) for path, name in description.learned]
+    owners = [(loss.get_submodule(path), name) for path, name in description.parameters]
     return description, {(owner, name): getattr(owner, name) for owner, name in owners}
 
 
@@ -106,7 +108,7 @@ def _summary(value: object) -> object:
     return value if isinstance(value, np.number) else getattr(value, "__code__", type(value))
 
 
-def _read(loss: Loss, miner: Miner | None) -> Description:
+def _read(loss: Loss, miner: Miner | None) -> LossDescription:
     info = loss_info(loss)
     cannot_split = info.whole_because or _why_options_prevent_splitting(loss, info)
     whole_because = cannot_split or _find_replaced_method(loss)
@@ -115,7 +117,7 @@ def _read(loss: Loss, miner: Miner | None) -> Description:
     needs_whole_rows = info.formula is not None and info.formula.needs_whole_rows
     parts = [*loss.modules(), *([] if miner is None else miner.modules())]
     keeps_statistics = any(getattr(part, "collect_stats", False) for part in parts)
-    has_own_statistics = info.unit is Unit.ROW or bool(getattr(loss, "_record_these_stats", ()))
+    has_own_statistics = info.term_type is TermType.ROW or bool(getattr(loss, "_record_these_stats", ()))
     owners = [] if not_fused else [owner for owner in (loss, miner) if owner is not None]
 
     not_triton = not_fused
@@ -130,17 +132,17 @@ def _read(loss: Loss, miner: Miner | None) -> Description:
         not_triton = "the Triton kernels do not mine"
         if isinstance(miner, miners.BatchHardMiner):
             not_sharded_in_queue = "BatchHardMiner picks rows, which other ranks hold"
-    return Description(
+    return LossDescription(
         name=name_of(loss),
         miner=None if miner is None else name_of(miner),
         info=info,
         sub_losses={} if cannot_split else sub_losses(loss),
-        learned=_learned(loss, with_attributes=not cannot_split),
+        parameters=_learnable_tensors(loss, with_attributes=not cannot_split),
         uses_rng=uses_rng(parts),
         keeps_statistics=keeps_statistics,
         records_in_forward=keeps_statistics and has_own_statistics,
         # To find the size of a class, or duplicate rows.
-        fused_reads_device=needs_whole_rows or any(score_of(owner).euclidean for owner in owners),
+        fused_syncs_device=needs_whole_rows or any(score_of(owner).euclidean for owner in owners),
         whole_because=whole_because,
         mined_whole_because=mined_whole_because,
         not_in_queue=_why_not_in_queue(loss, whole_because),
@@ -151,16 +153,16 @@ def _read(loss: Loss, miner: Miner | None) -> Description:
     )
 
 
-def _learned(loss: Loss, with_attributes: bool) -> tuple[tuple[str, str], ...]:
+def _learnable_tensors(loss: Loss, with_attributes: bool) -> tuple[tuple[str, str], ...]:
     """A loss that is not known to split may keep last step's results in attributes, with their graphs."""
-    found = []
+    result = []
     for path, part in loss.named_modules():
         candidates = vars(part)["_parameters"] | (vars(part) if with_attributes else {})
         for name, value in candidates.items():
             is_float = isinstance(value, Tensor) and value.is_floating_point()
             if is_float and (value.requires_grad or isinstance(value, nn.Parameter)):
-                found.append((path, name))
-    return tuple(found)
+                result.append((path, name))
+    return tuple(result)
 
 
 def why_mined_whole(miner: Miner) -> str | None:
@@ -193,7 +195,9 @@ def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
         *per_anchor, reducer = reducers_of(loss, name)
         if any(outer.aggregation_func is not aggregation_func for outer in per_anchor):
             return "its PerAnchorReducer has its own aggregation_func"
-        if per_anchor and (info.unit is Unit.TRIPLET or (info.unit is Unit.POSITIVE and info.column_terms)):
+        if per_anchor and (
+            info.term_type is TermType.TRIPLET or (info.term_type is TermType.POSITIVE and info.column_terms)
+        ):
             return "pml's PerAnchorReducer cannot reduce its terms"
         if type(reducer) not in ADDITIVE_REDUCERS:
             return f"its reducer {name_of(reducer)} is not a sum over a count"

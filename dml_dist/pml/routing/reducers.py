@@ -32,12 +32,12 @@ def reducers_of(loss: Loss, name: str) -> list[Reducer]:
 
 def sub_losses(loss: Loss) -> dict[str, type]:
     """The type of each sub-loss's innermost reducer, but for the embedding regularizer's, which is a term."""
-    found = {}
+    result = {}
     for name in loss.sub_loss_names():
         if name != "embedding_reg_loss":
             innermost = type(reducers_of(loss, name)[-1])
-            found[name] = reducers.MeanReducer if is_constant(loss, name) else innermost
-    return found
+            result[name] = reducers.MeanReducer if is_constant(loss, name) else innermost
+    return result
 
 
 def reduces_per_anchor(loss: Loss) -> bool:

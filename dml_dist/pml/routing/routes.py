@@ -5,9 +5,9 @@ from typing import NamedTuple
 from ...errors import UnsupportedError
 from ...fused.backends import RowType, why_triton_cannot_run
 from ...pipeline.routes import Method, Placement, Route
-from ..arguments import Form, View
-from .catalog import Miner, Unit, name_of
-from .description import Description, why_mined_whole
+from ..arguments import CallSignature, PairingMode
+from .catalog import Miner, TermType, name_of
+from .description import LossDescription, why_mined_whole
 
 LACKS_LABELS = "the call has ref_emb but no ref_labels"
 
@@ -18,38 +18,46 @@ class Options(NamedTuple):
     sharded: bool = False
 
 
-def choose_route(loss: Description, view: View, form: Form, options: Options, rows: RowType | None) -> Route:
+def choose_route(
+    loss: LossDescription, mode: PairingMode, signature: CallSignature, options: Options, rows: RowType | None
+) -> Route:
     """The fastest route that can serve the call. `rows` is None where there is no call, as in `repr`."""
     efficient, backend, sharded = options
-    if view is View.QUEUE and loss.not_in_queue:
+    if mode is PairingMode.QUEUE and loss.not_in_queue:
         raise UnsupportedError(f"a queue cannot serve {loss.name}: {loss.not_in_queue}")
-    cannot_split = loss.whole_because or _why_call_cannot_split(loss, view, form)
-    mined_whole = why_call_is_mined_whole(loss, view, form)
+    cannot_split = loss.whole_because or _why_call_cannot_split(loss, mode, signature)
+    mined_whole = why_call_is_mined_whole(loss, mode, signature)
     no_formula = loss.not_fused or cannot_split or mined_whole
-    has_tuples = "the call has an indices_tuple (a miner belongs in `miner=`)" if form.indices else None
-    is_sharded_head = sharded and view is not View.QUEUE
+    has_tuples = "the call has an indices_tuple (a miner belongs in `miner=`)" if signature.indices else None
+    is_sharded_head = sharded and mode is not PairingMode.QUEUE
 
     if backend == "pml":
         not_fused: str | None = "pml's own code needs all the references"
     elif is_sharded_head:
-        not_fused = loss.not_sharded_by_class or ("the call has a ref_emb" if form.ref_given else None)
+        not_fused = loss.not_sharded_by_class or ("the call has a ref_emb" if signature.ref_given else None)
     else:
         not_fused = (loss.not_sharded_in_queue if sharded else no_formula) or has_tuples
     if backend == "triton":
         not_fused = not_fused or (None if is_sharded_head else loss.not_triton) or why_triton_cannot_run(rows)
-    placement = Placement.OWN_ANCHORS if efficient else Placement.ALL
+    placement = Placement.LOCAL_ANCHORS if efficient else Placement.ALL
 
     if not_fused is None:
         method = Method.TRITON if backend == "triton" else Method.BLOCKWISE
-        reads_device = loss.fused_reads_device or is_sharded_head or loss.keeps_statistics or form.mask
-        return Route(method, Placement.OWN_REFERENCES if sharded else placement, reads_device)
+        syncs_device = loss.fused_syncs_device or is_sharded_head or loss.keeps_statistics or signature.mask
+        return Route(method, Placement.LOCAL_REFERENCES if sharded else placement, syncs_device)
     if sharded or backend in ("blockwise", "triton"):
         option = "sharded=True" if sharded else f"backend={backend!r}"
         raise UnsupportedError(f"{option} cannot serve {loss.name}: {not_fused}")
     # The triplets that given pairs make may be too many to list at once.
-    joins_pairs = loss.info.unit is Unit.TRIPLET and form.indices == 4
-    if backend == "auto" and form.indices and view is View.GIVEN and not no_formula and not joins_pairs:
-        return Route(Method.LISTED, placement, reads_device=True)
+    joins_pairs = loss.info.term_type is TermType.TRIPLET and signature.indices == 4
+    if (
+        backend == "auto"
+        and signature.indices
+        and mode is PairingMode.GIVEN
+        and not no_formula
+        and not joins_pairs
+    ):
+        return Route(Method.LISTED, placement, syncs_device=True)
     if cannot_split or (loss.is_classifier and not efficient):
         return Route(
             Method.WHOLE, Placement.ALL, True, _warning(efficient, "evaluates", loss.name, cannot_split)
@@ -57,34 +65,36 @@ def choose_route(loss: Description, view: View, form: Form, options: Options, ro
     return Route(Method.BY_ROWS, placement, True, _warning(efficient, "mines", loss.miner, mined_whole))
 
 
-def choose_miner_route(miner: Miner, efficient: bool, form: Form) -> Route:
+def choose_miner_route(miner: Miner, efficient: bool, signature: CallSignature) -> Route:
     """For a miner that is called by itself."""
-    reason = _why_arguments_are_mined_whole(name_of(miner), form) or why_mined_whole(miner)
+    reason = _why_arguments_are_mined_whole(name_of(miner), signature) or why_mined_whole(miner)
     keeps_statistics = any(getattr(part, "collect_stats", False) for part in miner.modules())
     method = Method.BY_ROWS if efficient and not reason and not keeps_statistics else Method.WHOLE
-    placement = Placement.OWN_ANCHORS if efficient else Placement.ALL
+    placement = Placement.LOCAL_ANCHORS if efficient else Placement.ALL
     return Route(method, placement, True, _warning(efficient, "mines", name_of(miner), reason))
 
 
-def why_call_is_mined_whole(loss: Description, view: View, form: Form) -> str | None:
-    has_arguments = loss.miner is not None and view is View.GIVEN
-    return (has_arguments and _why_arguments_are_mined_whole(loss.miner, form)) or loss.mined_whole_because
+def why_call_is_mined_whole(loss: LossDescription, mode: PairingMode, signature: CallSignature) -> str | None:
+    has_arguments = loss.miner is not None and mode is PairingMode.GIVEN
+    return (
+        has_arguments and _why_arguments_are_mined_whole(loss.miner, signature)
+    ) or loss.mined_whole_because
 
 
-def _why_arguments_are_mined_whole(miner: str | None, form: Form) -> str | None:
-    if form.references_lack_labels:
+def _why_arguments_are_mined_whole(miner: str | None, signature: CallSignature) -> str | None:
+    if signature.references_lack_labels:
         return LACKS_LABELS
-    if miner == "MultiSimilarityMiner" and form.same_labels != form.same_rows:
+    if miner == "MultiSimilarityMiner" and signature.same_labels != signature.same_rows:
         return "only one of ref_emb and ref_labels is the same object as its counterpart"
     return None
 
 
-def _why_call_cannot_split(loss: Description, view: View, form: Form) -> str | None:
-    if view is View.GIVEN and form.references_lack_labels:
+def _why_call_cannot_split(loss: LossDescription, mode: PairingMode, signature: CallSignature) -> str | None:
+    if mode is PairingMode.GIVEN and signature.references_lack_labels:
         return LACKS_LABELS
-    if loss.is_classifier and (view is not View.GIVEN or form.ref_given):
+    if loss.is_classifier and (mode is not PairingMode.GIVEN or signature.ref_given):
         return "it takes no references"
-    if loss.records_in_forward and view is not View.QUEUE:
+    if loss.records_in_forward and mode is not PairingMode.QUEUE:
         return "collect_stats is on, and it records statistics of its own in forward"
     return None
 
