@@ -1,4 +1,6 @@
-"""Losses as reductions over a score matrix that need not be held whole. No collectives.
+"""Fused losses: reductions over an anchors x references score matrix that is never materialised whole.
 
-Read pairs.py for what a loss is written in, and dense.py for what that means.
+pairs.py is the interface that the formulas in losses/ use. dense.py is the plain PyTorch reference
+implementation. tiled/ and triton/ compute the same results in less memory. Nothing here imports
+torch.distributed: ranks are reached through CrossRankOps.
 """

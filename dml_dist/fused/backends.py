@@ -1,4 +1,4 @@
-"""Choosing the backend for a grid. Triton is imported only when it is asked for."""
+"""Chooses the backend for a score matrix. Triton is imported only when it is asked for."""
 
 import importlib.util
 import os
@@ -19,7 +19,7 @@ TRITON_MAX_WIDTH = 2048
 
 
 class RowType(NamedTuple):
-    """What a backend may have to know of a call's rows."""
+    """The properties of the embeddings that decide whether Triton can run."""
 
     dtype: torch.dtype
     device: torch.device
@@ -27,15 +27,18 @@ class RowType(NamedTuple):
 
 
 def in_pytorch(matrix: ScoreMatrix) -> Backend:
-    """The dense backend for a small grid, and the walk for any other."""
+    """The dense backend for a small matrix, and the tiled backend for any other."""
     limits = limits_of(matrix)
     columns = matrix.shape[1]
-    is_small = matrix.size * columns <= limits.dense and columns * matrix.anchors.shape[1] <= limits.cells
+    is_small = matrix.size * columns <= limits.dense and columns * matrix.anchors.shape[1] <= limits.numel
     return dense(matrix) if is_small or 0 in matrix.shape else TiledAutograd(TiledBackend(matrix))
 
 
 def with_whole_rows(matrix: ScoreMatrix) -> Backend:
-    """A walk that indexes all the positives. Its gradient must be taken before the references change."""
+    """The tiled backend, with `positives()` available however large the classes are.
+
+    Its backward reads the references again, so it must run before a queue is written.
+    """
     return TiledAutograd(TiledBackend(matrix, whole_rows=True))
 
 
@@ -46,18 +49,18 @@ def in_triton(matrix: ScoreMatrix) -> Backend:
 
 
 def dense(matrix: ScoreMatrix) -> Backend:
-    # The walk has no second derivative, and whether a loss has one must not depend on the batch size.
+    # The tiled backend has no second derivative, and whether a loss has one must not depend on the batch
+    # size.
     return Dense(forbid_double_backward(_matrix(matrix)), matrix.relation, matrix.layout)
 
 
 def _matrix(matrix: ScoreMatrix) -> Tensor:
     anchors = references = matrix.anchors
-    if 0 in matrix.shape:  # a large queue is not read, yet the result needs a gradient if any side does
-        column = (
-            matrix.references[:][:, 0]
-            if needs_grad(matrix.references)
-            else anchors.new_zeros(matrix.shape[1])
-        )
+    # Avoids reading a large queue, but stays in the graph of every input that requires grad.
+    if 0 in matrix.shape:
+        column = anchors.new_zeros(matrix.shape[1])
+        if needs_grad(matrix.references):
+            column = matrix.references[:][:, 0]
         return (anchors[:, :1] + column.to(anchors.dtype)) * matrix.scale
     if needs_grad(matrix.references):
         references = matrix.references.to(anchors.dtype)
@@ -77,9 +80,7 @@ def why_triton_cannot_run(rows: RowType | None) -> str | None:
     if rows.width > TRITON_MAX_WIDTH:
         return f"the kernels take a width up to {TRITON_MAX_WIDTH}, not {rows.width}"
     if rows.device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        return (
-            f"the embeddings are on {rows.device.type}, not on a CUDA device (and TRITON_INTERPRET is not 1)"
-        )
+        return f"the embeddings are on {rows.device.type}, not on CUDA, and TRITON_INTERPRET is not 1"
     if rows.device.type == "cuda" and predates_ampere(rows.device):
         return "the kernels need a GPU of compute capability 8.0 or more"
     return None

@@ -1,4 +1,4 @@
-"""Merging the results of ranks that each saw a part of the same anchors' references."""
+"""Merges per-anchor reductions across ranks that have the same anchors and different references."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,17 +12,20 @@ from .score_matrix import ReductionResult
 
 
 class CrossRankOps(NamedTuple):
-    """The ranks that share the work of a loss."""
+    """The collectives of the ranks that share the work of a loss."""
 
     rank: int
     size: int
     gather: Callable[[Tensor], Tensor]  # (...) -> (size, ...)
-    largest: Callable[[Tensor], Tensor]  # entry by entry, over the ranks, as is the next
+    largest: Callable[[Tensor], Tensor]  # elementwise all-reduce with MAX
     total: Callable[[Tensor], Tensor]
 
 
 def needs_grad_bias(reduction: Reduction) -> bool:
-    """An offset for each anchor comes from an earlier merge, and needs all ranks' parts of its gradient."""
+    """Whether the bias is per anchor.
+
+    It then comes from an earlier merge, and needs every rank's gradient.
+    """
     return needs_grad(reduction.bias) and reduction.bias.ndim > 0
 
 
@@ -32,9 +35,10 @@ def merge_across(
     results: Sequence[ReductionResult],
     shared: slice,
 ) -> list[ReductionResult]:
-    """`results`, with those of the `shared` anchors, which come last, over every rank's references.
+    """Extends the results of the `shared` anchors, which come last, to the references of all ranks.
 
-    Every rank then adds 1/W of each shared anchor's term to the loss. Collectives: two all-reduces.
+    Every rank then adds 1 / world size of each shared anchor's term to its loss. Collectives: two
+    all-reduces.
     """
     values = torch.stack([result.value.detach()[shared] for result in results]).double()
     maxima = cross_rank.largest(values)
@@ -42,15 +46,15 @@ def merge_across(
     totals = iter(
         cross_rank.total(torch.stack([field for part in parts for field in _summands(part, shared)]))
     )
-    return [_merged(cross_rank.size, part, shared, totals) for part in parts]
+    return [_merge(cross_rank.size, part, shared, totals) for part in parts]
 
 
 class LocalReduction(NamedTuple):
-    """A reduction over this rank's references. The last two fields are for the shared anchors alone."""
+    """A reduction over this rank's references. `value` and `running_max` cover only the shared anchors."""
 
     reduction: Reduction
     local: ReductionResult
-    value: Tensor  # without a gradient
+    value: Tensor  # detached
     running_max: Tensor  # the largest value on any rank
 
 
@@ -65,8 +69,8 @@ def _summands(part: LocalReduction, shared: slice) -> list[Tensor]:
     return [field.detach() for field in fields]
 
 
-def _merged(ranks: int, part: LocalReduction, shared: slice, totals: Iterator[Tensor]) -> ReductionResult:
-    """`totals` gives this part's fields next, in the order of `_summands`, each summed over the ranks."""
+def _merge(ranks: int, part: LocalReduction, shared: slice, totals: Iterator[Tensor]) -> ReductionResult:
+    """Consumes this reduction's all-reduced fields from `totals`, in the order of `_summands`."""
     reduction, local = part.reduction, part.local
 
     def with_shared(field: Tensor, merged: Tensor) -> Tensor:
@@ -76,12 +80,13 @@ def _merged(ranks: int, part: LocalReduction, shared: slice, totals: Iterator[Te
     num_pairs = with_shared(local.num_pairs.long(), next(totals))
     counts = None if local.counts is None else with_shared(local.counts.long(), next(totals))
 
-    # Only this rank reaches its own references, so they need W times the gradient of its 1/W of the term.
+    # Each rank keeps 1 / world size of the term, but only this rank sends gradient to its references. So that
+    # gradient is multiplied by the world size.
     local_factor = ranks * reduction.share(part.value, whole)
     value = whole + local_factor * _only_gradient(local.value[shared])
     if needs_grad_bias(reduction):
         assert isinstance(reduction.bias, Tensor) and local.grad_bias is not None
-        # The offset needs the slope over all the references, in place of the one that it gets above.
+        # Replace the bias's gradient from this rank's references by its gradient from all references.
         grad_bias = reduction.share(part.running_max, whole) * next(totals)
         correction = grad_bias - local_factor * local.grad_bias[shared].detach()
         value = value + correction * _only_gradient(reduction.bias[shared])

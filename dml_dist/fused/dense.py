@@ -28,39 +28,37 @@ class Dense(Backend):
         self, reductions: Sequence[Reduction], score_filter: ScoreFilter | None, with_grad_bias: bool
     ) -> list[ReductionResult]:
         by_type = {
-            pair_type: self._cells(pair_type, score_filter)
+            pair_type: self._masked(pair_type, score_filter)
             for pair_type in {reduction.pair_type for reduction in reductions}
         }
         return [
-            reduce_cells(reduction, by_type[reduction.pair_type], with_grad_bias) for reduction in reductions
+            reduce_masked(reduction, by_type[reduction.pair_type], with_grad_bias) for reduction in reductions
         ]
 
     def positives(self, score_filter: ScoreFilter | None) -> MaskedScores:
-        return self._cells(PairType.POSITIVES, score_filter)
+        return self._masked(PairType.POSITIVES, score_filter)
 
     def hardest(self, pair_type: PairType) -> Tensor:
-        hardness, columns = hardest_of(pair_type, self._cells(pair_type, None))
+        hardness, columns = hardest_of(pair_type, self._masked(pair_type, None))
         return columns.masked_fill_(hardness < MASKED / 2, -1)
 
     def scores(self, rows: slice, columns: slice) -> Tensor:
         return self.all_scores.detach()[rows, columns]
 
-    def _cells(self, pair_type: PairType, score_filter: ScoreFilter | None) -> MaskedScores:
+    def _masked(self, pair_type: PairType, score_filter: ScoreFilter | None) -> MaskedScores:
         if pair_type not in self._by_type:
             excluded = self.relation.excluded(pair_type, self.rows, self.columns, self.all_scores)
             if excluded is None:
                 excluded = torch.zeros_like(self.all_scores)
             self._by_type[pair_type] = MaskedScores(self._scores, self._by_anchor(excluded, padding=1))
-        cells = self._by_type[pair_type]
+        masked = self._by_type[pair_type]
         if score_filter is None:
-            return cells
-        judged = (
-            cells.scores if score_filter.scored_by is None else score_filter.scored_by.positives(None).scores
-        )
-        return score_filter.apply(pair_type, cells, judged, slice(None))
+            return masked
+        filtered_by = masked if score_filter.scored_by is None else score_filter.scored_by.positives(None)
+        return score_filter.apply(pair_type, masked, filtered_by.scores, slice(None))
 
     def _by_anchor(self, all_scores: Tensor, padding: float) -> Tensor:
-        """One row for each anchor. If the columns are anchors too, they follow, padded to the same length."""
+        """One row per anchor. With Layout.BOTH, the transposed matrix follows, padded to the same width."""
         rows, columns = all_scores.shape
         if self.layout is not Layout.BOTH:
             return all_scores
@@ -69,32 +67,34 @@ class Dense(Backend):
         return torch.cat([all_scores, pad(all_scores.T, (0, columns - rows), value=padding)])
 
 
-def reduce_cells(reduction: Reduction, cells: MaskedScores, with_grad_bias: bool = False) -> ReductionResult:
-    """The reduction's definition, on cells that hold all that counts of each anchor."""
-    if cells.scores.shape[1] == 0:
-        cells = _with_a_masked_column(cells)
-    value, counts = reduction.with_counts(cells.logits(reduction.scale, reduction.bias))
-    grad_bias = _slope(reduction, cells) if with_grad_bias else None
-    return ReductionResult(value, cells.num_pairs, counts, grad_bias)
+def reduce_masked(
+    reduction: Reduction, masked: MaskedScores, with_grad_bias: bool = False
+) -> ReductionResult:
+    """Applies the reduction's definition. Each row of `masked` must hold all the pairs of its anchor."""
+    if masked.scores.shape[1] == 0:
+        masked = _with_a_masked_column(masked)
+    value, counts = reduction.with_counts(masked.logits(reduction.scale, reduction.bias))
+    grad_bias = _grad_bias(reduction, masked) if with_grad_bias else None
+    return ReductionResult(value, masked.num_pairs, counts, grad_bias)
 
 
-def hardest_of(pair_type: PairType, cells: MaskedScores) -> tuple[Tensor, Tensor]:
-    """For each row: how hard its hardest cell is, or about MASKED without one; and that cell's column."""
-    if cells.scores.shape[1] == 0:
-        cells = _with_a_masked_column(cells)
+def hardest_of(pair_type: PairType, masked: MaskedScores) -> tuple[Tensor, Tensor]:
+    """The maximum of each row's hardness (about MASKED for a row without pairs), and its column."""
+    if masked.scores.shape[1] == 0:
+        masked = _with_a_masked_column(masked)
     with torch.no_grad():
-        return cells.logits(-1.0 if pair_type is PairType.POSITIVES else 1.0).max(1)
+        return masked.logits(-1.0 if pair_type is PairType.POSITIVES else 1.0).max(1)
 
 
 @torch.no_grad()
-def _slope(reduction: Reduction, cells: MaskedScores) -> Tensor:
-    total, grad_logits, running_max, _ = reduction.reduce_tile(cells)
+def _grad_bias(reduction: Reduction, masked: MaskedScores) -> Tensor:
+    total, grad_logits, running_max, _ = reduction.reduce_tile(reduction.tile_logits(masked))
     if total is None or grad_logits is None:
-        return cells.scores.new_zeros(len(cells.scores))
+        return masked.scores.new_zeros(len(masked.scores))
     return grad_logits.sum(1) if running_max is None else grad_logits.sum(1) / total
 
 
-def _with_a_masked_column(cells: MaskedScores) -> MaskedScores:
+def _with_a_masked_column(masked: MaskedScores) -> MaskedScores:
     """A maximum over no columns is an error in torch."""
-    scores = pad(cells.scores, (0, 1))
+    scores = pad(masked.scores, (0, 1))
     return MaskedScores(scores, torch.ones_like(scores))

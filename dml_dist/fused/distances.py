@@ -1,7 +1,7 @@
-"""Squared distances that are exact where rows are close.
+"""Squared distances that stay exact for close rows.
 
-A matrix product gives |a|^2 + |b|^2 - 2 a.b, which for close rows is mostly rounding. Reducers count the
-non-zero terms of a loss, so a duplicate row has to be at distance 0 exactly.
+A matrix product gives |a|^2 + |b|^2 - 2 a.b, which for close rows is mostly rounding error. pml's reducers
+count the non-zero terms of a loss, so a duplicate row must be at distance exactly 0.
 """
 
 from typing import NamedTuple
@@ -12,16 +12,17 @@ from torch.nn.functional import threshold
 
 from .operations import row_norms
 
-Places = tuple[Tensor, Tensor]  # the rows and the columns of some cells of a matrix
+MatrixIndices = tuple[Tensor, Tensor]  # row indices and column indices
 
-FAR = 1e12  # the squared distance given to an own copy, which no loss reads, so that it needs no mending
+# The squared distance given to an anchor and its own copy: no loss reads it, so skip its recomputation.
+FAR = 1e12
 RECOMPUTED_AT_ONCE = 2**13
-DUPLICATE_ULPS = 4  # normalising can set two multiples of one row apart by so many units in the last place
-PRODUCT_ERRORS = {"tf32": 2.0**-8, "bf16": 2.0**-5}  # of a squared distance, over the rows' squared length
+DUPLICATE_ULPS = 4  # normalising can move two multiples of one row this many ULPs apart
+PRODUCT_ERRORS = {"tf32": 2.0**-8, "bf16": 2.0**-5}  # relative to the rows' squared norm
 
 
 class Operands(NamedTuple):
-    """The rows behind a matrix of distances."""
+    """The two sets of rows between which distances are computed."""
 
     left: Tensor
     right: Tensor
@@ -39,35 +40,40 @@ def safe_root(squared: Tensor) -> Tensor:
     return threshold(squared.clamp(min=tiny).sqrt(), 2 * tiny**0.5, 0)
 
 
-def recompute_close_cells(squared: Tensor, left_squares: Tensor, sides: Operands) -> Places | None:
-    """Compute again, in place, the cells of the matrix `squared` that are mostly rounding.
+def recompute_close_entries(
+    squared: Tensor, left_squares: Tensor, operands: Operands
+) -> MatrixIndices | None:
+    """Recomputes in place, from row differences, the entries of `squared` that are mostly rounding error.
 
-    Returns them, if there are any. `left_squares` is (rows, 1). On a GPU the host waits once.
+    Returns their indices, or None if there are none. `left_squares` is (rows, 1). Syncs the device once.
     """
     limits = left_squares * _relative_error(squared)
     if squared.is_cpu and not (squared.amin(1, keepdim=True) <= limits).any():
-        return None  # a minimum takes a tenth of the time of a search
+        return None  # amin is ten times as fast as torch.where
     rows, columns = torch.where(squared <= limits)
     if len(rows) == 0:
         return None
-    squared[rows, columns] = _exact_at((rows, columns), sides)
+    squared[rows, columns] = _exact_at((rows, columns), operands)
     return rows, columns
 
 
-def recompute_close_pairs(squared: Tensor, indices: Tensor, left_squares: Tensor, sides: Operands) -> bool:
-    """The same for the cells at some `indices` of the flattened matrix. Returns whether there were any."""
+def recompute_close_pairs(squared: Tensor, indices: Tensor, left_squares: Tensor, operands: Operands) -> bool:
+    """Like `recompute_close_entries`, for the entries at `indices` of the flattened matrix.
+
+    Returns whether any were recomputed.
+    """
     limit = left_squares.amax() * _relative_error(squared)
     if len(squared) == 0 or (squared.is_cpu and not squared.amin() <= limit):
         return False
     (close,) = torch.where(squared <= limit)
-    cells = indices[close] // len(sides.right), indices[close] % len(sides.right)
-    squared[close] = _exact_at(cells, sides)
+    indices_2d = indices[close] // len(operands.right), indices[close] % len(operands.right)
+    squared[close] = _exact_at(indices_2d, operands)
     return len(close) > 0
 
 
-def _exact_at(cells: Places, sides: Operands) -> Tensor:
-    parts = zip(cells[0].split(RECOMPUTED_AT_ONCE), cells[1].split(RECOMPUTED_AT_ONCE), strict=True)
-    left, right, normalized = sides
+def _exact_at(indices_2d: MatrixIndices, operands: Operands) -> Tensor:
+    parts = zip(indices_2d[0].split(RECOMPUTED_AT_ONCE), indices_2d[1].split(RECOMPUTED_AT_ONCE), strict=True)
+    left, right, normalized = operands
     distances = [exact_distances(left[rows], right[columns], normalized) for rows, columns in parts]
     return torch.cat(distances).square_()
 

@@ -13,9 +13,9 @@ from .relations import GivenMasks
 from .score import Score
 from .score_matrix import ScoreMatrix
 
-# Costs, in the time for one cell of the whole matrix.
-CELLS_PER_LOOKUP = 160  # fetching the two rows of a pair
-CELLS_TO_START = 2**15  # the matrix's further kernels
+# Costs, in units of the time that one entry of the full score matrix takes.
+LOOKUP_COST = 160  # fetching the two rows of a pair
+MATRIX_START_COST = 2**15  # the launch of the additional kernels that the full matrix needs
 
 
 class ListedScores(NamedTuple):
@@ -25,14 +25,14 @@ class ListedScores(NamedTuple):
     negatives: Tensor
     positive_anchors: Tensor
     negative_anchors: Tensor
-    anchors: int  # how many there are, with or without pairs
-    sign: int  # the Score's
+    anchors: int  # the number of anchors, including those without pairs
+    sign: int  # Score.sign
 
 
 def listed_scores(score: Score, anchors: Tensor, references: Tensor, indices: Indices) -> ListedScores:
-    """Memory follows the number of pairs, since the whole matrix is made only for many."""
+    """Scores of the given pairs. The full matrix is computed only if that is cheaper than looking them up."""
     a1, p, a2, n = as_pairs(indices)
-    if (len(p) + len(n)) * CELLS_PER_LOOKUP < len(anchors) * len(references) + CELLS_TO_START:
+    if (len(p) + len(n)) * LOOKUP_COST < len(anchors) * len(references) + MATRIX_START_COST:
         scores = score.looked_up(anchors, references, torch.cat([a1, a2]), torch.cat([p, n]))
     else:
         scores = score.picked(
@@ -43,14 +43,16 @@ def listed_scores(score: Score, anchors: Tensor, references: Tensor, indices: In
 
 
 def listed_pairs(score: Score, anchors: Tensor, references: Tensor, indices: Indices) -> Pairs:
-    """The given pairs as masks on the dense backend, so that a repeated one counts once."""
+    """The given pairs as masks on the dense backend. A repeated pair counts once, as in pml's masks."""
     a1, p, a2, n = as_pairs(indices)
     all_scores = score.matrix(anchors, references)
-    positive_places = _flat(a1, p, references)
-    not_positive = all_scores.new_ones(all_scores.numel()).scatter_(0, positive_places, 0)
+    positive_indices = _flat(a1, p, references)
+    not_positive = all_scores.new_ones(all_scores.numel()).scatter_(0, positive_indices, 0)
     not_negative = all_scores.new_ones(all_scores.numel()).scatter_(0, _flat(a2, n, references), 0)
-    if not not_negative.index_select(0, positive_places).all():
-        raise AssertionError("indices_tuple has a pair on both sides, but each must be positive or negative")
+    if not not_negative.index_select(0, positive_indices).all():
+        raise AssertionError(
+            "indices_tuple lists a pair as both positive and negative. Remove it from one of the two."
+        )
     masks = GivenMasks(not_positive.view_as(all_scores), not_negative.view_as(all_scores))
     matrix = ScoreMatrix(anchors, references, score, masks)
     return Pairs(

@@ -1,4 +1,4 @@
-"""A block of the score matrix, with the cells that do not count masked out."""
+"""A block of the score matrix, with a mask of the pairs to exclude."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,40 +8,39 @@ from torch import Tensor
 
 from ..base.autograd import Number
 
-# The logit of a cell that does not count. It is finite, so that an anchor without cells has a gradient of 0
-# and not NaN. Masks are added in, which on a CPU is ten times as fast as masked_fill.
+# The logit of an excluded pair. It is finite, so that an anchor without pairs has a gradient of 0, not NaN.
+# Masks are added to the logits, which on a CPU is ten times as fast as masked_fill.
 MASKED = -1e30
 
 
 @dataclass
 class MaskedScores:
-    """The scores of some anchors, one in each row, with some of their references."""
+    """Scores of shape (anchors, references). At most one of the two exclusion fields is set."""
 
     scores: Tensor
-    excluded: Tensor | None = None  # like `scores`: 1 where a cell does not count, and 0 where it does
-    excluded_indices: Tensor | None = None  # in place of that mask: where such cells lie in memory
-    is_last_use: bool = False  # True if nothing reads the scores after `logits`, which then overwrites them
+    excluded: Tensor | None = None  # shape and dtype of `scores`: 1 for an excluded pair, 0 for any other
+    excluded_indices: Tensor | None = None  # a sparse form: offsets of the excluded pairs in memory order
 
     def transposed(self) -> "MaskedScores":
-        """The same cells, with the references as the anchors."""
+        """The same pairs, with the references as the anchors."""
         return MaskedScores(
             self.scores.T, None if self.excluded is None else self.excluded.T, self.excluded_indices
         )
 
     def without(self, more: Tensor) -> "MaskedScores":
-        """These cells, less those where the mask `more` is 1. It has their layout, and is overwritten."""
+        """Also excludes the pairs where `more` is 1. It must have the strides of `scores`, and is reused."""
         if self.excluded is not None:
             more.clamp_(min=self.excluded)
         if self.excluded_indices is not None:
             in_memory_order(more).index_fill_(0, self.excluded_indices, 1)
         return MaskedScores(self.scores, more)
 
-    def logits(self, scale: Number = 1, bias: Number = 0) -> Tensor:
-        """gain * score + offset, or about MASKED. `bias` may have one entry for each row.
+    def logits(self, scale: Number = 1, bias: Number = 0, in_place: bool = False) -> Tensor:
+        """scale * score + bias, or about MASKED for an excluded pair. `bias` may have one entry per row.
 
-        The caller may overwrite the result.
+        The result is a new tensor, unless `in_place` overwrites the scores.
         """
-        logits = self.scores.mul_(scale) if self.is_last_use else self.scores * scale
+        logits = self.scores.mul_(scale) if in_place else self.scores * scale
         if isinstance(bias, Tensor):
             logits.add_(bias.unsqueeze(-1))
         elif bias != 0:
@@ -54,12 +53,12 @@ class MaskedScores:
 
     @cached_property
     def excluded_per_anchor(self) -> Tensor:
-        """The number of cells that the mask leaves out, in the dtype of the scores."""
+        """The number of pairs that `excluded` masks in each row, in the dtype of the scores."""
         return self.scores.new_zeros(len(self.scores)) if self.excluded is None else self.excluded.sum(1)
 
     @cached_property
     def num_pairs(self) -> Tensor:
-        """The number of cells that the mask lets through, in the dtype of the scores."""
+        """The number of pairs that `excluded` leaves in each row, in the dtype of the scores."""
         return self.scores.shape[1] - self.excluded_per_anchor
 
 

@@ -1,4 +1,7 @@
-"""Miners that list no pairs. Each takes all the pairs and its own score, and returns the chosen pairs."""
+"""Fused miners, which filter pairs by their scores instead of listing indices.
+
+Each takes all pairs and the miner's own Score, and returns the chosen pairs.
+"""
 
 from dataclasses import replace
 
@@ -13,13 +16,13 @@ from .score_matrix import Backend, Layout, ScoreFilter
 
 
 def multi_similarity(pairs: Pairs, score: Score, epsilon: float) -> Pairs:
-    """The pairs within `epsilon` of the anchor's hardest pair on the other side."""
-    judged = pairs.under(score)
-    positive, negative = judged.reduce(Largest(PairType.POSITIVES, -1.0), Largest(PairType.NEGATIVES))
+    """The positives and negatives within `epsilon` of the anchor's hardest pair of the other type."""
+    miner_pairs = pairs.under(score)
+    positive, negative = miner_pairs.reduce(Largest(PairType.POSITIVES, -1.0), Largest(PairType.NEGATIVES))
     hardest_positive = -positive.value.detach()
     hardest_negative = negative.value.detach()
     score_filter = ScoreFilter(
-        hardest_negative + epsilon, hardest_positive - epsilon, scored_by=_judge(pairs, judged)
+        hardest_negative + epsilon, hardest_positive - epsilon, scored_by=_miner_backend(pairs, miner_pairs)
     )
     return pairs.within(score_filter)
 
@@ -28,7 +31,7 @@ def pair_margin(pairs: Pairs, score: Score, pos_margin: float, neg_margin: float
     """The positives farther than `pos_margin`, and the negatives closer than `neg_margin`."""
     signs = pairs.matrix.anchors.new_full((pairs.matrix.size,), score.sign)
     score_filter = ScoreFilter(
-        signs * pos_margin, signs * neg_margin, scored_by=_judge(pairs, pairs.under(score))
+        signs * pos_margin, signs * neg_margin, scored_by=_miner_backend(pairs, pairs.under(score))
     )
     return pairs.within(score_filter)
 
@@ -36,9 +39,9 @@ def pair_margin(pairs: Pairs, score: Score, pos_margin: float, neg_margin: float
 def batch_hard(pairs: Pairs, score: Score) -> Pairs:
     """For each anchor that has both: its farthest positive and its closest negative."""
     matrix = pairs.matrix
-    judge = pairs.under(score).backend
-    negatives = judge.hardest(PairType.NEGATIVES)
-    positives = judge.hardest(PairType.POSITIVES)
+    backend = pairs.under(score).backend
+    negatives = backend.hardest(PairType.NEGATIVES)
+    positives = backend.hardest(PairType.POSITIVES)
     chosen = torch.stack([positives, negatives], 1)
     references = matrix.references[chosen.clamp(min=0)].to(matrix.anchors.dtype)
     scores = matrix.score.aligned(matrix.anchors[:, None], references)
@@ -51,5 +54,5 @@ def batch_hard(pairs: Pairs, score: Score) -> Pairs:
     return replace(pairs, matrix=replace(matrix, layout=Layout.ROWS), given=Dense(scores, masks))
 
 
-def _judge(pairs: Pairs, judged: Pairs) -> Backend | None:
-    return None if judged is pairs else judged.backend
+def _miner_backend(pairs: Pairs, miner_pairs: Pairs) -> Backend | None:
+    return None if miner_pairs is pairs else miner_pairs.backend

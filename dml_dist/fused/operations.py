@@ -1,4 +1,4 @@
-"""Operations of ordinary PyTorch, with a backward that suits a loss. All have second derivatives."""
+"""PyTorch operations with a cheaper or safer backward. All have second derivatives."""
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ def unit_rows(rows: Tensor) -> Tensor:
 
 
 def row_norms(rows: Tensor, noise: float) -> Tensor:
-    """The norm along the last axis. Up to `noise` it is 0, and so are both its derivatives."""
-    return _Lengths.apply(rows, noise)
+    """The norm along the last axis. A norm up to `noise` becomes 0, with zero derivatives."""
+    return _RowNorms.apply(rows, noise)
 
 
 def dot_products(left: Tensor, right: Tensor, factor: float = 1) -> Tensor:
@@ -24,7 +24,7 @@ def dot_products(left: Tensor, right: Tensor, factor: float = 1) -> Tensor:
 
 
 class _UnitRows(torch.autograd.Function):
-    """It returns the norms too, since a second derivative has to flow through them."""
+    """Returns the norms too, since a second derivative has to flow through them."""
 
     @staticmethod
     def forward(ctx: Context, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,15 +36,15 @@ class _UnitRows(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Context, of_unit: Tensor | None, of_norms: Tensor | None) -> Tensor:
+    def backward(ctx: Context, grad_unit: Tensor | None, grad_norms: Tensor | None) -> Tensor:
         unit, norms = ctx.saved_tensors
-        of_unit = torch.zeros_like(unit) if of_unit is None else of_unit
-        along = (of_unit * unit).sum(-1, keepdim=True)
-        gradient = torch.addcmul(of_unit, unit, along, value=-1).div_(norms)
-        return gradient if of_norms is None else gradient.addcmul(unit, of_norms)
+        grad_unit = torch.zeros_like(unit) if grad_unit is None else grad_unit
+        along = (grad_unit * unit).sum(-1, keepdim=True)
+        gradient = torch.addcmul(grad_unit, unit, along, value=-1).div_(norms)
+        return gradient if grad_norms is None else gradient.addcmul(unit, grad_norms)
 
 
-class _Lengths(torch.autograd.Function):
+class _RowNorms(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, rows: Tensor, noise: float) -> Tensor:
         norms = torch.linalg.vector_norm(rows, dim=-1).hardshrink(noise)
@@ -59,7 +59,7 @@ class _Lengths(torch.autograd.Function):
 
 
 class _DotProducts(torch.autograd.Function):
-    """Without `right`, the rows are multiplied with themselves, and one product gives their gradient."""
+    """`right=None` multiplies the rows with themselves, so that one matmul gives the whole gradient."""
 
     @staticmethod
     def forward(ctx: Context, left: Tensor, right: Tensor | None, factor: float) -> Tensor:
@@ -74,18 +74,18 @@ class _DotProducts(torch.autograd.Function):
         with without_autocast(left.device):
             if right is None:
                 return scaled_product(add_transpose(upstream), left, ctx.factor), None, None
-            of_left = scaled_product(upstream, right, ctx.factor) if ctx.needs_input_grad[0] else None
-            of_right = scaled_product(upstream.T, left, ctx.factor) if ctx.needs_input_grad[1] else None
-        return of_left, of_right, None
+            grad_left = scaled_product(upstream, right, ctx.factor) if ctx.needs_input_grad[0] else None
+            grad_right = scaled_product(upstream.T, left, ctx.factor) if ctx.needs_input_grad[1] else None
+        return grad_left, grad_right, None
 
 
 def scaled_product(left: Tensor, right: Tensor, factor: float) -> Tensor:
-    """`factor * left @ right`. The product applies a number for free."""
+    """`factor * left @ right`, with the factor applied inside the matmul."""
     if factor == 1:
         return torch.mm(left, right)
     return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=factor)
 
 
 def add_transpose(square: Tensor) -> Tensor:
-    """`square + square.T`. A CPU transposes faster in a copy of its own."""
+    """`square + square.T`. On a CPU, copying the transpose first is faster."""
     return square.T.clone(memory_format=torch.contiguous_format).add_(square)

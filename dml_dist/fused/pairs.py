@@ -1,4 +1,4 @@
-"""What a fused loss is written in: reductions over each anchor's positives and negatives."""
+"""The interface in which fused losses are written: reductions over each anchor's positives and negatives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from .score_matrix import Backend, Layout, ReductionResult, ScoreFilter, ScoreMa
 
 
 class SubLoss(NamedTuple):
-    """For each anchor: the sum of its terms, their number, and the number of them above zero."""
+    """Per anchor: the sum of its loss terms, their number, and the number of those above zero."""
 
     total: Tensor
     size: Tensor | int = 1
@@ -28,7 +28,7 @@ class SubLoss(NamedTuple):
 
 
 class FusedTerms(NamedTuple):
-    """A fused loss before its reducer, and each anchor's number of pairs that took part."""
+    """A fused loss before its reducer, and each anchor's numbers of positive and negative pairs."""
 
     sub_losses: dict[str, SubLoss]
     positives: Tensor
@@ -37,18 +37,18 @@ class FusedTerms(NamedTuple):
 
 @dataclass
 class Direction:
-    """The anchors that are the rows of the score matrix, or those that are its columns."""
+    """The anchors of one direction of a loss: the rows of the score matrix, or its columns."""
 
     anchors: slice
-    cross_rank: CrossRankOps | None  # the ranks that have these same anchors
+    cross_rank: CrossRankOps | None  # set if other ranks have these same anchors, with other references
 
     def total(self, values: Tensor) -> Tensor:
-        """This rank's part of the sum of one value for each anchor."""
+        """This rank's share of the sum of `values`, which has one entry per anchor."""
         total = narrow_rows(values, self.anchors).sum()
         return total if self.cross_rank is None else total / self.cross_rank.size
 
     def count(self, counts: Tensor | int) -> Number:
-        """The same for whole numbers, which the first rank counts. An integer stands for every anchor's."""
+        """Like `total`, for integers. Rank 0 counts shared anchors. An int is the count of every anchor."""
         if self.cross_rank is not None and self.cross_rank.rank > 0:
             return 0
         if isinstance(counts, int):
@@ -58,17 +58,17 @@ class Direction:
 
 @dataclass
 class Pairs:
-    """Every anchor with every reference.
+    """All pairs of an anchor and a reference.
 
-    With `cross_rank`, each rank has a part of the last direction's pairs.
+    With `cross_rank`, the references of the last direction are split across ranks.
     """
 
     matrix: ScoreMatrix
     make_backend: Callable[[ScoreMatrix], Backend]
     cross_rank: CrossRankOps | None = None
     score_filter: ScoreFilter | None = None
-    given: Backend | None = None  # the backend, if it has its scores already
-    scale: Number | None = None  # what `times` has left for the reductions to apply
+    given: Backend | None = None  # used instead of `make_backend` when the scores exist already
+    scale: Number | None = None  # the factor from `times`, if it could not be folded into `matrix`
     largest_scores: Tensor | None = None  # see `closest`
 
     @cached_property
@@ -87,7 +87,10 @@ class Pairs:
         return [Direction(rows, self.cross_rank)]
 
     def reduce(self, *reductions: Reduction) -> list[ReductionResult]:
-        """One result for each reduction, from one pass. Collectives: with `cross_rank`, a merge."""
+        """Computes all `reductions` in one pass.
+
+        Collectives: two all-reduces with `cross_rank`, else none.
+        """
         if self.scale is not None:
             reductions = tuple(reduction.times(self.scale) for reduction in reductions)
         if self.cross_rank is None:
@@ -98,24 +101,24 @@ class Pairs:
         return merge_across(self.cross_rank, reductions, results, self.directions[-1].anchors)
 
     def positives(self) -> MaskedScores:
-        """Each anchor's positives side by side, if `backend.has_whole_rows`."""
+        """The scores of each anchor's positives, padded to one width. Needs `backend.has_whole_rows`."""
         return self.backend.positives(self.score_filter)
 
     def mean(self, terms: Tensor) -> PartialLoss:
-        """This rank's part of the mean of one term for each anchor."""
+        """This rank's share of the mean of `terms`, which has one entry per anchor."""
         partial_loss = PartialLoss()
         for direction in self.directions:
             partial_loss.add(PartialLoss({"loss": direction.total(terms)}, {"loss": direction.count(1)}))
         return partial_loss
 
     def times(self, scale: Number) -> "Pairs":
-        """The same pairs, with every score multiplied by `scale`, such as one over a temperature.
+        """The same pairs, with every score multiplied by `scale`, such as 1 / temperature.
 
-        Call it once, after any `within`, whose limits are for the plain scores.
+        Call it once, and after `within`, whose limits apply to unscaled scores.
         """
         if self.given is not None or self.score.euclidean:
             return replace(self, scale=scale)
-        # Inside the matrix product, a learned gain costs no pass over the cells.
+        # Folded into the matmul, a learned scale costs no additional pass over the scores.
         return replace(self, matrix=replace(self.matrix, scale=scale))
 
     def under(self, score: Score) -> "Pairs":
@@ -129,12 +132,13 @@ class Pairs:
         return replace(self, score_filter=score_filter, given=self.backend)
 
     def closest(self) -> Number | None:
-        """Each anchor's largest score with any reference, even one of no pair, where that is known."""
+        """Each anchor's largest score with any reference, its own copy included. None if that is unknown."""
         if self.largest_scores is not None:
             return self.largest_scores
         relation = self.matrix.relation
         if not isinstance(relation, SameLabel) or relation.self_index is None:
             return None
-        if self.score.euclidean or self.score.normalized:  # it is the score with its own copy
+        # The largest score is that with the anchor's own copy.
+        if self.score.euclidean or self.score.normalized:
             return float(self.score.is_cosine)
         return self.matrix.anchors.detach().square().sum(1)

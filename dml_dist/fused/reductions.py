@@ -1,4 +1,4 @@
-"""What is made of an anchor's cells: one number, from their logits."""
+"""Reductions: each turns the logits of an anchor's positives, or of its negatives, into one number."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,78 +12,79 @@ from ..base.autograd import Number, detach_number
 from .masked_scores import MASKED, MaskedScores, greater_mask
 from .relations import PairType
 
-# Exponentials are taken in base 2. On a CPU, exp is forty times as slow as exp2 where it underflows, which
-# it does in every masked cell.
+# Exponentials are taken in base 2. On a CPU, exp is forty times as slow as exp2 where it underflows, which it
+# does for every masked pair.
 LOG2_E = math.log2(math.e)
 
 Same = TypeVar("Same", bound="Reduction")
 
 
 class TileResult(NamedTuple):
-    """A reduction over the cells of one tile."""
+    """A reduction over the pairs of one tile."""
 
-    total: Tensor | None  # (anchors,): the sum of the cells' terms
+    total: Tensor | None  # (anchors,): the sum of the pairs' terms
     grad_logits: Tensor | None  # (anchors, references): the derivative of `total` in each logit
-    running_max: Tensor | None = (
-        None  # (anchors,): if given, `total` and `grad_logits` are in units of 2**peak
-    )
+    running_max: Tensor | None = None  # (anchors,): the two above are divided by 2**running_max
     counts: Tensor | None = None
 
 
 @dataclass
 class Reduction:
-    """A sum over the pairs of `pair_type`, of a function of each one's logit: scale * score + bias.
+    """A sum over the pairs of `pair_type`, of a function of each pair's logit, scale * score + bias.
 
-    A new reduction of this kind defines `of`, and then works on every backend.
+    A new reduction only needs to define `of`, and then works on every backend.
     """
 
     pair_type: PairType
     scale: Number = 1.0  # a number, or a 0-dim tensor
-    bias: Number = 0.0  # the same, or one for each anchor
+    bias: Number = 0.0  # a number, a 0-dim tensor, or (anchors,)
 
     def of(self, logits: Tensor) -> Tensor:
-        """The definition: (anchors, references) -> (anchors,). A cell that does not count is about MASKED."""
+        """The definition: (anchors, references) -> (anchors,). Excluded pairs have logits of about MASKED."""
         raise NotImplementedError
 
     def with_counts(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """`of`, and what else a loss needs: whole numbers (anchors, ...) that add up over the references."""
+        """Returns `of`, and optional integer counts (anchors, ...) that add up over the references."""
         return self.of(logits), None
 
-    def reduce_tile(self, cells: MaskedScores) -> TileResult:
-        """`of` and its derivative, for the walk.
+    def tile_logits(self, masked: MaskedScores, in_place: bool = False) -> Tensor:
+        """The input of `reduce_tile`."""
+        return masked.logits(self.scale, self.bias, in_place)
 
-        Written out, it saves passes. It also needs no autograd, which in an activation checkpoint would rerun
-        the whole step.
+    def reduce_tile(self, logits: Tensor) -> TileResult:
+        """`of` and its derivative, for the tiled backend. It may overwrite `logits`.
+
+        Overriding it with the derivative's formula saves passes over the tile. It also avoids autograd, which
+        inside an activation checkpoint would recompute the whole step.
         """
-        logits = cells.logits(self.scale, self.bias)
         with torch.enable_grad():
             total, counts = self.with_counts(logits.requires_grad_())
             (grad_logits,) = torch.autograd.grad(total.sum(), logits)
         return TileResult(total.detach(), grad_logits, counts=counts)
 
     def summand(self, part: Tensor, running_max: Tensor) -> Tensor:
-        """What the value over a part of the cells adds to a total.
+        """Converts the value over a subset of the pairs into a term that adds up across subsets.
 
-        `running_max` is the largest such value.
+        `running_max` is the largest value of any subset.
         """
         return part
 
     def from_total(self, total: Tensor, running_max: Tensor) -> Tensor:
-        """The value over all the cells."""
+        """Converts the sum of the summands into the value over all pairs."""
         return total
 
     def share(self, part: Tensor, whole: Tensor) -> Number:
-        """The derivative of the value over all the cells in that over a part."""
+        """The derivative of the value over all pairs with respect to the value over a subset."""
         return 1.0
 
     def for_anchors(self: Same, anchors: slice) -> Same:
-        """This reduction, for a tile that has only those anchors."""
+        """This reduction, restricted to a slice of the anchors."""
         if isinstance(self.bias, Tensor) and self.bias.ndim:
             return replace(self, bias=self.bias[anchors])
         return self
 
     def times(self: Same, scale: Number) -> Same:
-        """This reduction of the scores times `scale`."""
+        """This reduction, applied to the scores times `scale`."""
         return replace(self, scale=self.scale * scale)
 
     def detach(self: Same) -> Same:
@@ -99,15 +100,14 @@ class Sum(Reduction):
     def of(self, logits: Tensor) -> Tensor:
         return (logits * greater_mask(logits, MASKED / 2)).sum(1)
 
-    def reduce_tile(self, cells: MaskedScores) -> TileResult:
-        logits = cells.logits(self.scale, self.bias)
+    def reduce_tile(self, logits: Tensor) -> TileResult:
         grad_logits = greater_mask(logits, MASKED / 2)
         return TileResult(logits.mul_(grad_logits).sum(1), grad_logits)
 
 
 @dataclass
 class Hinge(Reduction):
-    """The sum of the logits that are above zero. It counts them too."""
+    """The sum of relu(logit). `counts` is the number of positive logits."""
 
     def of(self, logits: Tensor) -> Tensor:
         return logits.relu().sum(1)
@@ -115,8 +115,8 @@ class Hinge(Reduction):
     def with_counts(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return self.of(logits), greater_mask(logits, 0).sum(1)
 
-    def reduce_tile(self, cells: MaskedScores) -> TileResult:
-        terms = cells.logits(self.scale, self.bias).relu_()
+    def reduce_tile(self, logits: Tensor) -> TileResult:
+        terms = logits.relu_()
         total = terms.sum(1)
         grad_logits = terms.sign_()
         return TileResult(total, grad_logits, counts=grad_logits.sum(1))
@@ -124,15 +124,14 @@ class Hinge(Reduction):
 
 @dataclass
 class Softplus(Reduction):
-    """The sum of log(1 + exp(logit)), with each term bent smoothly towards `cap`."""
+    """The sum of log(1 + exp(logit)), with each term smoothly limited to `cap`."""
 
     cap: float = math.inf
 
     def of(self, logits: Tensor) -> Tensor:
         return capped_softplus(logits, self.cap).sum(1)
 
-    def reduce_tile(self, cells: MaskedScores) -> TileResult:
-        logits = cells.logits(self.scale, self.bias)
+    def reduce_tile(self, logits: Tensor) -> TileResult:
         total = self.of(logits)
         if self.cap == math.inf:
             return TileResult(total, logits.sigmoid_())
@@ -141,13 +140,16 @@ class Softplus(Reduction):
 
 @dataclass
 class LogSumExp(Reduction):
-    """The log of the sum of exp(logit). Over no cells it is about MASKED."""
+    """The log of the sum of exp(logit). It is about MASKED for an anchor without pairs."""
 
     def of(self, logits: Tensor) -> Tensor:
         return logsumexp(logits)
 
-    def reduce_tile(self, cells: MaskedScores) -> TileResult:
-        return _powers_of_two(cells.logits(self.scale * LOG2_E, self.bias * LOG2_E))
+    def tile_logits(self, masked: MaskedScores, in_place: bool = False) -> Tensor:
+        return masked.logits(self.scale * LOG2_E, self.bias * LOG2_E, in_place)
+
+    def reduce_tile(self, logits: Tensor) -> TileResult:
+        return _powers_of_two(logits)
 
     def summand(self, part: Tensor, running_max: Tensor) -> Tensor:
         return (part - running_max).exp()
@@ -161,15 +163,14 @@ class LogSumExp(Reduction):
 
 @dataclass
 class SelfWeighted(LogSumExp):
-    """The log-sum-exp of logit * weight, where weight = relu(logit / |gain| + gap) carries no gradient."""
+    """The log-sum-exp of logit * weight, where weight = relu(logit / |scale| + gap) is detached."""
 
     gap: float = 0.0
 
     def of(self, logits: Tensor) -> Tensor:
         return logsumexp(logits * self._weights(logits.detach()))
 
-    def reduce_tile(self, cells: MaskedScores) -> TileResult:
-        logits = cells.logits(self.scale * LOG2_E, self.bias * LOG2_E)
+    def reduce_tile(self, logits: Tensor) -> TileResult:
         weights = self._weights(logits, LOG2_E)
         result = _powers_of_two(logits.mul_(weights))
         assert result.grad_logits is not None
@@ -177,20 +178,20 @@ class SelfWeighted(LogSumExp):
 
     def _weights(self, logits: Tensor, unit: float = 1) -> Tensor:
         weights = torch.rsub(logits, self.gap, alpha=-1 / (unit * abs(float(detach_number(self.scale)))))
-        # A masked cell gets weight 1, since a weight of 0 would unmask it.
+        # A masked pair gets weight 1, since a weight of 0 would unmask it.
         is_masked = torch.lt(logits, MASKED / 2, out=torch.empty_like(logits))
         return weights.clamp_(min=is_masked)
 
 
 @dataclass
 class Largest(Reduction):
-    """The largest logit, without a gradient. Over no cells it is about MASKED."""
+    """The largest logit, detached. It is about MASKED for an anchor without pairs."""
 
     def of(self, logits: Tensor) -> Tensor:
         return logits.detach().amax(1)
 
-    def reduce_tile(self, cells: MaskedScores) -> TileResult:
-        return TileResult(None, None, running_max=self.of(cells.logits(self.scale, self.bias)))
+    def reduce_tile(self, logits: Tensor) -> TileResult:
+        return TileResult(None, None, running_max=self.of(logits))
 
     def from_total(self, total: Tensor, running_max: Tensor) -> Tensor:
         return running_max
@@ -202,10 +203,10 @@ def softplus(values: Tensor) -> Tensor:
 
 
 def capped_softplus(values: Tensor, cap: float) -> Tensor:
-    """softplus, bent smoothly towards `cap`. For a large cap it is -log(exp(-softplus) + exp(-cap))."""
+    """softplus, smoothly limited to `cap`. For a large cap it is -log(exp(-softplus) + exp(-cap))."""
     if cap == math.inf:
         return softplus(values)
-    values = values.clamp(max=cap + 40)  # or the difference would lose the cap in its rounding
+    values = values.clamp(max=cap + 40)  # without it, rounding would lose the cap in the difference
     return softplus(values) - softplus(values - cap)
 
 

@@ -22,15 +22,14 @@ class Relation:
     """A new relation defines `excluded`, and then works on every backend."""
 
     def excluded(self, pair_type: PairType, rows: slice, columns: slice, like: Tensor) -> Tensor | None:
-        """A mask for the block `like` of the score matrix, which holds those rows and columns.
+        """The mask for `like`, the block [rows, columns] of the score matrix, in its shape and dtype.
 
-        It has the block's shape and dtype: 1 where a cell is not on `pair_type`, and 0 where it is. None is
-        all 0.
+        It is 0 for the pairs of `pair_type` and 1 for all others. None excludes nothing.
         """
         raise NotImplementedError
 
     def add_to_self_pairs(self, block: Tensor, rows: slice, columns: slice, value: float) -> None:
-        """Add `value` in place to the cells of an anchor with its own copy, if there are such."""
+        """Adds `value` in place to the entries of `block` that pair an anchor with its own copy."""
 
 
 class AllNegative(Relation):
@@ -41,10 +40,10 @@ class AllNegative(Relation):
 
 
 class Classes(NamedTuple):
-    """Labels as small whole numbers, in float32: a CPU compares those ten times as fast as int64."""
+    """Labels as small integers, stored in float32, which a CPU compares ten times as fast as int64."""
 
-    of_anchors: Tensor  # below the number of anchors, and in the order of the labels
-    of_references: Tensor  # the number of anchors, for a label that no anchor has
+    of_anchors: Tensor  # in [0, anchors), ordered like the labels
+    of_references: Tensor  # the number of anchors stands for a label that no anchor has
 
 
 @dataclass
@@ -53,7 +52,7 @@ class SameLabel(Relation):
 
     labels: Tensor
     reference_labels: Tensor
-    # For each anchor, the reference that is its own copy, or -1. An integer is the first of consecutive ones.
+    # The index of each anchor's own copy among the references, or -1. An int n means n, n + 1, n + 2, ...
     self_index: Tensor | int | None = None
 
     @cached_property
@@ -98,7 +97,7 @@ class SameLabel(Relation):
 class Partners(Relation):
     """Anchor i's only positive is reference `first + i`.
 
-    With `ids`, which every partner must match, the other references with the anchor's id are no negatives.
+    With `ids`, other references that have the anchor's id are not negatives. Partners must have equal ids.
     """
 
     first: int

@@ -1,11 +1,18 @@
-"""How two rows compare, in ordinary autograd. A larger score is closer, so a distance counts negatively."""
+"""How two rows are compared, in ordinary autograd. A larger score is closer, so distances are negated."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .distances import FAR, Operands, exact_distances, recompute_close_cells, recompute_close_pairs, safe_root
+from .distances import (
+    FAR,
+    Operands,
+    exact_distances,
+    recompute_close_entries,
+    recompute_close_pairs,
+    safe_root,
+)
 from .operations import dot_products, unit_rows
 from .relations import Relation
 
@@ -36,7 +43,10 @@ class Score:
         return -1 if self.euclidean else 1
 
     def matrix(self, anchors: Tensor, references: Tensor, relation: Relation | None = None) -> Tensor:
-        """(n, width), (m, width) -> (n, m). The own copies that `relation` knows of may get any score."""
+        """(n, width), (m, width) -> (n, m).
+
+        Scores of an anchor with its own copy in `relation` are arbitrary.
+        """
         left, right = self._compared(anchors, references)
         if not self.euclidean:
             return dot_products(left, right)
@@ -44,20 +54,20 @@ class Score:
         with torch.no_grad():
             if relation is not None:
                 relation.add_to_self_pairs(squared, slice(0, len(left)), slice(0, len(right)), FAR)
-            close = recompute_close_cells(squared, left_squares, Operands(left, right, self.normalized))
+            close = recompute_close_entries(squared, left_squares, Operands(left, right, self.normalized))
         return self._of_squared(squared, may_be_zero=close is not None)
 
     def aligned(self, anchors: Tensor, references: Tensor) -> Tensor:
-        """(..., width) twice -> (...): each anchor's score with the reference in the same place."""
+        """(..., width) twice -> (...): the score of each anchor with the reference at the same index."""
         return self._of_aligned(*self._compared(anchors, references))
 
     def looked_up(self, anchors: Tensor, references: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        """`matrix(anchors, references)[rows, columns]`, from those rows alone."""
+        """`matrix(anchors, references)[rows, columns]`, computed from only those rows."""
         left, right = self._compared(anchors, references)
         return self._of_aligned(left.index_select(0, rows), right.index_select(0, columns))
 
     def picked(self, anchors: Tensor, references: Tensor, indices: Tensor) -> Tensor:
-        """`matrix(anchors, references).take(indices)`, with no root taken of the other cells."""
+        """`matrix(anchors, references).take(indices)`, without the square roots of the other entries."""
         left, right = self._compared(anchors, references)
         if not self.euclidean:
             return dot_products(left, right).view(-1).index_select(0, indices)
@@ -76,7 +86,7 @@ class Score:
         return left, unit_rows(references) if self.normalizes_references else references
 
     def _squared_distances(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        """(n, m), as a matrix product rounds them; and (n, 1), the squared lengths of `left`."""
+        """The (n, m) squared distances from a matmul, and the (n, 1) squared norms of `left`."""
         left_squares = self._squared_lengths(left)
         right_squares = left_squares if right is left else self._squared_lengths(right)
         return dot_products(left, right, -2).add_(left_squares).add_(right_squares.T), left_squares

@@ -1,4 +1,4 @@
-"""What a backend is given, and what it has to return."""
+"""The input and the output of a backend."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from .score import Score
 
 
 class References(Protocol):
-    """Rows that are fetched by a slice or an index: a tensor, or a queue as it would be after a write."""
+    """Rows that can be sliced and indexed: a tensor, or a preview of a queue after a pending write."""
 
     @property
     def dtype(self) -> torch.dtype: ...
@@ -31,20 +31,20 @@ class Layout(Enum):
     """Which rows and columns of the score matrix are anchors."""
 
     ROWS = auto()
-    BOTH = auto()  # the columns too, which are numbered after the rows and are at least as many
-    SYMMETRIC = auto()  # the rows, which are the columns too, so that one triangle holds all the scores
+    BOTH = auto()  # rows and columns; the columns are numbered after the rows, and are at least as many
+    SYMMETRIC = auto()  # the rows, which equal the columns, so that one triangle holds all scores
 
 
 @dataclass
 class ScoreMatrix:
-    """An anchors x references matrix of scores that has not been computed."""
+    """The recipe for an (anchors, references) matrix of scores. Backends compute it."""
 
     anchors: Tensor  # in the dtype of the scores
-    references: References  # in any dtype. Those that need no gradient may change before backward
+    references: References  # in any dtype; if they need no gradient, they may change before backward
     score: Score
     relation: Relation
     layout: Layout = Layout.ROWS
-    matmul_dtype: torch.dtype | None = None  # the dtype that a GPU may multiply in, if it is a narrower one
+    matmul_dtype: torch.dtype | None = None  # a narrower dtype in which a GPU may multiply, as under autocast
     scale: Number = 1  # multiplies every score. Only for dot products
 
     @cached_property
@@ -57,14 +57,24 @@ class ScoreMatrix:
         rows, columns = self.shape
         return rows + columns if self.layout is Layout.BOTH else rows
 
+    @property
+    def num_pairs(self) -> int:
+        """The number of pairs of an anchor and a reference."""
+        rows, columns = self.shape
+        return rows * columns * (2 if self.layout is Layout.BOTH else 1)
+
+    @property
+    def references_are_anchors(self) -> bool:
+        return self.references is self.anchors
+
 
 class ReductionResult(NamedTuple):
     """A reduction's result. Each field has one entry for each anchor."""
 
     value: Tensor
-    num_pairs: Tensor  # the number of cells that counted. Like the next, whole numbers of any dtype
-    counts: Tensor | None = None  # the reduction's own
-    grad_bias: Tensor | None = None  # the derivative of `value` in the offset, if `reduce` was asked for it
+    num_pairs: Tensor  # pairs that were not excluded; integer values in any dtype, like `counts`
+    counts: Tensor | None = None  # see Reduction.with_counts
+    grad_bias: Tensor | None = None  # d value / d bias, if `reduce` was asked for it
 
 
 class Backend:
@@ -75,15 +85,15 @@ class Backend:
     def reduce(
         self, reductions: Sequence[Reduction], score_filter: "ScoreFilter | None", with_grad_bias: bool
     ) -> list[ReductionResult]:
-        """Differentiable in the rows, the gains and the offsets."""
+        """One result per reduction, differentiable in the rows, the scales and the biases."""
         raise NotImplementedError
 
     def positives(self, score_filter: "ScoreFilter | None") -> MaskedScores:
-        """Differentiable cells in which each anchor's row holds all its positives."""
+        """Differentiable scores in which row i holds all the positives of anchor i."""
         raise NotImplementedError
 
     def hardest(self, pair_type: PairType) -> Tensor:
-        """Each row's farthest positive or closest negative: the first of equals, or -1 if it has none."""
+        """The column of each row's farthest positive or closest negative: the first of ties, or -1."""
         raise NotImplementedError
 
     def scores(self, rows: slice, columns: slice) -> Tensor:
@@ -93,26 +103,26 @@ class Backend:
 
 @dataclass
 class ScoreFilter:
-    """Leaves out the cells whose score is not within their anchor's limits. This carries no gradient."""
+    """Excludes the pairs whose score is outside their anchor's limits. The limits carry no gradient."""
 
     positives_below: Tensor | None = None
     negatives_above: Tensor | None = None
     negatives_up_to: Tensor | None = None
-    scored_by: Backend | None = (
-        None  # has the scores that the limits are for, if a miner has a Score of its own
-    )
+    scored_by: Backend | None = None  # computes the filtered scores, if the miner has another Score
 
     def limits(self, pair_type: PairType) -> list[tuple[Callable[..., Tensor], Tensor]]:
-        """That side's limits, each after the comparison that puts a score outside it."""
+        """The limits for `pair_type`, each with the comparison that is true for a score outside it."""
         if pair_type is PairType.POSITIVES:
             tests = [(torch.ge, self.positives_below)]
         else:
             tests = [(torch.le, self.negatives_above), (torch.gt, self.negatives_up_to)]
         return [(is_outside, limits) for is_outside, limits in tests if limits is not None]
 
-    def apply(self, pair_type: PairType, cells: MaskedScores, judged: Tensor, anchors: slice) -> MaskedScores:
-        """`cells` without those whose score in `judged` is outside the limits of `anchors`."""
+    def apply(
+        self, pair_type: PairType, masked: MaskedScores, filter_scores: Tensor, anchors: slice
+    ) -> MaskedScores:
+        """Excludes from `masked` the pairs whose `filter_scores` are outside the limits of `anchors`."""
         for is_outside, limits in self.limits(pair_type):
-            outside = is_outside(judged, limits[anchors, None], out=torch.empty_like(judged))
-            cells = cells.without(outside)
-        return cells
+            outside = is_outside(filter_scores, limits[anchors, None], out=torch.empty_like(filter_scores))
+            masked = masked.without(outside)
+        return masked

@@ -1,4 +1,4 @@
-"""A backend for references that come in groups, of which only the closest counts: a class's sub-centres."""
+"""A backend for classes with several sub-centres, of which only the closest to the anchor counts."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from .score_matrix import Backend, ReductionResult, ScoreFilter
 
 
 class SubCenterBackend(Backend):
-    """The dense backend on one block of groups at a time, which backward computes again."""
+    """Runs the dense backend on one block of classes at a time, under activation checkpointing."""
 
     has_whole_rows = False
 
@@ -26,8 +26,8 @@ class SubCenterBackend(Backend):
         self.anchors = anchors
         self.labels = labels
         self.score = score
-        cells_per_group = groups.shape[1] * max(anchors.shape)
-        size = max(1, cell_budget(anchors) // cells_per_group)
+        numel_per_group = groups.shape[1] * max(anchors.shape)
+        size = max(1, cell_budget(anchors) // numel_per_group)
         self.blocks = list(zip(groups.split(size), group_labels.split(size), strict=True))
 
     def reduce(
@@ -35,12 +35,12 @@ class SubCenterBackend(Backend):
     ) -> list[ReductionResult]:
         assert score_filter is None and not with_grad_bias
         by_block = [
-            checkpoint(self._of_block, reductions, *block, use_reentrant=False, preserve_rng_state=False)
+            checkpoint(self._reduce_block, reductions, *block, use_reentrant=False, preserve_rng_state=False)
             for block in self.blocks
         ]
-        return [_joined(*pair) for pair in zip(reductions, zip(*by_block, strict=True), strict=True)]
+        return [_merge_blocks(*pair) for pair in zip(reductions, zip(*by_block, strict=True), strict=True)]
 
-    def _of_block(
+    def _reduce_block(
         self, reductions: Sequence[Reduction], groups: Tensor, labels: Tensor
     ) -> list[ReductionResult]:
         scores = self.score.matrix(self.anchors, groups.flatten(0, 1).to(self.anchors.dtype))
@@ -48,7 +48,7 @@ class SubCenterBackend(Backend):
         return Dense(closest, SameLabel(self.labels, labels)).reduce(reductions, None, with_grad_bias=False)
 
 
-def _joined(reduction: Reduction, parts: Sequence[ReductionResult]) -> ReductionResult:
+def _merge_blocks(reduction: Reduction, parts: Sequence[ReductionResult]) -> ReductionResult:
     values = torch.stack([part.value for part in parts])
     running_max = values.detach().amax(0)
     num_pairs = torch.stack([part.num_pairs.long() for part in parts]).sum(0)

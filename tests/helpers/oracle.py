@@ -131,7 +131,7 @@ def assert_wraps(case, loss, batch, counts=None, *, miner=None, modes=(False, Tr
 @contextlib.contextmanager
 def tiny_blocks(cells=40, kept_cells=0, indexed=False, tile=None):
     """Make a batch of a few rows span several chunks and tiles, with positives masked or `indexed`."""
-    limits = tiles.Limits(rows=5, columns=7, cells=400 if indexed else 35, kept=kept_cells, dense=0)
+    limits = tiles.Limits(rows=5, columns=7, numel=400 if indexed else 35, saved_weights=kept_cells, dense=0)
     limits = limits if tile is None else limits._replace(rows=tile, columns=tile, cells=tile * tile)
     with (
         mock.patch.multiple(by_rows, CPU_CELLS=cells, GPU_CELLS=cells),

@@ -1,3 +1,5 @@
+"""Contrastive loss (Hadsell et al., 2006)."""
+
 from ...base.autograd import Number
 from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import Hinge

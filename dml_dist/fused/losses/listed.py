@@ -1,6 +1,6 @@
-"""The losses that have a term for each given pair or triplet, in which a repeated one counts again.
+"""The losses with one term per given pair or triplet. A repeated pair counts each time.
 
-Each returns the terms of its sub-losses.
+Each function returns the terms of its sub-losses.
 """
 
 import torch
@@ -21,7 +21,7 @@ def contrastive(listed: ListedScores, pos_margin: Number, neg_margin: Number) ->
 
 
 def triplet_margin(listed: ListedScores, margin: Number) -> dict[str, Tensor]:
-    """The positives and the negatives are aligned."""
+    """Entry i of the positives and of the negatives belong to triplet i."""
     return {"loss": (listed.negatives - listed.positives).add_(margin).relu_()}
 
 

@@ -1,3 +1,5 @@
+"""Multi-similarity loss (Wang et al., 2019)."""
+
 from ...base.autograd import Number
 from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import LogSumExp, softplus

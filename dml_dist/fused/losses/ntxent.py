@@ -1,3 +1,5 @@
+"""NT-Xent loss (Chen et al., 2020), with one term per positive pair."""
+
 import math
 
 import torch

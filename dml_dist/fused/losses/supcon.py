@@ -1,3 +1,5 @@
+"""Supervised contrastive loss (Khosla et al., 2020)."""
+
 from torch import Tensor
 
 from ...base.autograd import Number, detach_number
@@ -25,9 +27,9 @@ def supcon(pairs: Pairs, temperature: Number) -> FusedTerms:
 
 
 def _lost_in_float64(closest: Number | None, logits: Tensor, scale: Number) -> Number:
-    """The size below which pml's term rounds to exactly 0, and so leaves AvgNonZeroReducer's count.
+    """The value below which pml's float64 term rounds to exactly 0, so that AvgNonZeroReducer skips it.
 
-    pml adds the term to 1, and then to the logit less the row's largest, which may be of no pair.
+    pml adds the term to 1, and then to the logit minus the row's maximum, which may be the anchor's own copy.
     """
     if closest is None:
         return 2.0**-53

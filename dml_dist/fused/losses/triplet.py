@@ -1,9 +1,9 @@
-"""All triplets, or those whose gap lies in a window, without listing them.
+"""Triplet margin loss over all triplets, or those whose gap lies in a window, without listing them.
 
-A triplet's gap is its positive's score less its negative's, and it is violated if that is below the margin.
-With an anchor's positives sorted, binary searches tell which run of them a negative violates, and a histogram
-of the answers tells how many negatives violate each positive. The loss is linear in the scores, with those
-counts as weights.
+A triplet's gap is its positive's score minus its negative's. It is violated if the gap is below the margin.
+With an anchor's positives sorted, binary searches find the range of them that each negative violates, and a
+histogram of those ranges counts the negatives that violate each positive. The loss is linear in the scores,
+with these counts as weights.
 """
 
 import math
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import Number, detach_number
-from ..masked_scores import MaskedScores
 from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import Reduction, TileResult
 from ..relations import PairType
@@ -33,7 +32,7 @@ ANY_GAP = Window()
 def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> FusedTerms:
     """The sum of relu(margin - gap) over each anchor's triplets."""
     positives = pairs.positives()
-    # Negated twice, so that the cells that do not count come last, where no negative violates them.
+    # Negating twice sorts the masked entries last, where no negative violates them.
     ascending, order = positives.logits(-1.0).detach().neg().sort(1)
     (negatives,) = pairs.reduce(
         Violations(PairType.NEGATIVES, positives=ascending, margin=detach_number(margin), window=window)
@@ -53,11 +52,11 @@ def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Fu
 class Violations(Reduction):
     """The sum of the negatives' scores, each times the number of positives that it violates.
 
-    Its counts are each positive's number of violators, and in a last column the triplets with a gap up to
-    the window's end, if it has one, less those with a gap up to its start.
+    `counts` is (anchors, positives + 1): the number of negatives that violate each positive, and in the last
+    column #(gap <= window.high) - #(gap <= window.low), where an infinite bound counts as 0.
     """
 
-    positives: Tensor = field(kw_only=True)  # (anchors, any): their scores in ascending order
+    positives: Tensor = field(kw_only=True)  # (anchors, positives): their scores in ascending order
     margin: Number = field(kw_only=True)
     window: Window = field(kw_only=True)
 
@@ -68,16 +67,15 @@ class Violations(Reduction):
         grad_logits, counts = self._violated(logits.detach())
         return (logits * grad_logits).sum(1), counts
 
-    def reduce_tile(self, cells: MaskedScores) -> TileResult:
-        scores = cells.logits(self.scale)
-        grad_logits, counts = self._violated(scores)
-        return TileResult(scores.mul_(grad_logits).sum(1), grad_logits, counts=counts)
+    def reduce_tile(self, logits: Tensor) -> TileResult:
+        grad_logits, counts = self._violated(logits)
+        return TileResult(logits.mul_(grad_logits).sum(1), grad_logits, counts=counts)
 
     def for_anchors(self, anchors: slice) -> "Violations":
         return replace(self, positives=self.positives[anchors])
 
     def _violated(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """How many positives each negative violates, and the counts."""
+        """Returns the number of positives that each negative violates, and `counts`."""
         scores = scores.contiguous()
         low, high = self.window
         # A negative violates the sorted positives from `starts` up to, but not including, `ends`.

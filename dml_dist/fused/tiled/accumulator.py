@@ -1,4 +1,4 @@
-"""One reduction on its way over the tiles: its running sums, and what backward will need."""
+"""The state of one reduction while the tiles are visited: running sums, and what backward needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import needs_grad
+from ...base.slices import narrow_rows
 from ..masked_scores import MaskedScores
 from ..reductions import LOG2_E, Reduction, TileResult
 from ..score_matrix import ScoreFilter
@@ -15,29 +16,32 @@ from ..score_matrix import ScoreFilter
 
 @dataclass
 class RunningSums:
-    """Over the cells seen so far, for each of some anchors. A field is None if it does not apply.
+    """Per-anchor sums over the pairs seen so far. A field that does not apply is None.
 
-    A cell's slope is the derivative of its term in its logit. If there is a peak, the next four fields are in
-    units of 2**peak, so that a log-sum-exp cannot overflow.
+    For a log-sum-exp, `total` and the three gradients are divided by 2**running_max, so that they cannot
+    overflow. Below, w is the derivative of a pair's term with respect to its logit.
     """
 
     running_max: Tensor | None = None
-    total: Tensor | None = None  # of the terms
-    grad_bias: Tensor | None = None  # of the slopes, which gives the offset's gradient
-    grad_scale: Tensor | None = None  # of slope * score, which gives the gain's gradient
-    grad_anchor: Tensor | None = None  # (anchors, width): of slope * the score's gradient in the anchor
-    counts: Tensor | None = None  # the reduction's own
-    excluded: Tensor | None = None  # the number of cells that a mask has left out
+    total: Tensor | None = None  # sum of the terms
+    grad_bias: Tensor | None = None  # sum of w
+    grad_scale: Tensor | None = None  # sum of w * score
+    grad_anchor: Tensor | None = None  # (anchors, width): sum of w * d score / d anchor
+    counts: Tensor | None = None  # see Reduction.with_counts
+    excluded: Tensor | None = None  # the number of masked pairs
 
     @classmethod
-    def concatenated(cls, runs: Sequence["RunningSums"]) -> "RunningSums":
-        if len(runs) == 1:
-            return runs[0]
-        names = [each.name for each in fields(cls) if getattr(runs[0], each.name) is not None]
-        return cls(**{name: torch.cat([getattr(run, name) for run in runs]) for name in names})
+    def concatenated(cls, blocks: Sequence["RunningSums"]) -> "RunningSums":
+        if len(blocks) == 1:
+            return blocks[0]
+        names = [each.name for each in fields(cls) if getattr(blocks[0], each.name) is not None]
+        return cls(**{name: torch.cat([getattr(block, name) for block in blocks]) for name in names})
 
     def update_max(self, tile_max: Tensor) -> Tensor | None:
-        """Returns the factor that takes a tile's sums to the new unit, unless that tile is the first."""
+        """Rescales the sums to a new maximum.
+
+        Returns the factor for the tile's own sums, if they need one.
+        """
         if self.running_max is None:
             self.running_max = tile_max
             return None
@@ -54,83 +58,92 @@ class RunningSums:
         return (tile_max - self.running_max).exp2_()
 
 
-class SavedWeights(NamedTuple):
-    """A tile's pair weights, laid out like the tile. If there is a peak, they are in units of 2**peak."""
+class PairWeights(NamedTuple):
+    """The pair weights of one view of a tile, without their per-anchor factor, in the tile's orientation."""
 
     weights: Tensor
-    running_max: Tensor | None
+    tile_max: Tensor | None  # for a log-sum-exp: the weights are divided by 2**tile_max
+    anchors: slice
+    mirrored: bool
+
+    def factor(self, upstream_factors: Tensor, running_max: Tensor | None) -> Tensor:
+        """The per-anchor factor, shaped to broadcast with `weights`. The arguments cover all anchors."""
+        factor = narrow_rows(upstream_factors, self.anchors)
+        if self.tile_max is not None and running_max is not None and self.tile_max is not running_max:
+            factor = (self.tile_max - narrow_rows(running_max, self.anchors)).exp2_().mul_(factor)
+        return factor if self.mirrored else factor.unsqueeze(1)
 
 
 class Accumulator:
-    """Nothing here has a graph."""
+    """Accumulates one reduction over tiles, outside autograd."""
 
-    sums: RunningSums  # of all the anchors, once `finish` has been called
+    sums: RunningSums  # for all anchors; set by `finalize`
 
     def __init__(self, reduction: Reduction, score_filter: ScoreFilter | None, with_grad_bias: bool) -> None:
         self.reduction = reduction.detach()
         self.score_filter = score_filter
         self.needs_grad_bias = with_grad_bias or needs_grad(reduction.bias)
         self.needs_grad_scale = needs_grad(reduction.scale)
-        self.runs: dict[int, RunningSums] = {}  # by their first anchor
-        self.kept: dict[tuple[int, int], SavedWeights] = {}  # by the tile's number and its first anchor
+        self.blocks: dict[int, RunningSums] = {}  # for each block of anchors, by its first index
+        self.saved_weights: dict[int, list[PairWeights]] = {}  # by tile number
 
-    def add(self, anchors: slice, cells: MaskedScores, result: TileResult) -> Tensor | None:
-        """Take in the `result` over some more cells of those anchors.
+    def add(self, anchors: slice, masked: MaskedScores, result: TileResult) -> Tensor | None:
+        """Adds the `result` of one tile to the sums of `anchors`.
 
-        Returns the factor that takes its slopes to the unit of the sums, if they need one.
+        Returns the factor that rescales the tile's `grad_logits` to the new maximum, if they need one.
         """
-        sums = self.runs.setdefault(anchors.start, RunningSums())
+        sums = self.blocks.setdefault(anchors.start, RunningSums())
         factor = None if result.running_max is None else sums.update_max(result.running_max)
         if result.total is not None:
             sums.total = _plus(sums.total, result.total, factor)
         if result.grad_logits is not None and self.needs_grad_bias:
             sums.grad_bias = _plus(sums.grad_bias, result.grad_logits.sum(1), factor)
         if result.grad_logits is not None and self.needs_grad_scale:
-            sums.grad_scale = _plus(sums.grad_scale, (result.grad_logits * cells.scores).sum(1), factor)
+            sums.grad_scale = _plus(sums.grad_scale, (result.grad_logits * masked.scores).sum(1), factor)
         if result.counts is not None:
             sums.counts = _plus(sums.counts, result.counts.long())
-        if cells.excluded is not None:
-            sums.excluded = _plus(sums.excluded, cells.excluded_per_anchor.long())
+        if masked.excluded is not None:
+            sums.excluded = _plus(sums.excluded, masked.excluded_per_anchor.long())
         return factor
 
     def add_grad_anchor(self, anchors: slice, grad_anchor: Tensor, factor: Tensor | None) -> None:
-        sums = self.runs[anchors.start]
+        sums = self.blocks[anchors.start]
         sums.grad_anchor = _plus(
             sums.grad_anchor, grad_anchor, None if factor is None else factor.unsqueeze(1)
         )
 
     def finalize(self) -> None:
-        self.sums = RunningSums.concatenated([self.runs[start] for start in sorted(self.runs)])
-        self.runs = {}
+        self.sums = RunningSums.concatenated([self.blocks[start] for start in sorted(self.blocks)])
+        self.blocks = {}
 
     def value(self) -> Tensor:
         running_max, total = self.sums.running_max, self.sums.total
         if total is None:  # a maximum
             assert running_max is not None
             return running_max
-        return (
-            total.detach() if running_max is None else torch.add(total.log(), running_max, alpha=1 / LOG2_E)
-        )
+        if running_max is None:
+            return total.detach()
+        return torch.add(total.log(), running_max, alpha=1 / LOG2_E)
 
     def per_total(self, values: Tensor) -> Tensor:
-        """`values` times the derivative of the value in the total."""
-        return (
-            values if self.sums.running_max is None or self.sums.total is None else values / self.sums.total
-        )
+        """`values` times d value / d total: 1 / total for a log-sum-exp, and 1 for a sum."""
+        if self.sums.running_max is None or self.sums.total is None:
+            return values
+        return values / self.sums.total
 
 
 @dataclass
 class Upstream:
-    """The gradients that have reached a walk's results in one backward."""
+    """The upstream gradients of one backward pass, collected from the autograd nodes."""
 
-    # For each sweep, (anchors,): the factor that turns a cell's slope into its score's gradient.
+    # For each reduction, (anchors,): the factor that turns its `grad_logits` into gradients of the scores.
     factors: dict[Accumulator, Tensor] = field(default_factory=dict)
-    of_positives: Tensor | None = None  # the gradient of the indexed positives' scores
+    grad_positives: Tensor | None = None  # the gradient of the indexed positives' scores
 
     def take(self) -> "Upstream":
-        taken = Upstream(self.factors, self.of_positives)
+        taken = Upstream(self.factors, self.grad_positives)
         self.factors = {}
-        self.of_positives = None
+        self.grad_positives = None
         return taken
 
 

@@ -1,8 +1,8 @@
-"""A walk as a backend: its autograd nodes.
+"""Connects the tiled backend to autograd.
 
-The reductions of a loss may depend on each other, yet they should share one backward walk. So each of them
-hangs on a token that stands for the rows, and its own backward only notes its upstream gradient. Autograd
-reaches the token last, and that node walks once for all that has been noted.
+The reductions of a loss may depend on each other, yet one pass over the tiles should serve all their
+gradients. So each reduction takes a dummy tensor, the token, as an input, and its backward only records its
+upstream gradient. Autograd reaches the token's node after all of them, and that node runs the pass.
 """
 
 from collections.abc import Sequence
@@ -12,29 +12,28 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import Context, Number, needs_grad, refuse_double_backward, without_autocast
-from ..dense import reduce_cells
+from ..dense import reduce_masked
 from ..masked_scores import MaskedScores
 from ..reductions import Reduction
 from ..relations import PairType
 from ..score_matrix import Backend, ReductionResult, ScoreFilter
 from .accumulator import Accumulator, Upstream
-from .backend import TiledBackend
+from .backend import GradientMode, TiledBackend
 
 
 class TiledAutograd(Backend):
-    """Indexed positives are few, so their reductions run by definition, as on the dense backend."""
+    """If the positives are indexed, they are few, and their reductions use ordinary autograd."""
 
     def __init__(self, backend: TiledBackend) -> None:
         self.backend = backend
         self.has_whole_rows = backend.index is not None
         self._upstream = Upstream()
         self._token = None
-        if backend.wants_anchors or backend.wants_references:
+        if backend.mode is not GradientMode.NONE:
             matrix = backend.matrix
-            is_read_again = not (backend.is_single_pass or backend.is_square)
-            references = (
-                matrix.references if is_read_again and isinstance(matrix.references, Tensor) else None
-            )
+            references = None
+            if backend.mode is GradientMode.IN_BACKWARD and not matrix.references_are_anchors:
+                references = matrix.references if isinstance(matrix.references, Tensor) else None
             self._token = _Rows.apply(self._upstream, backend, matrix.anchors, references, matrix.scale)
 
     def reduce(
@@ -49,21 +48,21 @@ class TiledAutograd(Backend):
             with torch.no_grad():
                 self.backend.forward(list(accumulators.values()))
         results = {
-            number: self._attached(accumulator, reductions[number])
+            number: self._result_with_grad(accumulator, reductions[number])
             for number, accumulator in accumulators.items()
         }
         if len(results) < len(reductions):
             positives = self.positives(score_filter)
             for number in set(range(len(reductions))) - set(results):
-                results[number] = reduce_cells(reductions[number], positives, with_grad_bias)
+                results[number] = reduce_masked(reductions[number], positives, with_grad_bias)
         return [results[number] for number in range(len(reductions))]
 
     def positives(self, score_filter: ScoreFilter | None) -> MaskedScores:
-        cells = self._positives
+        masked = self._positives
         if score_filter is None:
-            return cells
-        judged = cells if score_filter.scored_by is None else score_filter.scored_by.positives(None)
-        return score_filter.apply(PairType.POSITIVES, cells, judged.scores.detach(), slice(None))
+            return masked
+        filtered_by = masked if score_filter.scored_by is None else score_filter.scored_by.positives(None)
+        return score_filter.apply(PairType.POSITIVES, masked, filtered_by.scores.detach(), slice(None))
 
     @torch.no_grad()
     def hardest(self, pair_type: PairType) -> Tensor:
@@ -79,25 +78,24 @@ class TiledAutograd(Backend):
         with torch.no_grad():
             scores = self.backend.positive_scores()
             if self._token is not None:
-                self.backend.keep_positive_rows()
+                self.backend.save_positive_rows()
         if self._token is not None:
             scores = _Positives.apply(self._upstream, scores, self._token)
         return MaskedScores(scores, self.backend.index.excluded)
 
-    def _attached(self, accumulator: Accumulator, reduction: Reduction) -> ReductionResult:
+    def _result_with_grad(self, accumulator: Accumulator, reduction: Reduction) -> ReductionResult:
         inputs = self._token, reduction.scale, reduction.bias
         if accumulator.sums.total is not None and any(map(needs_grad, inputs)):
             value = _Value.apply(self._upstream, accumulator, *inputs)
         else:
             value = accumulator.value()
-        grad_bias = (
-            None if accumulator.sums.grad_bias is None else accumulator.per_total(accumulator.sums.grad_bias)
-        )
-        return ReductionResult(value, self.backend.num_pairs(accumulator), accumulator.sums.counts, grad_bias)
+        sums = accumulator.sums
+        grad_bias = None if sums.grad_bias is None else accumulator.per_total(sums.grad_bias)
+        return ReductionResult(value, self.backend.num_pairs(accumulator), sums.counts, grad_bias)
 
 
 class _Rows(torch.autograd.Function):
-    """Returns the token."""
+    """Returns the token. Its backward computes the gradients of the rows and of the matrix's scale."""
 
     @staticmethod
     def forward(
@@ -111,7 +109,7 @@ class _Rows(torch.autograd.Function):
         ctx.upstream = upstream
         ctx.backend = backend
         ctx.set_materialize_grads(False)
-        # So that autograd notices if they are changed in place.
+        # Saved only so that autograd detects in-place changes.
         ctx.save_for_backward(anchors, references, scale if isinstance(scale, Tensor) else None)
         return anchors.new_empty(())
 
@@ -124,7 +122,7 @@ class _Rows(torch.autograd.Function):
 
 
 class _Value(torch.autograd.Function):
-    """Returns a finished sweep's value."""
+    """Returns the value of a finalized accumulator."""
 
     @staticmethod
     def forward(
@@ -142,18 +140,20 @@ class _Value(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Context, of_value: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad_value: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        _ = ctx.saved_tensors  # raises if the gain or the offset has been changed in place
+        _ = ctx.saved_tensors  # raises if the scale or the bias was changed in place
         accumulator = ctx.accumulator
-        of_total = accumulator.per_total(of_value)
-        ctx.upstream.factors[accumulator] = of_total * accumulator.reduction.scale
-        of_gain = of_offset = None
+        grad_total = accumulator.per_total(grad_value)
+        ctx.upstream.factors[accumulator] = grad_total * accumulator.reduction.scale
+        grad_scale = grad_bias = None
         if ctx.needs_input_grad[3]:
-            of_gain = (of_total * accumulator.sums.grad_scale).sum()
+            grad_scale = (grad_total * accumulator.sums.grad_scale).sum()
         if ctx.needs_input_grad[4]:
-            of_offset = (of_total * accumulator.sums.grad_bias).sum_to_size(accumulator.reduction.bias.shape)
-        return None, None, None, of_gain, of_offset
+            grad_bias = (grad_total * accumulator.sums.grad_bias).sum_to_size(
+                accumulator.reduction.bias.shape
+            )
+        return None, None, None, grad_scale, grad_bias
 
 
 class _Positives(torch.autograd.Function):
@@ -166,7 +166,7 @@ class _Positives(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Context, of_scores: Tensor) -> tuple[None, ...]:
+    def backward(ctx: Context, grad_scores: Tensor) -> tuple[None, ...]:
         refuse_double_backward()
-        ctx.upstream.of_positives = of_scores
+        ctx.upstream.grad_positives = grad_scores
         return None, None, None

@@ -1,6 +1,23 @@
-"""The walk: reductions over one tile of the score matrix at a time, and their gradients. No autograd here."""
+"""Computes reductions and their gradients one tile of the score matrix at a time, outside autograd.
+
+Take the log-sum-exp of anchor i's logits x_ij = scale * score(a_i, r_j) + bias. As in FlashAttention, it
+needs only a running maximum m_i and a running sum t_i. Each tile updates them:
+
+    m' = max(m_i, max_j x_ij)
+    t_i = t_i * exp(m_i - m') + sum_j exp(x_ij - m')
+    m_i = m'
+
+After the last tile, the value is m_i + log t_i. With its upstream gradient g_i, each pair has the weight
+
+    w_ij = g_i * scale * exp(x_ij - m_i) / t_i
+
+and for dot products the gradients are two more matmuls per tile: grad_a = w @ r and grad_r = w.T @ a.
+
+A plain sum of terms f(x_ij) works alike, without m_i and with w_ij = g_i * scale * f'(x_ij).
+"""
 
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,291 +29,179 @@ from ...base.slices import narrow_rows
 from ..dense import hardest_of
 from ..masked_scores import MASKED, MaskedScores
 from ..operations import add_transpose
-from ..reductions import TileResult
+from ..reductions import Reduction, TileResult
 from ..relations import PairType
-from ..score_matrix import Layout, ScoreFilter, ScoreMatrix
-from .accumulator import Accumulator, SavedWeights, Upstream
+from ..score_matrix import Layout, ScoreMatrix
+from .accumulator import Accumulator, PairWeights, Upstream
 from .positives import PositiveIndex, index_positives
-from .products import Products, TileScores
+from .products import Products
+from .scored_tile import ScoredTile, TileView
 from .tiles import Tile, Tiling, limits_of
 
-FETCHED_TILES = 8  # the positives' rows that a single pass copies may take the room of so many tiles
+FETCHED_TILES = 8  # GradientMode.IN_FORWARD copies the positives' rows, up to the memory of this many tiles
+
+
+class GradientMode(Enum):
+    """When the gradient's matmuls run."""
+
+    NONE = auto()
+    # Only the anchors need a gradient. Forward accumulates w @ r without the factor g_i / t_i, and backward
+    # only multiplies by that. It reads no reference, so a queue may be written in between.
+    IN_FORWARD = auto()
+    # Backward visits the tiles again. It uses the weights that forward saved, or recomputes them.
+    IN_BACKWARD = auto()
+
+
+class NeedsGrad(NamedTuple):
+    anchors: bool
+    references: bool
+    scale: bool
 
 
 class Gradients(NamedTuple):
-    anchors: Tensor | None  # where the references are the anchors, this holds both
+    anchors: Tensor | None  # if the references are the anchors, this is the gradient of both
     references: Tensor | None = None
-    scale: Tensor | None = None  # the grid's
-
-
-class TileView(NamedTuple):
-    """A tile's cells with its rows as the anchors, or, if `mirrored`, with its columns."""
-
-    anchors: slice
-    cells: MaskedScores
-    mirrored: bool
-
-    def oriented(self, block: Tensor) -> Tensor:
-        """From the tile's orientation to this one, or back."""
-        return block.T if self.mirrored else block
+    scale: Tensor | None = None  # of ScoreMatrix.scale
 
 
 class TiledBackend:
-    """Where the references need no gradient, forward also finds the anchors' gradient, in a single pass.
-
-    Backward then reads no reference, so a queue is free to change. Otherwise backward walks again. With
-    `whole_rows`, the positives are indexed however many they are, and backward always walks again.
-    """
+    """With `whole_rows`, the positives are indexed however many they are, and gradients run in backward."""
 
     def __init__(self, matrix: ScoreMatrix, whole_rows: bool = False) -> None:
         self.matrix = matrix
         self.tiling = Tiling(matrix)
         self.products = Products(matrix)
-        self.is_square = matrix.references is matrix.anchors
-        self.wants_gain = needs_grad(matrix.scale)
-        self.wants_anchors = needs_grad(matrix.anchors) or self.wants_gain  # the gain's follows from theirs
-        self.wants_references = needs_grad(matrix.references)
-        walks_again = self.wants_references or self.is_square or whole_rows
-        self.is_single_pass = matrix.layout is Layout.ROWS and not walks_again
-        self.index = self._index(whole_rows)
+        self.needs_grad = NeedsGrad(*map(needs_grad, (matrix.anchors, matrix.references, matrix.scale)))
+        self.mode = self._gradient_mode(whole_rows)
+        self.index = self._build_index(whole_rows)
         self._positive_scores: Tensor | None = None
         self._positive_rows: Tensor | None = None
 
     def forward(self, accumulators: Sequence[Accumulator]) -> None:
-        """Feed every tile to the sweeps, which share their band."""
-        rows, columns = self.matrix.shape
-        grad_logits = rows * columns * len(accumulators) * (2 if self.matrix.layout is Layout.BOTH else 1)
-        has_backward_walk = (self.wants_anchors or self.wants_references) and not self.is_single_pass
-        keeps = has_backward_walk and grad_logits <= limits_of(self.matrix).kept
-        for tile in self._tiles_with_positives_read():
-            self._feed_tile(accumulators, tile, keeps)
+        """Runs all `accumulators` in one pass over the tiles. They must have the same score filter."""
+        num_weights = self.matrix.num_pairs * len(accumulators)
+        can_save = num_weights <= limits_of(self.matrix).saved_weights
+        for scored in self._scored_tiles():
+            self._accumulate_tile(accumulators, scored, can_save)
         for accumulator in accumulators:
             accumulator.finalize()
 
     def backward(self, upstream: Upstream) -> Gradients:
-        result = (
-            self._along_directions(upstream) if self.is_single_pass else self._backward_over_tiles(upstream)
-        )
-        if result.anchors is None:
-            return result
-        scale_gradients = [
+        if self.mode is GradientMode.IN_FORWARD:
+            gradients = self._scale_accumulated_gradient(upstream)
+        else:
+            gradients = self._backward_over_tiles(upstream)
+        if gradients.anchors is None:
+            return gradients
+        grad_scale_by_row = [
             self.products.backward_through_normalization(
-                narrow_rows(result.anchors, rows), self.products.anchors.part(rows)
+                narrow_rows(gradients.anchors, rows), self.products.anchors.part(rows)
             )
             for rows in self.tiling.row_spans
         ]
-        return result._replace(scale=self.gain_gradient(scale_gradients))
-
-    def gain_gradient(self, scale_gradients: list[Tensor]) -> Tensor | None:
-        """A matrix of rows with themselves has each pair twice."""
-        if not self.wants_gain:
-            return None
-        total = torch.cat(scale_gradients).sum()
-        return total / 2 if self.is_square else total
-
-    def _backward_over_tiles(self, upstream: Upstream) -> Gradients:
-        """Walk again.
-
-        `backward_through_normalization` has been applied to the references' gradient, but not the anchors'.
-        """
-        matrix, products = self.matrix, self.products
-        of_anchors = torch.zeros_like(matrix.anchors) if self.wants_anchors else None
-        of_references = of_anchors if self.is_square else None
-        if self.wants_references and not self.is_square:
-            of_references = torch.zeros_like(matrix.references[:], dtype=products.dtype)
-        of_positives = self._positive_weights(upstream)
-
-        for columns, tiles in groupby(self.tiling.tiles, lambda tile: tile.columns):
-            references = products.references(columns)
-            of_block = None if of_references is None else narrow_rows(of_references, columns)
-            for tile in tiles:
-                anchors = products.anchors.part(tile.rows)
-                weights = self._tile_weights(tile, upstream, of_positives)
-                if self.is_square and tile.rows == columns:  # one product serves both sides
-                    weights = add_transpose(weights)
-                elif of_block is not None:
-                    products.add_gradient(of_block, weights.T, references, anchors)
-                if of_anchors is not None:
-                    products.add_gradient(narrow_rows(of_anchors, tile.rows), weights, anchors, references)
-            if of_block is not None and not self.is_square:
-                products.backward_through_normalization(of_block, references)
-        return Gradients(of_anchors, None if self.is_square else of_references)
+        return gradients._replace(scale=self._grad_scale(grad_scale_by_row))
 
     def num_pairs(self, accumulator: Accumulator) -> Tensor:
-        """For each anchor, the number of cells that counted in a finished sweep."""
+        """For each anchor, the number of pairs in a finalized accumulator."""
         rows, columns = self.matrix.shape
-        left_out = accumulator.sums.excluded
-        if left_out is None and self.index is not None:
-            left_out = self.index.matches
-        elif left_out is None:
-            left_out = self.matrix.anchors.new_zeros(self.matrix.size, dtype=torch.int64)
-        num_pairs = columns - left_out
+        excluded = accumulator.sums.excluded
+        if excluded is None and self.index is not None:
+            excluded = self.index.matches
+        elif excluded is None:
+            excluded = self.matrix.anchors.new_zeros(self.matrix.size, dtype=torch.int64)
+        num_pairs = columns - excluded
         if self.matrix.layout is Layout.BOTH and rows != columns:
             num_pairs[rows:] += rows - columns
         return num_pairs
 
     def positive_scores(self) -> Tensor:
-        """The index's narrow matrix. It is read during the first walk, or else in one of its own."""
+        """The index's narrow matrix. The first pass over the tiles fills it; without one, this runs one."""
         if self._positive_scores is None:
-            for _ in self._tiles_with_positives_read():
+            for _ in self._scored_tiles():
                 pass
         assert self._positive_scores is not None
         return self._positive_scores
 
-    def keep_positive_rows(self) -> None:
-        """Copy what a single pass needs for the gradient of `positive_scores`."""
-        if self.is_single_pass and self.index is not None:
+    def save_positive_rows(self) -> None:
+        """Copies the references for the gradient of `positive_scores`, if backward cannot read them."""
+        if self.mode is GradientMode.IN_FORWARD and self.index is not None:
             self._positive_rows = self.products.fetch(self.index.slots).compared().to(self.products.dtype)
 
     def hardest(self, pair_type: PairType) -> Tensor:
-        """Each row's hardest reference on `pair_type`, or -1."""
+        """The index of each anchor's hardest reference of `pair_type`, or -1 if it has none."""
         if pair_type is PairType.POSITIVES and self.index is not None:
-            hardness, indices = hardest_of(
-                pair_type, MaskedScores(self.positive_scores(), self.index.excluded)
-            )
-            return self.index.slots.gather(1, indices[:, None])[:, 0].masked_fill_(hardness < MASKED / 2, -1)
+            positives = MaskedScores(self.positive_scores(), self.index.excluded)
+            hardness, slots = hardest_of(pair_type, positives)
+            references = self.index.slots.gather(1, slots[:, None])[:, 0]
+            return references.masked_fill_(hardness < MASKED / 2, -1)
         best = self.matrix.anchors.new_full((self.matrix.size,), MASKED / 2)
         result = torch.full_like(best, -1, dtype=torch.int64)
-        for tile in self._tiles_with_positives_read():
-            for view in self._views(pair_type, None, tile, self.products.scores(tile.rows, tile.columns)):
-                hardness, indices = hardest_of(pair_type, view.cells)
-                references = indices + (tile.rows.start if view.mirrored else tile.columns.start)
+        for scored in self._scored_tiles():
+            for view in scored.views(pair_type, None):
+                hardness, indices = hardest_of(pair_type, view.masked)
+                references = indices + (scored.tile.rows if view.mirrored else scored.tile.columns).start
                 result[view.anchors] = references.where(hardness > best[view.anchors], result[view.anchors])
                 best[view.anchors].clamp_(min=hardness)
         return result
 
-    def _index(self, whole_rows: bool) -> PositiveIndex | None:
-        max_cells = limits_of(self.matrix).cells
-        if self.is_single_pass:
-            max_cells = min(max_cells, FETCHED_TILES * max_cells // self.matrix.anchors.shape[1])
-        return index_positives(self.matrix, self.tiling, None if whole_rows else max_cells)
+    def _gradient_mode(self, whole_rows: bool) -> GradientMode:
+        if not any(self.needs_grad):
+            return GradientMode.NONE
+        if self.needs_grad.references or self.matrix.references_are_anchors:
+            return GradientMode.IN_BACKWARD
+        if whole_rows or self.matrix.layout is not Layout.ROWS:
+            return GradientMode.IN_BACKWARD
+        return GradientMode.IN_FORWARD
 
-    def _tiles_with_positives_read(self) -> Iterator[Tile]:
-        """The first walk over the tiles also reads the indexed positives."""
+    def _build_index(self, whole_rows: bool) -> PositiveIndex | None:
+        max_numel = limits_of(self.matrix).numel
+        if self.mode is GradientMode.IN_FORWARD:
+            max_numel = min(max_numel, FETCHED_TILES * max_numel // self.matrix.anchors.shape[1])
+        return index_positives(self.matrix, self.tiling, None if whole_rows else max_numel)
+
+    def _scored_tiles(self) -> Iterator[ScoredTile]:
+        """Yields every tile. The first pass also gathers the scores of the indexed positives."""
+        tiles = (ScoredTile(tile, self.products, self.index) for tile in self.tiling.tiles)
         if self.index is None or self._positive_scores is not None:
-            yield from self.tiling.tiles
+            yield from tiles
             return
         positives = self.index.zeros()
-        for tile in self.tiling.tiles:
-            self.index.read(tile, self.products.scores(tile.rows, tile.columns).scores, positives)
-            yield tile
+        for scored in tiles:
+            self.index.read(scored.tile, scored.computed.scores, positives)
+            yield scored
         self._positive_scores = positives
 
-    def _feed_tile(self, accumulators: Sequence[Accumulator], tile: Tile, keeps: bool) -> None:
-        scores = self.products.scores(tile.rows, tile.columns)
-        sides = {accumulator.reduction.pair_type for accumulator in accumulators}
-        views = {
-            pair_type: self._views(pair_type, accumulators[0].score_filter, tile, scores)
-            for pair_type in sides
-        }
-        readers = [
-            (accumulator, view)
-            for accumulator in accumulators
-            for view in views[accumulator.reduction.pair_type]
-        ]
-        for accumulator, view in readers[:-1]:
-            self._feed(accumulator, tile, scores, view, keeps)
-
-        # The last reader works in place, since a second tile would push the first out of a CPU's cache.
-        accumulator, view = readers[-1]
-        needs_scores_afterwards = self.matrix.score.power == 1 or accumulator.needs_grad_scale
-        if not needs_scores_afterwards:
-            view.cells.is_last_use = True
-            self.products.forget_scores()
-        self._feed(accumulator, tile, scores, view, keeps)
-
-    def _views(
-        self, pair_type: PairType, score_filter: ScoreFilter | None, tile: Tile, tile_scores: TileScores
-    ) -> list[TileView]:
-        scores = tile_scores.scores
-        if pair_type is PairType.NEGATIVES and self.index is not None and self.index.others_are_negatives:
-            cells = MaskedScores(scores, excluded_indices=self.index.indices_in(tile))
-        else:
-            cells = MaskedScores(
-                scores, self.matrix.relation.excluded(pair_type, tile.rows, tile.columns, scores)
-            )
-        views = [TileView(tile.rows, cells, mirrored=False)]
-        if tile.mirror is not None:
-            views.append(TileView(tile.mirror, cells.transposed(), mirrored=True))
-        if score_filter is None:
-            return views
-        judged = (
-            scores
-            if score_filter.scored_by is None
-            else score_filter.scored_by.scores(tile.rows, tile.columns)
-        )
-        return [
-            view._replace(
-                cells=score_filter.apply(pair_type, view.cells, view.oriented(judged), view.anchors)
-            )
-            for view in views
-        ]
-
-    def _feed(
-        self, accumulator: Accumulator, tile: Tile, scores: TileScores, view: TileView, keeps: bool
+    def _accumulate_tile(
+        self, accumulators: Sequence[Accumulator], scored: ScoredTile, can_save: bool
     ) -> None:
-        result = accumulator.reduction.for_anchors(view.anchors).reduce_tile(view.cells)
-        factor = accumulator.add(view.anchors, view.cells, result)
+        pair_types = {accumulator.reduction.pair_type for accumulator in accumulators}
+        views = {pair_type: scored.views(pair_type, accumulators[0].score_filter) for pair_type in pair_types}
+        steps = [(each, view) for each in accumulators for view in views[each.reduction.pair_type]]
+        for step, (accumulator, view) in enumerate(steps, 1):
+            # The last reader of the scores overwrites them: a copy would push them out of a CPU's cache.
+            gradient_reads_scores = self.matrix.score.power == 1 or accumulator.needs_grad_scale
+            in_place = step == len(steps) and not gradient_reads_scores
+            self._accumulate_view(accumulator, scored, view, in_place, can_save)
+
+    def _accumulate_view(
+        self, accumulator: Accumulator, scored: ScoredTile, view: TileView, in_place: bool, can_save: bool
+    ) -> None:
+        result = _reduce_view(accumulator.reduction, view, in_place)
+        factor = accumulator.add(view.anchors, view.masked, result)
         if result.grad_logits is None:
             return
-        if keeps:
-            accumulator.kept[tile.number, view.anchors.start] = self._weights_of(result, scores, view)
-        elif self.is_single_pass and self.wants_anchors:
+        tile = scored.tile
+        if self.mode is GradientMode.IN_FORWARD:
             anchors = self.products.anchors.part(tile.rows)
-            weights = self._weights_of(result, scores, view).weights
-            direction = torch.zeros_like(anchors.rows, dtype=self.products.dtype)
-            self.products.add_gradient(direction, weights, anchors, self.products.references(tile.columns))
-            accumulator.add_grad_anchor(tile.rows, direction, factor)
+            weights = scored.weights(view, result).weights
+            grad_anchor = torch.zeros_like(anchors.rows, dtype=self.products.dtype)
+            self.products.add_gradient(grad_anchor, weights, anchors, self.products.references(tile.columns))
+            accumulator.add_grad_anchor(tile.rows, grad_anchor, factor)
+        elif self.mode is GradientMode.IN_BACKWARD and can_save:
+            accumulator.saved_weights.setdefault(tile.number, []).append(scored.weights(view, result))
 
-    def _weights_of(self, result: TileResult, scores: TileScores, view: TileView) -> SavedWeights:
-        assert result.grad_logits is not None
-        return SavedWeights(
-            self.products.pair_weights(view.oriented(result.grad_logits), scores), result.running_max
-        )
-
-    def _tile_weights(self, tile: Tile, upstream: Upstream, of_positives: Tensor | None) -> Tensor:
-        """Each pair's weight in the gradient of the loss, over all the sweeps and the indexed positives."""
-        total = None
-        for accumulator, factors in upstream.factors.items():
-            for weights, column in self._weights_and_factors(tile, accumulator, factors):
-                total = weights.mul_(column) if total is None else total.addcmul_(weights, column)
-        if total is None:
-            total = self.matrix.anchors.new_zeros(tile.shape)
-        if self.index is not None and of_positives is not None:
-            total = total.contiguous()
-            self.index.add(tile, total, of_positives)
-        return total
-
-    def _weights_and_factors(
-        self, tile: Tile, accumulator: Accumulator, factors: Tensor
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each view of the tile. Kept weights are used up, and any others are computed again."""
-        if (tile.number, tile.rows.start) not in accumulator.kept:
-            scores = self.products.scores(tile.rows, tile.columns)
-            for view in self._views(accumulator.reduction.pair_type, accumulator.score_filter, tile, scores):
-                result = accumulator.reduction.for_anchors(view.anchors).reduce_tile(view.cells)
-                accumulator.kept[tile.number, view.anchors.start] = self._weights_of(result, scores, view)
-        for anchors in (tile.rows,) if tile.mirror is None else (tile.rows, tile.mirror):
-            weights, running_max = accumulator.kept.pop((tile.number, anchors.start))
-            own = narrow_rows(factors, anchors)
-            if (
-                running_max is not None
-                and accumulator.sums.running_max is not None
-                and running_max is not accumulator.sums.running_max
-            ):
-                own = (running_max - narrow_rows(accumulator.sums.running_max, anchors)).exp2_().mul_(own)
-            yield weights, own.unsqueeze(1) if anchors is tile.rows else own
-
-    def _positive_weights(self, upstream: Upstream) -> Tensor | None:
-        grad_logits = upstream.of_positives
-        if grad_logits is None:
-            return None
-        if self.matrix.score.power != 1:
-            return grad_logits.contiguous()
-        scores = self.positive_scores()
-        return (grad_logits / scores).masked_fill_(scores == 0, 0).contiguous()  # as in Products.pair_weights
-
-    def _along_directions(self, upstream: Upstream) -> Gradients:
+    def _scale_accumulated_gradient(self, upstream: Upstream) -> Gradients:
+        """Backward of GradientMode.IN_FORWARD."""
         gradient = torch.zeros_like(self.matrix.anchors)
         for accumulator, factors in upstream.factors.items():
             if accumulator.sums.grad_anchor is not None:
@@ -305,3 +210,75 @@ class TiledBackend:
         if weights is not None and self._positive_rows is not None:
             self.products.add_gradient_per_anchor(gradient, weights, self._positive_rows)
         return Gradients(gradient)
+
+    def _backward_over_tiles(self, upstream: Upstream) -> Gradients:
+        """Backward of GradientMode.IN_BACKWARD. It leaves the anchors' normalisation to the caller."""
+        matrix, products = self.matrix, self.products
+        grad_anchors = grad_references = None
+        if self.needs_grad.anchors or self.needs_grad.scale:  # the scale's gradient follows from the anchors'
+            grad_anchors = torch.zeros_like(matrix.anchors)
+        if matrix.references_are_anchors:
+            grad_references = grad_anchors
+        elif self.needs_grad.references:
+            grad_references = torch.zeros_like(matrix.references[:], dtype=products.dtype)
+        positive_weights = self._positive_weights(upstream)
+
+        for columns, tiles in groupby(self.tiling.tiles, lambda tile: tile.columns):
+            references = products.references(columns)
+            grad_block = None if grad_references is None else narrow_rows(grad_references, columns)
+            for tile in tiles:
+                anchors = products.anchors.part(tile.rows)
+                weights = self._tile_weights(tile, upstream, positive_weights)
+                if matrix.references_are_anchors and tile.rows == columns:  # one matmul serves both operands
+                    weights = add_transpose(weights)
+                elif grad_block is not None:
+                    products.add_gradient(grad_block, weights.T, references, anchors)
+                if grad_anchors is not None:
+                    products.add_gradient(narrow_rows(grad_anchors, tile.rows), weights, anchors, references)
+            if grad_block is not None and not matrix.references_are_anchors:
+                products.backward_through_normalization(grad_block, references)
+        return Gradients(grad_anchors, None if matrix.references_are_anchors else grad_references)
+
+    def _tile_weights(self, tile: Tile, upstream: Upstream, positive_weights: Tensor | None) -> Tensor:
+        """The tile's w_ij, summed over all reductions and the indexed positives."""
+        scored = ScoredTile(tile, self.products, self.index)
+        total = None
+        for accumulator, factors in upstream.factors.items():
+            # Saved weights are overwritten here, so a second backward recomputes them.
+            saved = accumulator.saved_weights.pop(tile.number, None)
+            for part in saved or _recompute_weights(accumulator, scored):
+                factor = part.factor(factors, accumulator.sums.running_max)
+                total = part.weights.mul_(factor) if total is None else total.addcmul_(part.weights, factor)
+        if total is None:
+            total = self.matrix.anchors.new_zeros(tile.shape)
+        if self.index is not None and positive_weights is not None:
+            total = total.contiguous()
+            self.index.add(tile, total, positive_weights)
+        return total
+
+    def _positive_weights(self, upstream: Upstream) -> Tensor | None:
+        """Products.pair_weights for the indexed positives."""
+        grad_scores = upstream.grad_positives
+        if grad_scores is None:
+            return None
+        if self.matrix.score.power != 1:
+            return grad_scores.contiguous()
+        scores = self.positive_scores()
+        return (grad_scores / scores).masked_fill_(scores == 0, 0).contiguous()
+
+    def _grad_scale(self, by_row: list[Tensor]) -> Tensor | None:
+        if not self.needs_grad.scale:
+            return None
+        total = torch.cat(by_row).sum()
+        # If the references are the anchors, both rows of a pair have counted it.
+        return total / 2 if self.matrix.references_are_anchors else total
+
+
+def _reduce_view(reduction: Reduction, view: TileView, in_place: bool = False) -> TileResult:
+    reduction = reduction.for_anchors(view.anchors)
+    return reduction.reduce_tile(reduction.tile_logits(view.masked, in_place))
+
+
+def _recompute_weights(accumulator: Accumulator, scored: ScoredTile) -> list[PairWeights]:
+    views = scored.views(accumulator.reduction.pair_type, accumulator.score_filter)
+    return [scored.weights(view, _reduce_view(accumulator.reduction, view)) for view in views]

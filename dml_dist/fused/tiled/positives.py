@@ -1,6 +1,6 @@
-"""Where each anchor's few positives lie in the tiles.
+"""An index of where each anchor's few positives lie in the tiles.
 
-With this index, the walk reads the positives into a narrow matrix, and needs no mask for the negatives.
+With it, the tiled backend gathers the positives into a narrow matrix, and needs no mask for the negatives.
 """
 
 from functools import cached_property
@@ -10,32 +10,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..distances import Places
+from ..distances import MatrixIndices
 from ..relations import Partners, SameLabel
 from ..score_matrix import Layout, ScoreMatrix
 from .tiles import Tile, Tiling, limits_of
 
-INDEXED_SHARE = 32  # an index pays if no anchor has the label of more than one in this many references
+INDEXED_SHARE = 32  # the index pays off if at most 1 in this many references matches any one anchor
 
 
 class TileEntries(NamedTuple):
-    """A cell that counts for both its row and its column occurs twice."""
+    """An entry that counts for both its row and its column is listed twice."""
 
-    in_tile: Tensor  # places in the flattened tile
-    in_narrow: Tensor  # places of the same entries in the flattened narrow matrix
+    in_tile: Tensor  # indices into the flattened tile
+    in_narrow: Tensor  # indices of the same entries in the flattened narrow matrix
 
 
 class PositiveIndex:
-    """The narrow matrix is (anchors, most matches). A match is a positive, or the anchor's own copy."""
+    """Maps tiles to a narrow (anchors, most matches) matrix.
 
-    slots: Tensor  # the reference in each cell of the narrow matrix
+    A match is a positive or the anchor's own copy.
+    """
+
+    slots: Tensor  # the reference index of each entry of the narrow matrix
     excluded: Tensor | None  # 1 for padding and own copies
-    matches: Tensor  # (anchors,)
+    matches: Tensor  # (anchors,): the number of matches
     others_are_negatives = True
 
     def __init__(self, matrix: ScoreMatrix) -> None:
         self.matrix = matrix
-        self.entries: dict[int, TileEntries] = {}  # by the number of each tile that has any
+        self.entries: dict[int, TileEntries] = {}  # by tile number, for the tiles that have any
 
     def zeros(self) -> Tensor:
         return self.matrix.anchors.new_zeros(self.slots.shape)
@@ -48,35 +51,35 @@ class PositiveIndex:
             narrow.view(-1).index_copy_(0, entries.in_narrow, block.take(entries.in_tile))
 
     def add(self, tile: Tile, block: Tensor, narrow: Tensor) -> None:
-        """Add the entries of `narrow` to their cells of `block`."""
+        """Adds the entries of `narrow` to their positions in `block`."""
         if entries := self.entries.get(tile.number):
             block.view(-1).index_add_(0, entries.in_tile, narrow.take(entries.in_narrow))
 
 
-def index_positives(matrix: ScoreMatrix, tiling: Tiling, max_cells: int | None) -> PositiveIndex | None:
-    """None where masks are better, or if the narrow matrix would be larger than `max_cells`."""
+def index_positives(matrix: ScoreMatrix, tiling: Tiling, max_numel: int | None) -> PositiveIndex | None:
+    """None if masks are faster, or if the narrow matrix would have more than `max_numel` entries."""
     if type(matrix.relation) is Partners:
         return PartnerIndex(matrix, tiling, matrix.relation)
     if type(matrix.relation) is not SameLabel:
         return None
-    if max_cells is None:
+    if max_numel is None:
         return LabelIndex(matrix, tiling, _directions(matrix, matrix.relation))
-    if not matrix.anchors.is_cpu:  # the host would have to wait for the size of the largest class
+    if not matrix.anchors.is_cpu:  # reading the size of the largest class would sync the device
         return None
     directions = _directions(matrix, matrix.relation)
     most = max(each.most for each in directions)
     is_sparse = most <= max(1, matrix.shape[1] // INDEXED_SHARE)
-    return LabelIndex(matrix, tiling, directions) if is_sparse and most * matrix.size <= max_cells else None
+    return LabelIndex(matrix, tiling, directions) if is_sparse and most * matrix.size <= max_numel else None
 
 
 def anchors_that_fit(matrix: ScoreMatrix) -> int:
-    """How many anchors' positives can be held at once, whatever the size of their classes."""
+    """The number of anchors whose positives fit in a tile's memory, given the largest class."""
     assert isinstance(matrix.relation, SameLabel)
-    return max(1, limits_of(matrix).cells // 2 // Matches(matrix.relation).most)
+    return max(1, limits_of(matrix).numel // 2 // Matches(matrix.relation).most)
 
 
 class PartnerIndex(PositiveIndex):
-    """A diagonal, which is found without reading anything from the device."""
+    """The positives are a diagonal, so building the index needs no device sync."""
 
     def __init__(self, matrix: ScoreMatrix, tiling: Tiling, relation: Partners) -> None:
         super().__init__(matrix)
@@ -98,7 +101,7 @@ class PartnerIndex(PositiveIndex):
                 self.entries[tile.number] = self._diagonal(tile, first, start, stop)
 
     def _diagonal(self, tile: Tile, first: int, start: int, stop: int) -> TileEntries:
-        """Of the rows from `start` to `stop`."""
+        """The entries of the rows from `start` to `stop`."""
         width, device = tile.shape[1], self.slots.device
         corner = (start - tile.rows.start) * width + start + first - tile.columns.start
         in_tile = torch.arange(corner, corner + (stop - start) * (width + 1), width + 1, device=device)
@@ -116,7 +119,7 @@ class Matches:
     def __init__(self, relation: SameLabel) -> None:
         self.relation = relation
         self.classes = relation.classes.of_anchors.long()
-        # Most of a queue has the label of no anchor, and need not be sorted.
+        # Most of a queue matches no anchor, and is dropped before sorting.
         (self.matched,) = torch.where(relation.classes.of_references < len(self.classes))
         self.matched_classes = relation.classes.of_references.take(self.matched).long()
         self.class_sizes = self.matched_classes.bincount(minlength=len(self.classes))
@@ -127,7 +130,7 @@ class Matches:
         return max(1, int(self.counts.max()))
 
     def slots(self, steps: Tensor) -> Tensor:
-        """(anchors, steps): each anchor's matches in ascending order, and then any references."""
+        """(anchors, steps): each anchor's matches in ascending order, padded with arbitrary references."""
         by_class = self.matched.take(self.matched_classes.argsort(stable=True))
         firsts = self.class_sizes.cumsum(0).take(self.classes).sub_(self.counts)
         return pad(by_class, (0, len(steps))).take(firsts.unsqueeze(1) + steps)
@@ -137,8 +140,8 @@ class LabelIndex(PositiveIndex):
     def __init__(self, matrix: ScoreMatrix, tiling: Tiling, directions: list[Matches]) -> None:
         super().__init__(matrix)
         steps = torch.arange(max(each.most for each in directions), device=matrix.anchors.device)
-        self.slots = _joined([each.slots(steps) for each in directions])
-        self.matches = _joined([each.counts for each in directions])
+        self.slots = _concatenate([each.slots(steps) for each in directions])
+        self.matches = _concatenate([each.counts for each in directions])
         is_match = steps < self.matches.unsqueeze(1)
         self_index = directions[0].relation.self_indices()
         is_positive = is_match if self_index is None else is_match & (self.slots != self_index.unsqueeze(1))
@@ -146,11 +149,11 @@ class LabelIndex(PositiveIndex):
 
         anchors, ordinals = torch.where(is_match)
         in_narrow = ordinals.add_(anchors, alpha=len(steps))
-        self._deal(tiling, anchors, self.slots.take(in_narrow), in_narrow)
+        self._group_by_tile(tiling, anchors, self.slots.take(in_narrow), in_narrow)
 
-    def _deal(self, tiling: Tiling, anchors: Tensor, references: Tensor, in_narrow: Tensor) -> None:
-        """Give each tile its entries."""
-        rows, columns = _cells_of(self.matrix, tiling, anchors, references)
+    def _group_by_tile(self, tiling: Tiling, anchors: Tensor, references: Tensor, in_narrow: Tensor) -> None:
+        """Groups the entries by tile."""
+        rows, columns = _tile_coordinates(self.matrix, tiling, anchors, references)
         numbers, in_tile = tiling.locate(rows, columns)
         if numbers is None:
             self.entries[0] = TileEntries(in_tile, in_narrow)
@@ -164,7 +167,7 @@ class LabelIndex(PositiveIndex):
                 self.entries[number] = TileEntries(*entries)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _concatenate(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -174,8 +177,10 @@ def _directions(matrix: ScoreMatrix, relation: SameLabel) -> list[Matches]:
     return [Matches(relation)]
 
 
-def _cells_of(matrix: ScoreMatrix, tiling: Tiling, anchors: Tensor, references: Tensor) -> Places:
-    """The cells of the walked tiles that hold the scores of these pairs."""
+def _tile_coordinates(
+    matrix: ScoreMatrix, tiling: Tiling, anchors: Tensor, references: Tensor
+) -> MatrixIndices:
+    """The rows and columns at which the computed tiles hold the scores of these pairs."""
     if all(tile.mirror is None for tile in tiling.tiles):
         return anchors, references
     if matrix.layout is Layout.BOTH:

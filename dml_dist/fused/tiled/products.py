@@ -1,4 +1,4 @@
-"""A tile's scores from one matrix product, and the rows' gradients from one more for each side."""
+"""The matmuls of the tiled backend: one for a tile's scores, and one for each operand's gradient."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...base.autograd import detach_number
 from ...base.devices import predates_ampere
-from ..distances import FAR, Operands, Places, recompute_close_cells
+from ..distances import FAR, MatrixIndices, Operands, recompute_close_entries
 from ..operations import MIN_NORM, scaled_product
 from ..score_matrix import ScoreMatrix
 
@@ -16,12 +16,12 @@ HALVES = (torch.bfloat16, torch.float16)
 
 
 class PreparedRows(NamedTuple):
-    """Some rows, as they are multiplied. The other fields are (rows, 1), or None where they do not apply."""
+    """Rows ready for a matmul. The other fields are (rows, 1), or None where they do not apply."""
 
     rows: Tensor
-    norms: Tensor | None  # of the rows as they were given, if the score normalises them
-    inverse_norms: Tensor | None  # 1 / norms, where that is applied to the products and `rows` are as given
-    squares: Tensor | None  # the squared lengths, after any normalising, if the score is a distance
+    norms: Tensor | None  # of the original rows, if the score normalises them
+    inverse_norms: Tensor | None  # set if `rows` are left unnormalised, and the products are scaled instead
+    squares: Tensor | None  # squared norms after any normalisation, if the score is a distance
 
     def part(self, span: slice) -> "PreparedRows":
         if span.stop - span.start == len(self.rows):
@@ -30,19 +30,19 @@ class PreparedRows(NamedTuple):
         return PreparedRows(self.rows[span], norms, inverse_norms, squares)
 
     def compared(self) -> Tensor:
-        """The rows that the score compares: normalised, if it says so."""
+        """The rows that the score compares: normalised, if the score normalises."""
         return self.rows if self.inverse_norms is None else self.rows * self.inverse_norms
 
 
 class TileScores(NamedTuple):
     scores: Tensor
-    close: Places | None = None  # the cells that may be at distance 0
+    close: MatrixIndices | None = None  # the entries that may be at distance 0
 
 
 class Products:
-    """Call these without grad mode.
+    """Call the methods under no_grad.
 
-    A gradient here is that of the compared rows, and lacks the grid's gain, until
+    Gradients are with respect to the normalised rows and leave out the matrix's scale, until
     `backward_through_normalization` is applied.
     """
 
@@ -51,51 +51,43 @@ class Products:
         self.score = matrix.score
         self.scale = detach_number(matrix.scale)
         self.dtype = matrix.anchors.dtype
-        self.multiplied = _dtype_of_products(matrix)
-        # Only the last of each is remembered, so a queue is never copied whole.
+        self.matmul_dtype = _dtype_of_products(matrix)
+        # Only the last block of references is cached, so that a queue is never copied whole.
         self._last_block: tuple[slice, PreparedRows] | None = None
-        self._last_tile: tuple[slice, slice, TileScores] | None = None
 
     @cached_property
     def anchors(self) -> PreparedRows:
-        return self._operand(self.matrix.anchors, self.score.normalized)
+        return self._prepare(self.matrix.anchors, self.score.normalized)
 
     def references(self, columns: slice) -> PreparedRows:
-        if self.matrix.references is self.matrix.anchors:
+        if self.matrix.references_are_anchors:
             return self.anchors.part(columns)
         if self._last_block is None or self._last_block[0] != columns:
-            self._last_block = None  # so that two are not held at once
+            self._last_block = None  # free the old block before fetching the new one
             self._last_block = columns, self.fetch(columns)
         return self._last_block[1]
 
     def fetch(self, references: slice | Tensor) -> PreparedRows:
-        return self._operand(self.matrix.references[references], self.score.normalizes_references)
+        return self._prepare(self.matrix.references[references], self.score.normalizes_references)
 
-    def undivided(self, rows: Tensor, normalize: bool) -> PreparedRows:
-        """`rows` as they are, with the scales that normalise their products."""
+    def prepare_unnormalized(self, rows: Tensor, normalize: bool) -> PreparedRows:
+        """`rows` unchanged, with the inverse norms that normalise their products."""
         norms = inverse_norms = squares = None
         if normalize or self.score.euclidean:
             lengths = _lengths(rows, self.dtype)
         if normalize:
             norms = lengths.clamp(min=MIN_NORM)
-            inverse_norms = (lengths > 0) / norms  # a zero row's would swamp the others' weights in float16
+            # 0 for a zero row, whose weight would swamp the others in float16.
+            inverse_norms = (lengths > 0) / norms
         if self.score.euclidean:
             squares = (lengths if inverse_norms is None else lengths * inverse_norms).square()
         return PreparedRows(rows, norms, inverse_norms, squares)
 
     def scores(self, rows: slice, columns: slice) -> TileScores:
-        """Whoever overwrites them must call `forget_scores`."""
-        if self._last_tile is None or self._last_tile[:2] != (rows, columns):
-            self._last_tile = None
-            compute = self._distances if self.score.euclidean else self._dot_products
-            self._last_tile = rows, columns, compute(rows, columns)
-        return self._last_tile[2]
-
-    def forget_scores(self) -> None:
-        self._last_tile = None
+        return self._distances(rows, columns) if self.score.euclidean else self._dot_products(rows, columns)
 
     def pair_weights(self, grad_logits: Tensor, tile: TileScores) -> Tensor:
-        """Turn derivatives in the scores, in place, into the weights that `pull` takes."""
+        """Turns gradients of the scores, in place, into the weights that `add_gradient` takes."""
         if self.score.power != 1:
             return grad_logits
         weights = grad_logits.div_(tile.scores)
@@ -104,24 +96,25 @@ class Products:
         return weights
 
     def add_gradient(
-        self, gradient: Tensor, weights: Tensor, own: PreparedRows, others: PreparedRows
+        self, gradient: Tensor, weights: Tensor, rows: PreparedRows, others: PreparedRows
     ) -> None:
-        """Add to `gradient`, (own rows, width), what pairs with `weights`, (own rows, other rows), give."""
+        """Adds to `gradient` that of `rows`, from their pairs with `others`. `weights` is (rows, others)."""
         if weights.dtype == others.rows.dtype:
             gradient.addmm_(weights, others.rows, alpha=self._gradient_factor)
         else:
             gradient.add_(self._gradient_in_half(weights, others))
-        self._add_distance_gradient(gradient, weights, own)
+        self._add_distance_gradient(gradient, weights, rows)
 
     def add_gradient_per_anchor(self, gradient: Tensor, weights: Tensor, others: Tensor) -> None:
-        """As `pull`, for all the anchors, each with its own compared rows: (anchors, others, width)."""
+        """Like `add_gradient` for all anchors, with separate `others` for each: (anchors, others, width)."""
         gradient.unsqueeze(1).baddbmm_(weights.unsqueeze(1), others, alpha=self._gradient_factor)
         self._add_distance_gradient(gradient, weights, self.anchors)
 
     def backward_through_normalization(self, gradient: Tensor, operand: PreparedRows) -> Tensor:
-        """Turn `gradient`, in place, into that of the rows as they were given.
+        """Turns `gradient`, in place, into that of the original rows.
 
-        Returns each row's sum of weight * score over its pairs, (rows, 1), if the score is a dot product.
+        For a dot product, returns each row's sum of weight * score, (rows, 1): its part of the scale's
+        gradient.
         """
         compared = operand.compared()
         along = (gradient * compared).sum(1, keepdim=True)
@@ -131,13 +124,15 @@ class Products:
             gradient.addcmul_(compared, along, value=-1).mul_(self.scale / operand.norms)
         return along
 
-    def _operand(self, given: Tensor, normalize: bool) -> PreparedRows:
-        if normalize and self.multiplied == torch.float16 != given.dtype:  # long rows would overflow it
+    def _prepare(self, given: Tensor, normalize: bool) -> PreparedRows:
+        # Rows with a large norm would overflow float16.
+        if normalize and self.matmul_dtype == torch.float16 != given.dtype:
             norms = _lengths(given, self.dtype).clamp_(min=MIN_NORM)
-            return self.undivided((given / norms).half(), normalize)._replace(norms=norms)
-        rows = given if given.dtype == self.multiplied else given.to(self.multiplied)
-        if not normalize or self.multiplied != self.dtype:  # dividing would round half precision again
-            return self.undivided(rows, normalize)
+            return self.prepare_unnormalized((given / norms).half(), normalize)._replace(norms=norms)
+        rows = given if given.dtype == self.matmul_dtype else given.to(self.matmul_dtype)
+        # Dividing would round half precision a second time.
+        if not normalize or self.matmul_dtype != self.dtype:
+            return self.prepare_unnormalized(rows, normalize)
         lengths = _lengths(rows, self.dtype)
         norms = lengths.clamp(min=MIN_NORM)
         squares = lengths.div_(norms).square_() if self.score.euclidean else None
@@ -146,14 +141,14 @@ class Products:
     def _dot_products(self, rows: slice, columns: slice) -> TileScores:
         anchors = self.anchors.part(rows)
         references = self.references(columns)
-        is_gain_known = not isinstance(self.scale, Tensor) or self.scale.is_cpu
-        if is_gain_known and self.multiplied == self.dtype:
+        is_scale_on_host = not isinstance(self.scale, Tensor) or self.scale.is_cpu
+        if is_scale_on_host and self.matmul_dtype == self.dtype:
             return TileScores(scaled_product(anchors.rows, references.rows.T, float(self.scale)))
         products = self._product(anchors.rows, references.rows.T)
         products.mul_(self.scale if anchors.inverse_norms is None else anchors.inverse_norms * self.scale)
-        return TileScores(
-            products if references.inverse_norms is None else products.mul_(references.inverse_norms.T)
-        )
+        if references.inverse_norms is not None:
+            products.mul_(references.inverse_norms.T)
+        return TileScores(products)
 
     def _distances(self, rows: slice, columns: slice) -> TileScores:
         anchors = self.anchors.part(rows)
@@ -161,7 +156,7 @@ class Products:
         assert anchors.squares is not None and references.squares is not None
         squared = (anchors.squares + references.squares.T).addmm_(anchors.rows, references.rows.T, alpha=-2)
         self.matrix.relation.add_to_self_pairs(squared, rows, columns, FAR)
-        close = recompute_close_cells(
+        close = recompute_close_entries(
             squared, anchors.squares, Operands(anchors.rows, references.rows, self.score.normalized)
         )
         distances = squared.sqrt_() if self.score.power == 1 else squared
@@ -169,13 +164,13 @@ class Products:
 
     @property
     def _gradient_factor(self) -> int:
-        """A score's gradient in one row is this times the pair's weight times the other row."""
+        """The gradient of a score with respect to one row is this factor * weight * the other row."""
         return {None: 1, 1: -1, 2: 2}[self.score.power]
 
-    def _add_distance_gradient(self, gradient: Tensor, weights: Tensor, own: PreparedRows) -> None:
-        """A distance pulls along the rows' difference. Normalising takes out the own row's part anyway."""
+    def _add_distance_gradient(self, gradient: Tensor, weights: Tensor, rows: PreparedRows) -> None:
+        """A distance's gradient also has a term along the row itself, which normalisation would remove."""
         if self.score.euclidean and not self.score.normalized:
-            gradient.addcmul_(own.rows, weights.sum(1, keepdim=True), value=-self._gradient_factor)
+            gradient.addcmul_(rows.rows, weights.sum(1, keepdim=True), value=-self._gradient_factor)
 
     def _gradient_in_half(self, weights: Tensor, others: PreparedRows) -> Tensor:
         weights = weights if others.inverse_norms is None else weights * others.inverse_norms.T
@@ -202,6 +197,7 @@ def _dtype_of_products(matrix: ScoreMatrix) -> torch.dtype:
 
 
 def _lengths(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    if rows.is_cpu and rows.stride(-1) != 1:  # as in class weights, where a CPU's norm is many times slower
+    # A CPU's vector_norm is many times slower on transposed rows, such as class weights.
+    if rows.is_cpu and rows.stride(-1) != 1:
         return rows.to(dtype).square().sum(-1, keepdim=True).sqrt_()
     return torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=dtype)

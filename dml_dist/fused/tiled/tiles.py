@@ -1,4 +1,4 @@
-"""Cutting the score matrix into tiles."""
+"""Splits the score matrix into tiles."""
 
 import math
 from typing import NamedTuple
@@ -11,18 +11,18 @@ from ..score_matrix import Layout, ScoreMatrix
 
 
 class Limits(NamedTuple):
-    """The sizes that suit a device."""
+    """The size limits for one kind of device."""
 
-    rows: int  # of a tile, at most; and likewise the next two
+    rows: int  # the most rows of a tile
     columns: int
-    cells: int
-    kept: int  # up to this many derivatives are kept for backward, instead of being computed again
-    dense: int  # up to this many cells, the dense backend is as fast as the walk
+    numel: int
+    saved_weights: int  # up to this many pair weights are saved for backward instead of being recomputed
+    dense: int  # up to this many scores, the dense backend is as fast as the tiled one
 
 
-# On a CPU a tile stays in cache. On a GPU it outweighs its kernel launches.
-CPU_LIMITS = Limits(rows=1024, columns=4096, cells=2**19, kept=2**25, dense=2**15)
-GPU_LIMITS = Limits(rows=4096, columns=2**18, cells=2**24, kept=2**27, dense=2**20)
+# On a CPU a tile should fit in cache. On a GPU its work should outweigh its kernel launches.
+CPU_LIMITS = Limits(rows=1024, columns=4096, numel=2**19, saved_weights=2**25, dense=2**15)
+GPU_LIMITS = Limits(rows=4096, columns=2**18, numel=2**24, saved_weights=2**27, dense=2**20)
 
 
 def limits_of(matrix: ScoreMatrix) -> Limits:
@@ -30,10 +30,10 @@ def limits_of(matrix: ScoreMatrix) -> Limits:
 
 
 class Tile(NamedTuple):
-    number: int  # its place among all the blocks of the matrix, column by column
+    number: int  # its index among all blocks of the matrix, in column-major order
     rows: slice
     columns: slice
-    mirror: slice | None  # the anchors that its columns are, if its transpose counts for them
+    mirror: slice | None  # if the transposed tile counts too: the anchors that its columns stand for
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,15 +41,15 @@ class Tile(NamedTuple):
 
 
 class Tiling:
-    """`tiles` goes column by column, so that each block of references is fetched once."""
+    """`tiles` is in column-major order, so that each block of references is fetched once."""
 
     def __init__(self, matrix: ScoreMatrix) -> None:
         limits = limits_of(matrix)
         if matrix.layout is Layout.SYMMETRIC:
-            self.height = self.width = min(limits.rows, math.isqrt(limits.cells))
+            self.height = self.width = min(limits.rows, math.isqrt(limits.numel))
         else:
             self.height = max(1, min(matrix.shape[0], limits.rows))
-            self.width = min(limits.columns, max(1, limits.cells // self.height))
+            self.width = min(limits.columns, max(1, limits.numel // self.height))
         self.row_spans = split_range(matrix.shape[0], self.height)
         self.column_spans = split_range(matrix.shape[1], self.width)
         blocks = [(rows, columns) for columns in self.column_spans for rows in self.row_spans]
@@ -60,7 +60,7 @@ class Tiling:
         ]
 
     def locate(self, rows: Tensor, columns: Tensor) -> tuple[Tensor | None, Tensor]:
-        """For cells of the matrix: their tiles' numbers, unless there is one tile; and their flat places."""
+        """Maps entries of the matrix to tile numbers (None if there is one tile) and flat indices in them."""
         length = self.column_spans[-1].stop
         if len(self.tiles) == 1:
             return None, torch.add(columns, rows, alpha=length)

@@ -1,4 +1,4 @@
-"""The walk by Triton kernels: their arguments, their grids, and the sum over their parts."""
+"""Launches the Triton kernels, and sums the partial results of their programs."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -14,7 +14,7 @@ from ..reductions import LOG2_E, Hinge, LogSumExp, Reduction, SelfWeighted, Soft
 from ..relations import AllNegative, PairType, Partners, SameLabel
 from ..score_matrix import Layout, ScoreMatrix
 from ..tiled.accumulator import Accumulator, RunningSums, Upstream
-from ..tiled.backend import Gradients, TiledBackend
+from ..tiled.backend import GradientMode, Gradients, TiledBackend
 from ..tiled.products import PreparedRows
 from . import kernels
 from .inputs import KernelInputs, kernel_inputs
@@ -42,7 +42,7 @@ class Launch(NamedTuple):
 
 
 class SharedArguments(NamedTuple):
-    """What both kernels take first. triton_kernels.sweep_forward describes them."""
+    """The leading arguments of both kernels. `kernels.forward_kernel` describes them."""
 
     rows: tuple[Tensor, Tensor, int, int]
     metric: tuple[Tensor | None, ...]
@@ -52,19 +52,17 @@ class SharedArguments(NamedTuple):
 
 
 class TritonBackend(TiledBackend):
-    """Each reduction is one kernel that never writes a tile.
+    """Each reduction is one kernel, which never writes a tile to memory.
 
-    The plain walk serves whatever has no kernel: another relation or reduction, a band, and the gradient of
-    rows that are too wide for a program to hold.
+    TiledBackend computes whatever has no kernel: other relations and reductions, score filters, and the
+    gradient of rows that are too wide for one program.
     """
 
     def __init__(self, matrix: ScoreMatrix) -> None:
         super().__init__(matrix)
         self.is_narrow = matrix.anchors.shape[1] <= ONE_PASS_WIDTH
         self.matmul_dtype = matrix.matmul_dtype or matrix.anchors.dtype
-        self._maxima: dict[
-            tuple[Accumulator, int], Tensor
-        ] = {}  # as the kernels gave them, by the first anchor
+        self._maxima: dict[tuple[Accumulator, int], Tensor] = {}  # in base e, by the first anchor's index
         self._by_kernel: set[Accumulator] = set()
         self._inputs: dict[int, list[KernelInputs]] = {}
 
@@ -77,30 +75,33 @@ class TritonBackend(TiledBackend):
         self._by_kernel.update(accumulators)
 
     def backward(self, upstream: Upstream) -> Gradients:
-        if self.is_single_pass or not self.is_narrow or not self._by_kernel.issuperset(upstream.factors):
+        has_kernels = self.is_narrow and self._by_kernel.issuperset(upstream.factors)
+        if self.mode is GradientMode.IN_FORWARD or not has_kernels:
             return super().backward(upstream)
-        of_rows, of_columns = (torch.zeros_like(side.rows, dtype=torch.float32) for side in self._sides)
+        grad_rows, grad_columns = (
+            torch.zeros_like(operand.rows, dtype=torch.float32) for operand in self._operands
+        )
         for accumulator, factors in upstream.factors.items():
-            gradients = [(of_rows, of_columns), (of_columns, of_rows)]
-            for inputs, (of_anchors, of_references) in zip(
+            gradients = [(grad_rows, grad_columns), (grad_columns, grad_rows)]
+            for inputs, (grad_anchors, grad_references) in zip(
                 self._directions(accumulator), gradients, strict=False
             ):
-                of_anchors[inputs.order] += self._gradient(accumulator, inputs, factors, holds_anchors=True)
-                of_references += self._gradient(accumulator, inputs, factors, holds_anchors=False)
-        rows, columns = self._sides
-        if self.is_square:
-            scale_gradients = self.products.backward_through_normalization(of_rows.add_(of_columns), rows)
-            return Gradients(of_rows, None, self.gain_gradient([scale_gradients]))
-        scale_gradients = self.products.backward_through_normalization(of_rows, rows)
-        self.products.backward_through_normalization(of_columns, columns)
-        return Gradients(of_rows, of_columns, self.gain_gradient([scale_gradients]))
+                grad_anchors[inputs.order] += self._gradient(accumulator, inputs, factors, holds_anchors=True)
+                grad_references += self._gradient(accumulator, inputs, factors, holds_anchors=False)
+        rows, columns = self._operands
+        if self.matrix.references_are_anchors:
+            scale_gradients = self.products.backward_through_normalization(grad_rows.add_(grad_columns), rows)
+            return Gradients(grad_rows, None, self._grad_scale([scale_gradients]))
+        scale_gradients = self.products.backward_through_normalization(grad_rows, rows)
+        self.products.backward_through_normalization(grad_columns, columns)
+        return Gradients(grad_rows, grad_columns, self._grad_scale([scale_gradients]))
 
     def launch(self, launch: Launch) -> None:
         device = self.matrix.anchors.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             launch.kernel[launch.programs](*launch.arguments, **launch.options)
 
-    def _index(self, whole_rows: bool) -> None:
+    def _build_index(self, whole_rows: bool) -> None:
         """The kernels find the positives themselves."""
 
     def _has_kernel(self, accumulator: Accumulator) -> bool:
@@ -110,23 +111,23 @@ class TritonBackend(TiledBackend):
         return knows_relation and type(accumulator.reduction) in KINDS and accumulator.score_filter is None
 
     @cached_property
-    def _sides(self) -> tuple[PreparedRows, PreparedRows]:
-        """The rows and the columns of the score matrix."""
+    def _operands(self) -> tuple[PreparedRows, PreparedRows]:
+        """The anchors and the references, as the kernels multiply them."""
         matrix = self.matrix
         anchors = matrix.anchors.detach().to(self.matmul_dtype)
         references = matrix.references[:].detach()
         if references.element_size() > self.matmul_dtype.itemsize:
             references = references.to(self.matmul_dtype)
         return (
-            self.products.undivided(anchors, matrix.score.normalized),
-            self.products.undivided(references, matrix.score.normalizes_references),
+            self.products.prepare_unnormalized(anchors, matrix.score.normalized),
+            self.products.prepare_unnormalized(references, matrix.score.normalizes_references),
         )
 
     def _directions(self, accumulator: Accumulator) -> list[KernelInputs]:
         """The rows as anchors; then the columns, if they are anchors too."""
         labels = self._labels(accumulator.reduction.pair_type)
         if id(labels) not in self._inputs:
-            rows, columns = self._sides
+            rows, columns = self._operands
             count = self.matrix.shape[0]
             result = [kernel_inputs(slice(0, count), rows, columns, labels)]
             if self.matrix.layout is Layout.BOTH:
@@ -136,7 +137,7 @@ class TritonBackend(TiledBackend):
         return self._inputs[id(labels)]
 
     def _labels(self, pair_type: PairType) -> SameLabel | None:
-        """The relation on that side, as labels."""
+        """Labels whose equality gives the pairs of `pair_type`, or None if every pair is a negative."""
         relation = self.matrix.relation
         if isinstance(relation, Partners):
             has_ids = pair_type is PairType.NEGATIVES and relation.ids is not None
@@ -152,9 +153,9 @@ class TritonBackend(TiledBackend):
         return SameLabel(rows + self.matrix.relation.first, columns)
 
     def _reduce(self, accumulator: Accumulator) -> None:
-        needs_grad_anchor = self.is_single_pass and self.wants_anchors
+        needs_grad_anchor = self.mode is GradientMode.IN_FORWARD
         for inputs in self._directions(accumulator):
-            accumulator.runs[inputs.span.start] = self._sums(
+            accumulator.blocks[inputs.span.start] = self._sums(
                 accumulator, inputs, needs_grad_anchor and self.is_narrow
             )
         accumulator.finalize()
@@ -182,15 +183,15 @@ class TritonBackend(TiledBackend):
             parts[1:] *= decay
             grad_anchors = None if grad_anchors is None else grad_anchors.mul_(decay[..., None])
         total, grad_bias, grad_scale = parts[1:].sum(1)
-        sign = self.matrix.score.sign  # the kernels' cells are plain distances, and lack the grid's gain
+        sign = self.matrix.score.sign  # the kernels work on plain distances, without the matrix's scale
         sums = RunningSums(
             running_max=None if running_max is None else running_max * LOG2_E,
-            # The peak's own term is 1, so the clamp changes only anchors without cells.
+            # The maximum's own term is 1, so the clamp changes only anchors without pairs.
             total=total if running_max is None else total.clamp(min=1),
             grad_bias=grad_bias if accumulator.needs_grad_bias else None,
             grad_scale=grad_scale * (sign * self.products.scale) if accumulator.needs_grad_scale else None,
             grad_anchor=None if grad_anchors is None else grad_anchors.sum(0) * sign,
-            counts=grad_bias.long() if is_hinge else None,  # a hinge's slopes are 1 or 0
+            counts=grad_bias.long() if is_hinge else None,  # a hinge's derivatives are 1 or 0
             excluded=inputs.excluded(accumulator.reduction.pair_type),
         )
         back = inputs.order if isinstance(inputs.order, slice) else inputs.order.argsort()
@@ -199,7 +200,7 @@ class TritonBackend(TiledBackend):
     def _gradient(
         self, accumulator: Accumulator, inputs: KernelInputs, factors: Tensor, holds_anchors: bool
     ) -> Tensor:
-        """That of the compared anchors, in their sorted order, or that of the compared references."""
+        """The gradient of the normalised anchors, in their sorted order, or of the normalised references."""
         shared, options = self._arguments(accumulator.reduction, inputs)
         held, others = inputs.anchors.rows, inputs.references.rows
         if not holds_anchors:
@@ -216,7 +217,7 @@ class TritonBackend(TiledBackend):
 
     def _arguments(self, reduction: Reduction, inputs: KernelInputs) -> tuple[SharedArguments, Options]:
         anchors, references = inputs.anchors, inputs.references
-        of_positives = reduction.pair_type is PairType.POSITIVES
+        is_positive = reduction.pair_type is PairType.POSITIVES
         zeros = self.matrix.anchors.new_zeros(self.matrix.size)
         scale = zeros[0] + reduction.scale * self.products.scale * self.matrix.score.sign
         biases = (zeros + reduction.bias)[inputs.span][inputs.order].contiguous()
@@ -228,14 +229,14 @@ class TritonBackend(TiledBackend):
         shared = SharedArguments(
             rows=(anchors.rows, references.rows, len(anchors.rows), len(references.rows)),
             metric=(anchors.inverse_norms, references.inverse_norms, anchors.squares, references.squares),
-            labels=(anchors.classes, references.classes, inputs.self_index if of_positives else None),
-            ranges=tuple(inputs.class_ranges) if of_positives and inputs.class_ranges else (None, None, None),
+            labels=(anchors.classes, references.classes, inputs.self_index if is_positive else None),
+            ranges=tuple(inputs.class_ranges) if is_positive and inputs.class_ranges else (None, None, None),
             logit=(scale, biases, gamma, gap_or_cap),
         )
         tf32 = self.matmul_dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         return shared, _block_sizes(anchors.rows, references.rows) | {
             "KIND": KINDS[type(reduction)].value,
-            "POSITIVES": of_positives,
+            "POSITIVES": is_positive,
             "POWER": self.matrix.score.power or 0,
             "WIDTH": anchors.rows.shape[1],
             "DTYPE": OPERAND_TYPES[self.matmul_dtype],
@@ -258,7 +259,7 @@ def _block_sizes(anchors: Tensor, references: Tensor) -> Options:
 
 
 def _programs(device: torch.device, options: Options, held: int, others: int) -> tuple[int, int]:
-    """How many blocks of held rows there are, and into how many parts each one's walk is split."""
+    """The launch grid: blocks of held rows, and the parts into which each block's loop is split."""
     blocks = triton.cdiv(held, options["HELD"])
     processors = INTERPRETER_PROCESSORS
     if device.type == "cuda":

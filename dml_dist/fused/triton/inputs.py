@@ -10,16 +10,16 @@ from ..tiled.products import PreparedRows
 
 
 class KernelRows(NamedTuple):
-    """One side of the score matrix. The fields after `rows` are vectors, or None where they do not apply."""
+    """The anchors or the references. The fields after `rows` are vectors, or None where they do not apply."""
 
     rows: Tensor
     inverse_norms: Tensor | None
     squares: Tensor | None
-    classes: Tensor | None  # each numbered by its first anchor in sorted order
+    classes: Tensor | None  # a class is numbered by the position of its first anchor in sorted order
 
 
 class ClassRanges(NamedTuple):
-    """Row i of the side that a kernel holds has its class in the other side's rows first[i] to end[i]."""
+    """Held row i has the same class as the other operand's sorted rows first[i] to end[i]."""
 
     reference_order: Tensor  # the references, sorted by class
     first: Tensor
@@ -27,15 +27,15 @@ class ClassRanges(NamedTuple):
 
 
 class KernelInputs(NamedTuple):
-    span: slice  # these anchors among all those of the walk
-    order: Tensor | slice  # sorts them by class, so that neighbours have their positives side by side
+    span: slice  # the position of these anchors among all anchors of the matrix
+    order: Tensor | slice  # sorts the anchors by class, so that a block's positives are adjacent
     anchors: KernelRows  # sorted, as are the next two
     self_index: Tensor | None
     class_ranges: ClassRanges | None
     references: KernelRows
 
     def excluded(self, pair_type: PairType) -> Tensor | None:
-        """The number of cells that are not on `pair_type`, for each of the sorted anchors."""
+        """The number of pairs that are not of `pair_type`, for each of the sorted anchors."""
         if self.class_ranges is None:
             return None
         matches = self.class_ranges.end - self.class_ranges.first
@@ -59,7 +59,12 @@ def kernel_inputs(
     everything = slice(None)
     if labels is None:
         return KernelInputs(
-            span, everything, _taken(anchors, everything), None, None, _taken(references, everything)
+            span,
+            everything,
+            _select_rows(anchors, everything),
+            None,
+            None,
+            _select_rows(references, everything),
         )
     classes, order = labels.classes.of_anchors.int().sort(stable=True)
     reference_classes = labels.classes.of_references.int()
@@ -70,14 +75,14 @@ def kernel_inputs(
     return KernelInputs(
         span=span,
         order=order,
-        anchors=_taken(anchors, order, classes),
+        anchors=_select_rows(anchors, order, classes),
         self_index=None if self_index is None else self_index[order],
         class_ranges=ClassRanges(reference_order, first, end),
-        references=_taken(references, everything, reference_classes),
+        references=_select_rows(references, everything, reference_classes),
     )
 
 
-def _taken(operand: PreparedRows, order: Tensor | slice, classes: Tensor | None = None) -> KernelRows:
+def _select_rows(operand: PreparedRows, order: Tensor | slice, classes: Tensor | None = None) -> KernelRows:
     inverse_norms = None if operand.inverse_norms is None else operand.inverse_norms[order, 0].contiguous()
     squares = None if operand.squares is None else operand.squares[order, 0].contiguous()
     return KernelRows(operand.rows[order].contiguous(), inverse_norms, squares, classes)

@@ -1,9 +1,9 @@
-"""The Triton kernels of a sweep. Importing this imports Triton.
+"""The Triton kernels of one reduction. Importing this imports Triton.
 
-A program holds one block of rows and walks over a range of the other side's rows. `forward_kernel` always
-holds anchors; `gradient_kernel` holds whichever side's gradient it writes. For positives, both sides are
-walked in class order, so the range is short. The range is split over the second grid axis, so that a few
-anchors still fill the device, and the caller adds up the parts.
+A program holds one block of rows in registers and loops over a range of the other operand's rows.
+`forward_kernel` holds anchors; `gradient_kernel` holds the operand whose gradient it writes. For positives,
+both operands are visited in class order, so the range is short. The range is split over the second grid axis,
+so that a few anchors still fill the device, and the caller adds up the parts.
 """
 
 import triton
@@ -11,7 +11,7 @@ import triton.language as tl
 
 LOGSUMEXP, CIRCLE, SUM, HINGE, SOFTPLUS = map(tl.constexpr, range(5))
 MASKED = tl.constexpr(-1e35)
-NOTHING = tl.constexpr(-1e30)  # the log-sum-exp of no cells
+NOTHING = tl.constexpr(-1e30)  # the log-sum-exp of no pairs
 SLAB = tl.constexpr(64)  # the columns multiplied at a time, when a whole row does not fit in a program
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -34,7 +34,7 @@ def _nearest_tf32(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if PRECISION == "tf32":  # tl.dot would cut the operands short, which shrinks every product
+    if PRECISION == "tf32":  # tl.dot would truncate the operands, which shrinks every product
         left, right = _nearest_tf32(left), _nearest_tf32(right)
     return tl.dot(left, right, total, input_precision=PRECISION)
 
@@ -48,7 +48,7 @@ def _range(
     HELD: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tuple:
-    """This program's share of the other side's rows. `first` and `end` narrow it down for each held row."""
+    """This program's range of the other operand's rows, within `first` and `end` if they are given."""
     if first is None:
         start = tl.full((), 0, tl.int64)
         stop = start + others
@@ -101,7 +101,7 @@ def _wide_products(
 
 
 @triton.jit
-def _cells(
+def _scores(
     products: tl.tensor,
     a: tl.tensor,
     a_valid: tl.tensor,
@@ -112,25 +112,25 @@ def _cells(
     POWER: tl.constexpr,
     POSITIVES: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's cells, and which of them count. `a` and `r` are row numbers that broadcast to it."""
+    """A tile's scores, and the mask of the pairs that count. `a` and `r` are broadcast row indices."""
     anchor_inverse_norms, ref_inverse_norms, anchor_squares, ref_squares = metric
     anchor_classes, ref_classes, self_index = labels
-    cells = products
+    scores = products
     if anchor_inverse_norms is not None:
-        cells *= tl.load(anchor_inverse_norms + a, a_valid, 1.0)
+        scores *= tl.load(anchor_inverse_norms + a, a_valid, 1.0)
     if ref_inverse_norms is not None:
-        cells *= tl.load(ref_inverse_norms + r, r_valid, 1.0)
+        scores *= tl.load(ref_inverse_norms + r, r_valid, 1.0)
     if POWER != 0:
         squares = tl.load(anchor_squares + a, a_valid, 0.0) + tl.load(ref_squares + r, r_valid, 0.0)
-        squared = tl.maximum(squares - 2 * cells, 0.0)
-        cells = squared if POWER == 2 else tl.sqrt_rn(squared)
+        squared = tl.maximum(squares - 2 * scores, 0.0)
+        scores = squared if POWER == 2 else tl.sqrt_rn(squared)
     counted = a_valid & r_valid
     if anchor_classes is not None:
         same = tl.load(anchor_classes + a, a_valid, 0) == tl.load(ref_classes + r, r_valid, 0)
         counted &= same if POSITIVES else ~same
         if self_index is not None:
             counted &= tl.load(self_index + a, a_valid, 0) != r
-    return cells, counted
+    return scores, counted
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 def _terms(
     logits: tl.tensor, counted: tl.tensor, gamma: tl.tensor, gap: tl.tensor, KIND: tl.constexpr
 ) -> tl.tuple:
-    """Each cell's term (its exponent, for a log-sum-exp), and the term's derivative in the logit."""
+    """Each pair's term (its exponent, for a log-sum-exp), and the term's derivative in the logit."""
     grad_logits = tl.full(logits.shape, 1.0, tl.float32)
     if KIND == LOGSUMEXP:
         terms = tl.where(counted, logits, MASKED)
@@ -173,18 +173,18 @@ def _terms(
 @triton.jit
 def _add_gradient(
     gradient: tl.tensor,
-    inward: tl.tensor,
+    weight_sums: tl.tensor,
     weights: tl.tensor,
-    cells: tl.tensor,
+    scores: tl.tensor,
     others: tl.tensor,
     inverse_norms: tl.tensor,
     POWER: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """Add weights x others to `gradient`. A distance also pulls a row towards 0, by `inward` times itself."""
+    """Adds weights @ others to `gradient`. For a distance, `weight_sums` * the row is subtracted later."""
     if POWER == 1:
-        weights = tl.where(cells > 0, -weights, 0.0) / tl.where(cells > 0, cells, 1.0)
+        weights = tl.where(scores > 0, -weights, 0.0) / tl.where(scores > 0, scores, 1.0)
     elif POWER == 2:
         weights *= -2
     if inverse_norms is not None:
@@ -198,28 +198,29 @@ def _add_gradient(
         rounded = _as_operand(weights, DTYPE)
         gradient = _dot(rounded, others, gradient, PRECISION)
         weights = rounded.to(tl.float32)
-    if POWER != 0:  # from the rounded weights, so that the two pulls still cancel between close rows
-        inward += tl.sum(weights if inverse_norms is None else weights / inverse_norms, 1)
-    return gradient, inward
+    if POWER != 0:  # summed after rounding, so that the gradient's two terms still cancel for close rows
+        weight_sums += tl.sum(weights if inverse_norms is None else weights / inverse_norms, 1)
+    return gradient, weight_sums
 
 
 @triton.jit
 def _distance_gradient(
-    inward: tl.tensor, held: tl.tensor, inverse_norms: tl.tensor, rows: tl.tensor, valid: tl.tensor
+    weight_sums: tl.tensor, held: tl.tensor, inverse_norms: tl.tensor, rows: tl.tensor, valid: tl.tensor
 ) -> tl.tensor:
     if inverse_norms is not None:
-        inward *= tl.load(inverse_norms + rows, valid, 1.0)
-    return inward[:, None] * held.to(tl.float32)
+        weight_sums *= tl.load(inverse_norms + rows, valid, 1.0)
+    return weight_sums[:, None] * held.to(tl.float32)
 
 
 @triton.jit
 def forward_kernel(
     rows: tl.tuple,  # anchors (B, WIDTH), refs (K, WIDTH), and the counts B and K
-    metric: tl.tuple,  # anchor_scales, ref_scales, anchor_squares, ref_squares: each a vector or None
-    labels: tl.tuple,  # anchor_classes, ref_classes, own: likewise
+    # Anchor_inverse_norms, ref_inverse_norms, anchor_squares, ref_squares: each a vector or None.
+    metric: tl.tuple,
+    labels: tl.tuple,  # anchor_classes, ref_classes, self_index: likewise
     ranges: tl.tuple,  # ref_order, first, end: likewise
-    logit: tl.tuple,  # scale (0-dim), offset (B,), gamma, gap (or a softplus's cap)
-    sums: tl.tensor,  # out (4, parts, B): peak, total, slope, moment
+    logit: tl.tuple,  # scale (0-dim), bias (B,), gamma, gap (or a softplus's cap)
+    sums: tl.tensor,  # out (4, parts, B): running_max, total, grad_bias, grad_scale
     grad_anchor: tl.tensor,  # out (parts, B, WIDTH), or None
     KIND: tl.constexpr,
     POSITIVES: tl.constexpr,
@@ -246,7 +247,7 @@ def forward_kernel(
     total = tl.zeros((HELD,), tl.float32)
     grad_bias = tl.zeros((HELD,), tl.float32)
     grad_scale = tl.zeros((HELD,), tl.float32)
-    inward = tl.zeros((HELD,), tl.float32)
+    weight_sums = tl.zeros((HELD,), tl.float32)
     gradient = tl.zeros((HELD, COLUMNS), tl.float32)
     start, stop = _range(first, end, anchor_count, ref_count, HELD, STEP)
     for index in range(start, stop, STEP):
@@ -258,7 +259,7 @@ def forward_kernel(
             products = _dot(held, tl.trans(others), None, PRECISION)
         else:
             products = _wide_products(anchors, a, a_valid, refs, r, r_valid, WIDTH, DTYPE, PRECISION)
-        cells, counted = _cells(
+        scores, counted = _scores(
             products,
             a[:, None],
             a_valid[:, None],
@@ -269,7 +270,7 @@ def forward_kernel(
             POWER,
             POSITIVES,
         )
-        terms, grad_logits = _terms(cells * logit_scale + bias, counted, logit[2], logit[3], KIND)
+        terms, grad_logits = _terms(scores * logit_scale + bias, counted, logit[2], logit[3], KIND)
         if KIND <= CIRCLE:
             new_max = tl.maximum(running_max, tl.max(terms, 1))
             decay = tl.exp(running_max - new_max)
@@ -277,7 +278,7 @@ def forward_kernel(
             total *= decay
             grad_bias *= decay
             grad_scale *= decay
-            inward *= decay
+            weight_sums *= decay
             gradient *= decay[:, None]
             terms = tl.exp(terms - running_max[:, None])
             grad_logits *= terms
@@ -285,11 +286,11 @@ def forward_kernel(
         if GRAD_BIAS:
             grad_bias += tl.sum(grad_logits, 1)
         if GRAD_SCALE:
-            grad_scale += tl.sum(grad_logits * cells, 1)
+            grad_scale += tl.sum(grad_logits * scores, 1)
         if grad_anchor is not None:
             inverse_norms = None if metric[1] is None else tl.load(metric[1] + r, r_valid, 1.0)[None, :]
-            gradient, inward = _add_gradient(
-                gradient, inward, grad_logits, cells, others, inverse_norms, POWER, DTYPE, PRECISION
+            gradient, weight_sums = _add_gradient(
+                gradient, weight_sums, grad_logits, scores, others, inverse_norms, POWER, DTYPE, PRECISION
             )
 
     out = tl.program_id(1).to(tl.int64) * anchor_count + a
@@ -300,14 +301,14 @@ def forward_kernel(
     tl.store(sums + 3 * plane + out, grad_scale, a_valid)
     if grad_anchor is not None:
         if POWER != 0:
-            gradient -= _distance_gradient(inward, held, metric[0], a, a_valid)
+            gradient -= _distance_gradient(weight_sums, held, metric[0], a, a_valid)
         inside = a_valid[:, None] & (columns < WIDTH)[None, :]
         tl.store(grad_anchor + out[:, None] * WIDTH + columns[None, :], gradient, inside)
 
 
 @triton.jit
 def gradient_kernel(
-    rows: tl.tuple,  # as in sweep_forward; `first` and `end` are those of the held side
+    rows: tl.tuple,  # as in forward_kernel; `first` and `end` are those of the held operand
     metric: tl.tuple,
     labels: tl.tuple,
     ranges: tl.tuple,
@@ -326,42 +327,42 @@ def gradient_kernel(
     HOLDS_ANCHORS: tl.constexpr,
 ) -> None:
     ref_order, first, end = ranges
-    X: tl.constexpr = 0 if HOLDS_ANCHORS else 1  # the held side's place in `rows` and `metric`
+    X: tl.constexpr = 0 if HOLDS_ANCHORS else 1  # the held operand's index in `rows` and `metric`
     Y: tl.constexpr = 1 - X
     x, y, x_count, y_count = rows[X], rows[Y], rows[2 + X], rows[2 + Y]
-    x_places = tl.program_id(0).to(tl.int64) * HELD + tl.arange(0, HELD)
-    x_valid = x_places < x_count
-    x_rows = x_places if HOLDS_ANCHORS else _rows_at(ref_order, x_places, x_valid)
+    x_indices = tl.program_id(0).to(tl.int64) * HELD + tl.arange(0, HELD)
+    x_valid = x_indices < x_count
+    x_rows = x_indices if HOLDS_ANCHORS else _rows_at(ref_order, x_indices, x_valid)
     columns = tl.arange(0, COLUMNS)
     held = _load(x, x_rows, x_valid, columns, WIDTH, DTYPE)
     logit_scale = tl.load(logit[0])
 
-    inward = tl.zeros((HELD,), tl.float32)
+    weight_sums = tl.zeros((HELD,), tl.float32)
     gradient = tl.zeros((HELD, COLUMNS), tl.float32)
     start, stop = _range(first, end, x_count, y_count, HELD, STEP)
     for index in range(start, stop, STEP):
-        y_places = index + tl.arange(0, STEP).to(tl.int64)
-        y_valid = y_places < stop
-        y_rows = _rows_at(ref_order, y_places, y_valid) if HOLDS_ANCHORS else y_places
+        y_indices = index + tl.arange(0, STEP).to(tl.int64)
+        y_valid = y_indices < stop
+        y_rows = _rows_at(ref_order, y_indices, y_valid) if HOLDS_ANCHORS else y_indices
         others = _load(y, y_rows, y_valid, columns, WIDTH, DTYPE)
         products = _dot(held, tl.trans(others), None, PRECISION)
         if HOLDS_ANCHORS:
             a, a_valid, r, r_valid = x_rows[:, None], x_valid[:, None], y_rows[None, :], y_valid[None, :]
         else:
             a, a_valid, r, r_valid = y_rows[None, :], y_valid[None, :], x_rows[:, None], x_valid[:, None]
-        cells, counted = _cells(products, a, a_valid, r, r_valid, metric, labels, POWER, POSITIVES)
-        logits = cells * logit_scale + tl.load(logit[1] + a, a_valid, 0.0)
+        scores, counted = _scores(products, a, a_valid, r, r_valid, metric, labels, POWER, POSITIVES)
+        logits = scores * logit_scale + tl.load(logit[1] + a, a_valid, 0.0)
         terms, grad_logits = _terms(logits, counted, logit[2], logit[3], KIND)
         if KIND <= CIRCLE:
             grad_logits *= tl.exp(terms - tl.load(upstream[0] + a, a_valid, 0.0))
         grad_logits *= tl.load(upstream[1] + a, a_valid, 0.0)
         inverse_norms = None if metric[Y] is None else tl.load(metric[Y] + y_rows, y_valid, 1.0)[None, :]
-        gradient, inward = _add_gradient(
-            gradient, inward, grad_logits, cells, others, inverse_norms, POWER, DTYPE, PRECISION
+        gradient, weight_sums = _add_gradient(
+            gradient, weight_sums, grad_logits, scores, others, inverse_norms, POWER, DTYPE, PRECISION
         )
 
     if POWER != 0:
-        gradient -= _distance_gradient(inward, held, metric[X], x_rows, x_valid)
+        gradient -= _distance_gradient(weight_sums, held, metric[X], x_rows, x_valid)
     indices = tl.program_id(1).to(tl.int64) * x_count + x_rows
     inside = x_valid[:, None] & (columns < WIDTH)[None, :]
     tl.store(out + indices[:, None] * WIDTH + columns[None, :], gradient, inside)
