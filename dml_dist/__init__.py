@@ -46,7 +46,7 @@ __all__ = [
     "shuffle_batch",
 ]
 
-# A pickle then names these classes as `dml_dist.MoCoLoss`, wherever their files lie.
+# Pickles then name these classes as `dml_dist.MoCoLoss`, so their files can move.
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__

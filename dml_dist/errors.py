@@ -20,7 +20,7 @@ class UnsupportedError(DmlDistError, ValueError):
 
 
 class CheckpointError(DmlDistError, ValueError):
-    """A saved queue does not fit this module. Nothing of the module was loaded."""
+    """Saved state does not fit this module. Nothing was loaded."""
 
 
 class RankMismatchError(DmlDistError, ValueError):

@@ -1,1 +1,1 @@
-"""What every layer may use: argument checks, autograd helpers, the by-rows engine and random state."""
+"""Helpers for every layer: argument checks, autograd, chunked evaluation, random state and migration."""

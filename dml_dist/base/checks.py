@@ -1,4 +1,4 @@
-"""Checking one rank's arguments, and describing them for the header."""
+"""Validates one rank's arguments, and describes them for the handshake."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from .tuples import Indices, as_pairs
 
 LabelsLike = Tensor | np.ndarray | Sequence[float]
 
-# A header gives a label type by its place here; NO_LABELS stands for absent or empty labels.
+# The handshake sends a label dtype as its index here. NO_LABELS stands for absent or empty labels.
 LABEL_TYPES = (torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 NO_LABELS = -1
 
@@ -40,10 +40,10 @@ def check_number(name: str, value: object) -> None:
 
 
 def read_temperature(value: object, may_wait: bool) -> Number:
-    """`value` as a positive scalar.
+    """Returns `value` as a positive scalar.
 
-    A tensor on a GPU is read only if the host `may_wait` for it. Otherwise it becomes NaN unless it is
-    positive, and so does the loss.
+    A tensor on a GPU is read only if `may_wait` allows a device sync. Otherwise a value that is not positive
+    becomes NaN, and so does the loss.
     """
     if not isinstance(value, Tensor):
         if not isinstance(value, int | float | np.floating) or not value > 0:
@@ -51,9 +51,9 @@ def read_temperature(value: object, may_wait: bool) -> Number:
         return float(value)
     check_number("temperature", value)
     if value.is_meta or not (value.is_cpu or may_wait):
-        return as_scalar(
-            torch.add(value, value.detach().log(), alpha=0) if value.is_floating_point() else value
-        )
+        if value.is_floating_point():
+            value = torch.add(value, value.detach().log(), alpha=0)
+        return as_scalar(value)
     if value.item() <= 0:
         raise InputError(f"temperature must be positive, but is {value.item():g}")
     return as_scalar(value)

@@ -1,7 +1,7 @@
-"""Any function of a chunk of anchors, in memory that does not grow with the number of chunks.
+"""Sums a function over chunks of anchors, in memory that does not grow with the number of chunks.
 
-Each chunk runs under ordinary autograd. Its gradient is taken at once, and its graph is dropped. Backward
-only scales the gradients that were added up.
+Each chunk runs under ordinary autograd. Its gradient is taken immediately, and its graph is freed. Backward
+only scales the accumulated gradients.
 """
 
 import math
@@ -22,11 +22,11 @@ from .partial_loss import PartialLoss
 Chunk = TypeVar("Chunk")
 Given = TypeVar("Given")
 
-CPU_CELLS = 2**20
-GPU_CELLS = 2**24
+CPU_CHUNK_SIZE = 2**20
+GPU_CHUNK_SIZE = 2**24
 
-# A sum is differentiated before its count is known. A loss that divides by the smallest float overflows
-# unless the gradient that reaches it is as small as a mean's.
+# A chunk's sum is differentiated before the count that divides it is known. A loss that divides by the
+# smallest float would overflow, unless its upstream gradient is about as small as a mean's.
 UPSTREAM = 2.0**-20
 # float16 would flush those gradients to zero, and GradScaler's factor only arrives in backward. So a graph
 # with float16 in it gets a loss scale of its own: large at first, and smaller after each overflow.
@@ -36,9 +36,9 @@ BACKOFF = 16
 SMALLEST_SCALE = 2.0**-60  # a gradient that is still not finite here is so at any scale
 
 
-def cell_budget(like: Tensor) -> int:
-    """How many cells of the anchors x references matrix a chunk should have on the device of `like`."""
-    return CPU_CELLS if like.is_cpu else GPU_CELLS
+def chunk_budget(like: Tensor) -> int:
+    """The number of scores that one chunk should have on the device of `like`."""
+    return CPU_CHUNK_SIZE if like.is_cpu else GPU_CHUNK_SIZE
 
 
 def sum_over_chunks(
@@ -54,9 +54,10 @@ def sum_over_chunks(
 
     Args:
         inputs: tuples, lists and dicts that hold every tensor whose gradient `function` needs.
-        name: of the loss, for errors.
-        other_ranks_add: whether this is one rank's part. Only `inputs` get the other ranks' gradient.
-        may_keep_graph: whether a lone chunk keeps its graph, and so has second derivatives.
+        name: the loss's name, for error messages.
+        other_ranks_add: whether the result is summed over ranks. Only `inputs` then get a correct gradient,
+            so `function` may use no other tensor that requires grad.
+        may_keep_graph: whether a single chunk keeps its graph, and so has second derivatives.
     """
     rest = iter(chunks)
     first_two = list(islice(rest, 2))
@@ -78,7 +79,7 @@ def sum_over_chunks(
 
 
 class _SumsWithGradients:
-    """A running tally. Each of its sums has a running gradient for every input that needs one."""
+    """A running PartialLoss. Each of its sums has a running gradient for every input that needs one."""
 
     def __init__(self, name: str, inputs: Iterable[object]) -> None:
         self.name = name
@@ -103,13 +104,13 @@ class _SumsWithGradients:
             scale = self._float16_scale(value.item()) if has_float16 else UPSTREAM
             upstream = torch.full_like(value, scale)
             is_needed_again = number < len(trained)
-            result = torch.autograd.grad(value, reached, upstream, is_needed_again, allow_unused=True)
-            if has_float16 and scale > SMALLEST_SCALE and value.isfinite() and not _are_finite(result):
+            gradients = torch.autograd.grad(value, reached, upstream, is_needed_again, allow_unused=True)
+            if has_float16 and scale > SMALLEST_SCALE and value.isfinite() and not _are_finite(gradients):
                 self.largest_scale = scale / BACKOFF
                 return False
-            results.append((name, result, scale))
-        for name, result, scale in results:
-            self._add_gradients(name, reached, result, scale)
+            results.append((name, gradients, scale))
+        for name, gradients, scale in results:
+            self._add_gradients(name, reached, gradients, scale)
         values = {name: detach_number(value) for name, value in partial_loss.sums.items()}
         self.total.add(replace(partial_loss, sums=values))
         return True
@@ -127,11 +128,11 @@ class _SumsWithGradients:
         return replace(self.total, sums=sums)
 
     def _add_gradients(
-        self, name: str, leaves: list[Tensor], result: Sequence[Tensor | None], scale: float
+        self, name: str, leaves: list[Tensor], gradients: Sequence[Tensor | None], scale: float
     ) -> None:
         if name not in self.gradients:
             self.gradients[name] = {id(leaf): torch.zeros_like(leaf) for leaf in self.leaves.values()}
-        for leaf, gradient in zip(leaves, result, strict=True):
+        for leaf, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None:
                 self.gradients[name][id(leaf)].add_(gradient, alpha=1 / scale)
 
@@ -175,7 +176,7 @@ def _uses_float16(node: Any) -> bool:
 
 
 def _nodes_of(name: str, partial_loss: PartialLoss, inputs: Mapping[Node, Tensor]) -> set[Node]:
-    """The tally's graph, down to `inputs`. Raises if it reaches another tensor that needs a gradient."""
+    """The graph's nodes down to `inputs`. Raises if it reaches any other tensor that requires grad."""
     seen = set()
     nodes = [get_gradient_edge(total).node for total in partial_loss.sums.values() if needs_grad(total)]
     while nodes:

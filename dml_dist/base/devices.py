@@ -1,11 +1,11 @@
-"""What differs between devices."""
+"""Helpers for behaviour that depends on the device."""
 
 import torch
 from torch import Tensor
 
 
 def move_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """`tensor` on `device`. The host does not wait for the copy, except on MPS, which would read it late."""
+    """`tensor` on `device`. The copy is asynchronous, except to MPS, which could read the source too late."""
     return tensor.to(device, dtype, non_blocking=tensor.is_cpu and device.type != "mps")
 
 

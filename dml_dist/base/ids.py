@@ -1,4 +1,4 @@
-"""Ids as int64, alike in every process and run."""
+"""Converts ids, which may be strings, to int64 values that are the same in every process and run."""
 
 import hashlib
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import InputError, InputTypeError
 from .devices import move_to
 
-NO_ID = -(2**63)  # the numbers just above it stand in for rows without an id
+NO_ID = -(2**63)  # the values just above it stand for rows without an id
 
 
 def id_number(name: str, value: Any) -> int:
@@ -27,7 +27,7 @@ def id_number(name: str, value: Any) -> int:
 
 
 def read_ids(name: str, value: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """One for each row, flattened. None, in place of one or of all, is NO_ID."""
+    """One id per row, flattened. None, for one id or for all, becomes NO_ID."""
     if value is None:
         return torch.full((math.prod(shape),), NO_ID, device=device)
     if isinstance(value, Tensor):
@@ -36,12 +36,10 @@ def read_ids(name: str, value: Any, shape: tuple[int, ...], device: torch.device
         ids = value.detach().long()
     else:
         listed = isinstance(value, list | tuple)
-        items = np.array(
-            [x.tolist() if isinstance(x, Tensor) else x for x in value] if listed else value, object
-        )
-        ids = torch.from_numpy(
-            np.array([id_number(name, x) for x in items.flat], np.int64).reshape(items.shape)
-        )
+        value = [x.tolist() if isinstance(x, Tensor) else x for x in value] if listed else value
+        items = np.array(value, object)
+        numbers = np.array([id_number(name, x) for x in items.flat], np.int64)
+        ids = torch.from_numpy(numbers.reshape(items.shape))
     if ids.shape != shape and (ids.numel() or 0 not in shape):
         raise InputError(f"{name} has shape {tuple(ids.shape)}, but there are {tuple(shape)} rows")
     return move_to(ids.flatten(), device)

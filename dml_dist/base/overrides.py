@@ -1,4 +1,4 @@
-"""Standing other values in for a module's attributes during one call."""
+"""Temporarily overrides a module's attributes, including its parameters and buffers."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ _UNSET = object()
 
 
 class _Shadowed(dict[str, Any]):
-    """Parameters or buffers. nn.Module does not find the `names`, and so lets anything be assigned."""
+    """A module's parameters or buffers, hiding `names` so that nn.Module lets anything be assigned."""
 
     def __init__(self, registered: Mapping[str, Any], names: set[str]) -> None:
         super().__init__(registered)
@@ -28,7 +28,9 @@ def uses_method(module: nn.Module, method: Callable[..., object]) -> bool:
 
 @contextmanager
 def override_attributes(values: Attributes) -> Iterator[None]:
-    """An instance's __dict__ is looked at before its parameters. What the body assigns is undone too."""
+    """Sets attributes in the instances' __dict__, and restores them afterwards, even if the body assigns
+    them.
+    """
     changes: dict[tuple[nn.Module, str], Any] = {}
     for (module, name), value in values.items():
         if isinstance(value, Tensor) and getattr(module, name) is value:

@@ -54,9 +54,9 @@ def replay_rng(state: RandomState) -> Iterator[None]:
 
 @contextmanager
 def per_rank_rng(stream: int, device: torch.device) -> Iterator[None]:
-    """The body's draws depend on `stream` too, so that ranks with one seed do not repeat each other's.
+    """Seeds the generators from `stream` too, so that ranks with the same seed draw different numbers.
 
-    Afterwards the generators are as they were, or one draw further if the body has drawn.
+    Afterwards the generators are as before, or one draw further if the body drew any.
     """
     before = current_state([device])
     seed = (int(torch.randint(2**32, (), device="cpu")) + stream) % 2**32

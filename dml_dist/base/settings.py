@@ -85,5 +85,6 @@ def constructor_arguments(module: nn.Module, packages: tuple[str, ...]) -> list[
 @cache
 def _arguments_of_class(kind: type, packages: tuple[str, ...]) -> list[str]:
     bases = [base for base in kind.__mro__ if base.__module__.startswith(packages)]
-    weights = [each for base in bases for each in inspect.signature(base).parameters.values()]
-    return sorted({each.name for each in weights if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)})
+    parameters = [each for base in bases for each in inspect.signature(base).parameters.values()]
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return sorted({each.name for each in named})

@@ -1,4 +1,4 @@
-"""Which part of the gathered rows, or of a sharded tensor, a rank holds."""
+"""Small helpers for slicing and padding rows."""
 
 from collections.abc import Sequence
 

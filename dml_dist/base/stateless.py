@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import UnsupportedError
 
-MAX_MEMBERS = 256  # that are searched in one container, since a function may refer to a whole data set
+MAX_MEMBERS = 256  # searched per container, since a function may refer to a whole dataset
 
 _running_loss: ContextVar[str | None] = ContextVar("running_loss", default=None)
 
@@ -45,7 +45,7 @@ def require_stateless(
         given = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
         return given | dict(_tensors_in("function", function, depth=3))
 
-    held = tensors()  # which keeps them alive, so that their ids stay unique
+    held = tensors()  # keeping them alive keeps their ids unique
     before = {key: _fingerprint(tensor, compare_values) for key, tensor in held.items()}
     token = _running_loss.set(name)
     try:

@@ -65,8 +65,8 @@ def select_anchors(indices: Indices, start: int, stop: int) -> Indices:
 
 
 def split_by_anchor(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:
-    """`select_anchors` for each run of `step` anchors, in one pass over the tuples."""
-    runs_of_groups = []
+    """`select_anchors` for each block of `step` anchors, in one pass over the tuples."""
+    blocks_of_groups = []
     for group in aligned_groups(indices):
         is_unsorted = (group[0][1:] < group[0][:-1]).any()  # most miners list their tuples by anchor
         if is_unsorted:
@@ -74,6 +74,6 @@ def split_by_anchor(indices: Indices, step: int, anchors: int) -> Iterator[Indic
             group = tuple(part[order] for part in group)
         edges = torch.arange(step, anchors, step, device=group[0].device)
         ends = torch.searchsorted(group[0].contiguous(), edges).tolist()
-        runs_of_groups.append(zip(*(part.tensor_split(ends) for part in group), strict=True))
-    for start, *runs in zip(range(0, anchors, step), *runs_of_groups, strict=True):
-        yield shift_anchors(tuple(chain(*runs)), -start)
+        blocks_of_groups.append(zip(*(part.tensor_split(ends) for part in group), strict=True))
+    for start, *blocks in zip(range(0, anchors, step), *blocks_of_groups, strict=True):
+        yield shift_anchors(tuple(chain(*blocks)), -start)

@@ -37,12 +37,12 @@ def cached_loss(
             returns a tensor (rows, ...), or a tuple or dict of them.
         inputs: a tensor (rows, ...), called as `encoder(chunk)`; a mapping whose tensors share their rows,
             called as `encoder(**chunk)`; or a sequence of these. Rows may differ between ranks. In a
-            mapping, a list with one entry for each row is cut too.
+            mapping, a list with one entry for each row is split too.
         chunk_size: the most rows that an encoder sees at once.
         split: for inputs whose first axis is not the rows. `split(input, chunk_size)` returns the chunks.
 
     Collectives: those of `loss_fn` once, and one gradient reduction for each DDP encoder. An encoder with
-    FSDP or SyncBatchNorm takes one header, and its own collectives for each chunk.
+    FSDP or SyncBatchNorm takes one handshake, and its own collectives for each chunk.
     """
     towers = read_towers(encoders, inputs, chunk_size, split)
     return loss_fn(*Encoders(towers).outputs("cached_loss", runs_backward=False))

@@ -1,4 +1,4 @@
-"""Cutting an encoder's input into chunks."""
+"""Splits an encoder's input into chunks."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,16 +15,16 @@ REMEDY = "For any other layout, pass split="
 
 
 class InputChunk:
-    """What an encoder is called with once: a mapping by keyword, and anything else as one argument."""
+    """The argument of one encoder call. A mapping is passed by keyword, and anything else positionally."""
 
     def __init__(self, value: Any, rows: int | None = None) -> None:
-        self.rows = rows  # None if the user has cut it
+        self.rows = rows  # None if the user's `split` made the chunk
         self.by_keyword = isinstance(value, Mapping)
         self.leaves, self.structure = tree_flatten(dict(value) if self.by_keyword else value)
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
     def encode(self, encoder: Callable[..., Any], tensors: Iterable[Tensor]) -> Any:
-        """The encoder gets copies of `tensors` in place of the chunk's own, since it may change them."""
+        """Runs the encoder on copies of `tensors`, in place of the chunk's own, since it may modify them."""
         given = iter(tensors)
         leaves = tree_map_only(Tensor, lambda _: next(given).clone(), self.leaves)
         value = tree_unflatten(leaves, self.structure)
@@ -40,26 +40,29 @@ def split_into_chunks(batch: Any, chunk_size: int, split: Split | None) -> list[
         return chunks
     rows = _count_rows(batch)
     # An empty batch is one empty chunk, so that this rank still takes part in DDP's collectives.
-    runs = split_range(rows, chunk_size) or [slice(0, 0)]
-    parts = cut_by_rows(batch, runs)
-    return [InputChunk(part, run.stop - run.start) for part, run in zip(parts, runs, strict=True)]
+    spans = split_range(rows, chunk_size) or [slice(0, 0)]
+    parts = split_by_rows(batch, spans)
+    return [InputChunk(part, span.stop - span.start) for part, span in zip(parts, spans, strict=True)]
 
 
-def cut_by_rows(value: Any, runs: list[slice]) -> list[Any]:
-    """One copy of `value` for each run of rows. Whatever has one entry for each row is cut, at any depth."""
+def split_by_rows(value: Any, spans: list[slice]) -> list[Any]:
+    """One part of `value` per slice.
+
+    Splits whatever has one entry per row, at any depth, and repeats the rest.
+    """
     has_axes = isinstance(value, list | tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
-    if has_axes and len(value) == runs[-1].stop and not hasattr(value, "_fields"):
+    if has_axes and len(value) == spans[-1].stop and not hasattr(value, "_fields"):
         if isinstance(value, Tensor):  # one autograd node for all the chunks
-            return list(value.split([run.stop - run.start for run in runs]))
-        return [value[run] for run in runs]
+            return list(value.split([span.stop - span.start for span in spans]))
+        return [value[span] for span in spans]
     if isinstance(value, Mapping) and value:
-        columns = [cut_by_rows(each, runs) for each in value.values()]
+        columns = [split_by_rows(each, spans) for each in value.values()]
         if any(column[0] is not each for column, each in zip(columns, value.values(), strict=True)):
             return [dict(zip(value, parts, strict=True)) for parts in zip(*columns, strict=True)]
     if type(value) in (list, tuple) and value:
-        columns = [cut_by_rows(each, runs) for each in value]
+        columns = [split_by_rows(each, spans) for each in value]
         return [type(value)(parts) for parts in zip(*columns, strict=True)]
-    return [value] * len(runs)
+    return [value] * len(spans)
 
 
 def _count_rows(batch: Any) -> int:

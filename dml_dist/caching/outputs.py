@@ -1,4 +1,4 @@
-"""An encoder's output tensors, chunk by chunk: joining them, and checking that a replay repeats them."""
+"""Concatenates an encoder's outputs over the chunks, and checks that the replay reproduces them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,23 +10,23 @@ from torch.linalg import vector_norm
 from ..base.autograd import widen_dtype
 from ..errors import InputError
 
-# The relative distance that a replay may have from the first pass. Kernels differ with and without a graph,
-# and an encoder may use half precision inside without showing it. Another dropout mask is further off.
+# The relative error allowed between the first pass and the replay. Kernels differ with and without a graph,
+# and an encoder may use half precision internally. A different dropout mask gives a much larger error.
 TOLERANCE = 0.01
 HALF_PRECISION_TOLERANCE = 0.05
 
 
 @dataclass
 class ChunkedOutput:
-    parts: Sequence[Tensor]  # of the first pass
-    is_shared: bool  # True if it belongs to no row, as CLIP's scale. The first chunk's then stands for all
+    parts: Sequence[Tensor]  # one per chunk, from the first pass
+    is_shared: bool  # True if it has no rows, like CLIP's scale; the first chunk's value then stands for all
     distances: list[Tensor] = field(default_factory=list)  # of the replayed parts from `parts`
 
     def whole(self) -> Tensor:
         return self.parts[0].clone() if self.is_shared else torch.cat(list(self.parts))
 
     def by_chunk(self, gradient: Tensor | None) -> Sequence[Tensor | None]:
-        """Each chunk's part of the whole's gradient."""
+        """Splits the gradient of `whole()` into one part per chunk."""
         if gradient is None:
             return [None] * len(self.parts)
         if self.is_shared:
@@ -35,15 +35,18 @@ class ChunkedOutput:
 
     @torch.no_grad()
     def compare(self, number: int, replayed: Tensor, gradient: Tensor) -> None:
-        """Note how far a replayed part is off, in the entries that get a gradient. Padding gets none."""
+        """Records a replayed part's relative error, over the entries that get a gradient.
+
+        Padding gets none.
+        """
         counts = gradient != 0
         wide = widen_dtype(replayed.dtype)
         first = self.parts[number].to(wide).where(counts, 0)
         again = replayed.to(wide).where(counts, 0)
         self.distances.append(vector_norm(again - first) / vector_norm(first).clamp(min=1e-6))
 
-    def was_repeated(self, is_exact: bool) -> bool:
-        """`is_exact` says that neither autocast nor an accelerator rounds the encoder's products."""
+    def replay_matched(self, is_exact: bool) -> bool:
+        """`is_exact` is True if neither autocast nor an accelerator rounds the encoder's matmuls."""
         distances, self.distances = self.distances, []
         is_exact = is_exact and self.parts[0].element_size() > 2
         tolerance = TOLERANCE if is_exact else HALF_PRECISION_TOLERANCE
@@ -51,7 +54,7 @@ class ChunkedOutput:
 
 
 def read_outputs(by_chunk: Sequence[Sequence[Tensor]], rows: Sequence[int | None]) -> list[ChunkedOutput]:
-    """`rows` are those of the input's chunks. Where they are unknown, the first output matrix tells."""
+    """`rows` are the chunks' row counts. Where they are None, they are read from the first output matrix."""
     shapes = {tuple(tuple(part.shape[1:]) for part in chunk) for chunk in by_chunk}
     if len(shapes) > 1 or not by_chunk[0]:
         raise InputError(f"an encoder must return tensors of one shape for each row, not {sorted(shapes)}")

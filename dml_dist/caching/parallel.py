@@ -1,6 +1,7 @@
-"""The modules that issue collectives of their own: DDP, FSDP and SyncBatchNorm.
+"""Support for the modules that issue their own collectives: DDP, FSDP and SyncBatchNorm.
 
-DDP has no public way to run its module many times within one step, so its two halves are called by name.
+DDP has no public way to run its module many times in one step, so we call its private `_pre_forward` and
+`_post_forward`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -58,7 +59,10 @@ def as_output_of(ddp: DistributedDataParallel, outputs: Sequence[Tensor]) -> lis
 
 
 def expect_every_weight(ddp: DistributedDataParallel) -> None:
-    """Call this before any gradient reaches `ddp`: a later forward may have told it of unused weights."""
+    """Resets DDP's list of unused weights, which a later forward may have changed.
+
+    Call it before backward.
+    """
     if ddp.find_unused_parameters and not ddp.static_graph:
         with torch.enable_grad():
             ddp.reducer.prepare_for_backward([weight.view_as(weight) for weight in ddp.parameters()])

@@ -1,7 +1,7 @@
-"""The encoders' outputs as one autograd function of their weights.
+"""Makes the encoders' outputs one autograd function of their weights.
 
-The replay accumulates into stand-ins, so each weight gets one gradient, as in a plain step. That is all that
-DDP, a framework or a hook on the weight ever sees.
+The replay accumulates gradients into detached copies of the weights. Each real weight then gets a single
+gradient, as in a plain step, which is all that DDP, a framework or a hook ever sees.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ CHUNKS = "chunks of an input (FSDP and SyncBatchNorm need equally many: give the
 
 
 class Encoders:
-    """The modules that the encoders are, or that they call if they are plain functions."""
+    """The encoders of one `cached_loss` call, with the modules that they are or that they call."""
 
     def __init__(self, towers: Sequence[Tower]) -> None:
         self.towers = towers
@@ -48,7 +48,7 @@ class Encoders:
         with ExitStack() as stack:
             result = []
             for tower in self.towers:
-                with self._watching(tower, call, stack):
+                with self._record_modules(tower, call, stack):
                     result.append(tower.embed())
         tensors = [tensor for output in result for tensor in output]
         self.counts = [len(output) for output in result]
@@ -61,32 +61,30 @@ class Encoders:
             for ddp in self.ddps:
                 tensors = as_output_of(ddp, tensors)
             self.reducing = [ddp for ddp in self.ddps if ddp.require_backward_grad_sync]
-        return [tower.rebuilt(own) for tower, own in self.by_tower(tensors)]
+        return [tower.rebuild_output(tower_items) for tower, tower_items in self.by_tower(tensors)]
 
     def by_tower(self, items: Sequence[Any]) -> list[tuple[Tower, list[Any]]]:
-        """Of one item for each tensor of the outputs."""
+        """Groups `items`, which has one entry per output tensor, by tower."""
         rest = iter(items)
         return [(tower, list(islice(rest, n))) for tower, n in zip(self.towers, self.counts, strict=True)]
 
     def replay(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of the inputs' tensors, then of the weights."""
-        stand_ins = {id(weight): keep_own_gradient(nn.Parameter(weight.detach())) for weight in self.weights}
+        copies = {id(weight): keep_own_gradient(nn.Parameter(weight.detach())) for weight in self.weights}
         changes: dict[Any, Any] = {(ddp, "forward"): without_collectives(ddp) for ddp in self.ddps}
         for module in self.modules:
             named = module.named_parameters(recurse=False, remove_duplicate=False)
-            changes |= {
-                (module, name): stand_ins[id(weight)] for name, weight in named if id(weight) in stand_ins
-            }
+            changes |= {(module, name): copies[id(weight)] for name, weight in named if id(weight) in copies}
         result: list[Tensor | None] = []
         with override_attributes(changes):
-            for tower, own in self.by_tower(gradients):
-                result += tower.replay(own)
+            for tower, tower_items in self.by_tower(gradients):
+                result += tower.replay(tower_items)
         torch.clear_autocast_cache()
         self._require_faithful_replay()
         for ddp in self.reducing:
             expect_every_weight(ddp)
-        grads = [weight.grad for weight in stand_ins.values()]
-        for weight in stand_ins.values():
+        grads = [weight.grad for weight in copies.values()]
+        for weight in copies.values():
             weight.grad = None  # so that autograd can keep them without a copy
         return [*result, *grads]
 
@@ -95,8 +93,11 @@ class Encoders:
         return weights is not None and not any(t.requires_grad for t in (*weights, *tower.tensors))
 
     @contextmanager
-    def _watching(self, tower: Tower, call: str, bypasses: ExitStack) -> Iterator[None]:
-        """A DDP module runs its own forward once, which shares its buffers. After that it is passed by."""
+    def _record_modules(self, tower: Tower, call: str, bypasses: ExitStack) -> Iterator[None]:
+        """Records the modules that the tower runs.
+
+        A DDP module runs once, to sync buffers, and is then bypassed.
+        """
         seen: set[nn.Module] = set()
 
         def bypass(ddp: Any, *_: object) -> None:  # a hook is too late for the call that runs it
@@ -112,7 +113,7 @@ class Encoders:
             self.roots.append(root)
             self.modules |= dict.fromkeys(parts)
             _refuse_zero3(call, root)
-            tower.remember(root)
+            tower.save_state(root)
             for ddp in (part for part in parts if isinstance(part, DistributedDataParallel)):
                 hooks.enter_context(ddp.register_forward_pre_hook(bypass))
                 if ddp is root and root is not tower.encoder:
@@ -131,7 +132,7 @@ class Encoders:
             yield
 
     def _weights(self) -> list[Tensor]:
-        """FSDP's are left out: it takes their gradients from each chunk's own backward."""
+        """The weights that need a gradient, except FSDP's, which it takes from each chunk's own backward."""
         sharded = {part for m in self.modules if isinstance(m, SHARDING) for part in m.modules()}
         weights = (weight for m in self.modules if m not in sharded for weight in m.parameters(recurse=False))
         self.weights = list({id(weight): weight for weight in weights if weight.requires_grad}.values())[::-1]
@@ -139,7 +140,7 @@ class Encoders:
 
     def _require_faithful_replay(self) -> None:
         for number, tower in enumerate(self.towers):
-            if not tower.was_replayed_alike():
+            if not tower.replay_matched():
                 raise RankFailedError(
                     f"cached_loss failed on rank {rank_and_size()[0]}: in backward, the encoder of input "
                     f"{number} did not repeat its output, so its gradient would be wrong. Between the passes "
@@ -180,10 +181,15 @@ class _Replay(torch.autograd.Function):
     def forward(ctx: Context, encoders: Encoders, outputs: list[Tensor], *inputs: Tensor) -> Any:
         ctx.encoders = encoders
         ctx.set_materialize_grads(False)
-        # So that autograd notices if an input or a weight is changed before the replay.
+        # Saved only so that autograd detects in-place changes before the replay.
         ctx.save_for_backward(*inputs)
         ctx.mark_non_differentiable(
-            *(each for tower, run in encoders.by_tower(outputs) if encoders.is_frozen(tower) for each in run)
+            *(
+                each
+                for tower, span in encoders.by_tower(outputs)
+                if encoders.is_frozen(tower)
+                for each in span
+            )
         )
         return tuple(outputs)
 

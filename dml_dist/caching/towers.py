@@ -1,4 +1,4 @@
-"""One input with its encoder: the pass without a graph, and its replay."""
+"""A tower is one input with its encoder. It runs once without a graph, and is replayed in backward."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,8 +35,8 @@ class Tower:
         self.modes: dict[tuple[nn.Module, str], bool] = {}
         self.outputs: list[ChunkedOutput] = []
 
-    def remember(self, module: nn.Module) -> None:
-        """Its mode and its buffers as the first chunk finds them. Either may change before the replay."""
+    def save_state(self, module: nn.Module) -> None:
+        """Saves the module's mode and buffers before the first chunk. Either may change before the replay."""
         for part in module.modules():
             self.modes.setdefault((part, "training"), part.training)
             for name, buffer in part.named_buffers(recurse=False):
@@ -50,15 +50,15 @@ class Tower:
         for chunk in self.chunks:
             self.states.append(current_state(self.devices))
             restore_rng(self.states[-1])  # cuDNN's dropout follows the generator only once that has been set
-            leaves, self.structure = _flattened(chunk.encode(self.encoder, chunk.tensors))
-            # A view, such as the first token, would keep all of its base.
+            leaves, self.structure = _flatten(chunk.encode(self.encoder, chunk.tensors))
+            # Clone, since a view such as the first token would keep its whole base alive.
             by_chunk.append([leaf.clone() for leaf in leaves if isinstance(leaf, Tensor)])
         self.leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.outputs = read_outputs(by_chunk, [chunk.rows for chunk in self.chunks])
         return [output.whole() for output in self.outputs]
 
-    def rebuilt(self, tensors: Sequence[Tensor]) -> Any:
-        """The encoder's output, with these in place of those of `embed`."""
+    def rebuild_output(self, tensors: Sequence[Tensor]) -> Any:
+        """The encoder's output structure, filled with `tensors`."""
         given = iter(tensors)
         leaves = [next(given) if leaf is Tensor else leaf for leaf in self.leaves]
         return tree_unflatten(leaves, self.structure)
@@ -71,14 +71,14 @@ class Tower:
         state = self.modes | {key: buffer.clone() for key, buffer in self.buffers.items()}
         result = []
         with torch.enable_grad(), override_attributes(state), _autocasts(dict.fromkeys(self.autocasts)):
-            for number, of_chunk in enumerate(zip(*by_output, strict=True)):
-                result += self._replay_chunk(number, of_chunk)
+            for number, chunk_gradients in enumerate(zip(*by_output, strict=True)):
+                result += self._replay_chunk(number, chunk_gradients)
         return result
 
-    def was_replayed_alike(self) -> bool:
-        """Whether the last replay gave the first pass's outputs. This waits for the device."""
+    def replay_matched(self) -> bool:
+        """Whether the last replay reproduced the first pass's outputs. Syncs the device."""
         is_exact = self.autocasts == {"cpu": None}
-        return all(output.was_repeated(is_exact) for output in self.outputs)
+        return all(output.replay_matched(is_exact) for output in self.outputs)
 
     def _replay_chunk(self, number: int, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         chunk = self.chunks[number]
@@ -87,7 +87,7 @@ class Tower:
             for tensor in chunk.tensors
         ]
         with replay_rng(self.states[number]), _autocasts(self.autocasts):
-            leaves, _ = _flattened(chunk.encode(self.encoder, inputs))
+            leaves, _ = _flatten(chunk.encode(self.encoder, inputs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         roots, upstream = [], []
         for output, tensor, gradient in zip(self.outputs, tensors, gradients, strict=True):
@@ -107,9 +107,7 @@ def keep_own_gradient(leaf: Tensor) -> Tensor:
     """
     if leaf.requires_grad:
         reference = weakref.ref(leaf)
-        leaf.register_hook(
-            lambda result: result.clone() if getattr(reference(), "grad", None) is None else result
-        )
+        leaf.register_hook(lambda grad: grad.clone() if getattr(reference(), "grad", None) is None else grad)
     return leaf
 
 
@@ -124,7 +122,7 @@ def read_towers(encoders: Any, inputs: Any, chunk_size: int, split: Split | None
     return [Tower(encoder, split_into_chunks(batch, chunk_size, split)) for encoder, batch in pairs]
 
 
-def _flattened(output: Any) -> tuple[list[Any], Any]:
+def _flatten(output: Any) -> tuple[list[Any], Any]:
     is_opaque_mapping = isinstance(output, Mapping) and not isinstance(output, dict)
     return tree_flatten(dict(output) if is_opaque_mapping else output)
 

@@ -1,1 +1,4 @@
-"""Everything that talks to other ranks. No other part of the library issues a collective."""
+"""Communication between ranks: the handshake, collectives with gradients, and timeouts.
+
+No other folder calls a collective of torch.distributed directly.
+"""

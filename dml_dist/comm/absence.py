@@ -1,4 +1,4 @@
-"""Naming the ranks that did not come, through the store, which works when collectives do not."""
+"""Finds the ranks that are missing from a collective, through the store, which outlasts its failure."""
 
 import hashlib
 import time
@@ -28,7 +28,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 class Wait:
-    """One rank's wait for the others: when to warn, when to give up, and what to say."""
+    """One rank's wait for the others: when to warn, when to time out, and the error messages."""
 
     def __init__(self, call: str, timeout: float, find_absent: Callable[[], list[int]]) -> None:
         self.call = call
@@ -71,26 +71,26 @@ class Wait:
 
 
 def roll_call(store: Store, rank: int, size: int, call: str, timeout: float) -> str:
-    """Wait until every rank is here, and return a name that they share and that was never used before.
+    """Waits until every rank is here, and returns a new name that all of them share.
 
     A store outlives process groups and restarts, so a key alone proves nothing. Each rank posts a fresh
-    nonce and then a digest of all the nonces it has read: only a live rank can post the current digest.
+    nonce, then a digest of all the nonces it has read: only a live rank can post the current digest.
     """
     nonces, digests = "dml_dist/roll_call/nonces", "dml_dist/roll_call/digests"
     absent = [other for other in range(size) if other != rank]
     wait = Wait(call, timeout, lambda: absent)
-    signed = None
+    registered = None
     try:
         store.append(nonces, f"{uuid.uuid4().hex},")
         while True:
             digest = hashlib.blake2b(store.get(nonces), digest_size=8).hexdigest()
-            if digest != signed:
+            if digest != registered:
                 store.append(f"{digests}/{digest}", f"{rank}:\n")
-                signed = digest
+                registered = digest
             present = read_posts(store, f"{digests}/{digest}")
             if len(present) == size:
                 return digest
-            # Ranks that time out stop posting, so a late digest must not turn them into absentees.
+            # Ranks that time out stop posting, so a later digest must not mark them as absent.
             absent[:] = [other for other in absent if other not in present]
             wait.warn_if_due()
             if wait.elapsed >= timeout:
@@ -101,10 +101,10 @@ def roll_call(store: Store, rank: int, size: int, call: str, timeout: float) -> 
 
 
 class WaitingRanks:
-    """Who is waiting in one collective of a link. Only ranks that have waited for a while write to the store.
+    """The ranks that wait in one collective. Only those that have waited for a while write to the store.
 
-    Beside that, the link has two lists: the ranks that have seen it fail, and so are alive and not to blame,
-    and the ranks that left a call halfway, each with its reason.
+    The store also has two lists per connection: the ranks that saw it fail, which are alive and not to blame,
+    and the ranks that left a call halfway, with their reasons.
     """
 
     def __init__(self, store: Store, collective: object, rank: int, ranks: Sequence[int]) -> None:
@@ -112,21 +112,21 @@ class WaitingRanks:
         self.key = f"dml_dist/waiting/{collective}"
         self.rank = rank
         self.ranks = ranks
-        self.signed = False
+        self.registered = False
 
-    def sign(self) -> None:
-        if not self.signed:
+    def register(self) -> None:
+        if not self.registered:
             self.store.append(self.key, f"{self.rank}:\n")
-            self.signed = True
+            self.registered = True
 
-    def unsigned(self) -> list[int]:
+    def not_waiting(self) -> list[int]:
         present = read_posts(self.store, self.key)
         return [name for rank, name in enumerate(self.ranks) if rank not in present]
 
     def absent(self) -> list[int]:
-        self.sign()
+        self.register()
         witnesses = {self.ranks[rank] for rank in read_posts(self.store, WITNESSES)}
-        return [name for name in self.unsigned() if name not in witnesses]
+        return [name for name in self.not_waiting() if name not in witnesses]
 
     def silent(self) -> list[int]:
         witnesses = read_posts(self.store, WITNESSES)
@@ -137,24 +137,23 @@ class WaitingRanks:
         return "; ".join(f"rank {self.ranks[rank]} left a call halfway ({why})" for rank, why in left.items())
 
     def give_up(self, timed_out: bool, grace: float) -> bool:
-        """Leave the others time to say that they are alive, and tell whether any rank ran out of time.
+        """Gives the others `grace` seconds to report that they are alive. Returns whether any rank timed out.
 
-        A rank that times out closes its connections, which to the other waiting ranks looks like a death.
+        A rank that times out closes its connections, which looks like a crash to the other waiting ranks.
         """
         self.store.append(WITNESSES, f"{self.rank}:{'timed out' * timed_out}\n")
         deadline = time.monotonic() + grace
         while True:
             time.sleep(0.25)
             timed_out = any(read_posts(self.store, WITNESSES).values())
-            # A healthy rank may be busy, and notices only in its next collective.
+            # A healthy rank may be busy, and notices the failure only in its next collective.
             if timed_out or len(self.silent()) <= 1 or self.departures() or time.monotonic() > deadline:
                 return timed_out
 
 
 def announce_leaving(store: Store, rank: int, error: BaseException) -> None:
-    store.append(
-        LEAVERS, f"{rank}:{type(error).__name__} {' '.join(str(error).split())[:200]}".rstrip() + "\n"
-    )
+    reason = f"{type(error).__name__} {' '.join(str(error).split())[:200]}".rstrip()
+    store.append(LEAVERS, f"{rank}:{reason}\n")
 
 
 def read_posts(store: Store, key: str) -> dict[int, str]:

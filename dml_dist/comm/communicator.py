@@ -1,4 +1,4 @@
-"""One call's collectives. Each wait ends in a result, or in an error that names the absent ranks."""
+"""The collectives of one call. Every wait ends in a result, or in an error that names the absent ranks."""
 
 import ctypes
 import math
@@ -20,10 +20,10 @@ from .absence import Wait, WaitingRanks, announce_leaving
 from .connections import CPU, Connection, given_connection, side_connection
 from .groups import Group, default_timeout, find_group
 
-BUSY_RANK_GRACE = 10.0  # seconds that a healthy rank has to notice a death, before it is named too
+BUSY_RANK_GRACE = 10.0  # seconds for a healthy rank to notice a failure, before it is named as absent too
 SPIN_SECONDS = 0.004
 
-_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+_yield_cpu = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -32,21 +32,22 @@ def check_timeout(timeout: float | None) -> None:
 
 
 class Communicator:
-    """The ranks of one call. With a single rank there is no link, and no collective may be issued.
+    """The ranks of one call. With a single rank there is no connection, and no collective may be issued.
 
-    `ranks` holds their global numbers, which messages use; `rank` is this one's place among them.
-    The collectives take contiguous tensors without a graph, and belong in a `with` block: a rank that
-    leaves it halfway, by an error of its own, gives up the link, and the others hear of it.
+    `ranks` holds the global ranks, which messages use. `rank` is this process's index in that list.
+
+    The collectives take contiguous, detached tensors. Call them inside `with comm:`. If a rank leaves that
+    block with an error of its own, the connection is abandoned and the other ranks are told why.
     """
 
     connection: Connection
-    failure: BaseException | None = None  # an error that the ranks need not tell each other about again
-    is_halfway = False  # whether the others may be counting on one more collective of this call
+    failure: BaseException | None = None  # an error that all ranks already know of
+    is_halfway = False  # whether the other ranks may be waiting for another collective of this call
     _earlier_work: Any = None
 
     def __init__(self, call: str, group: Group, timeout: float | None, like: object = None) -> None:
         self.call = call
-        self.stage = call  # the call, and the part of it that the last header was for
+        self.stage = call  # the call and its current stage, for messages
         check_timeout(timeout)
         refuse_inside_a_loss_function(call)
         self.device = like.device if isinstance(like, Tensor) else CPU
@@ -65,7 +66,7 @@ class Communicator:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # Our own errors follow from what the ranks have agreed on, so all raise them at the same place.
+        # Our own errors follow from the handshake's data, so all ranks raise them at the same point.
         shared = error is None or error is self.failure or isinstance(error, DmlDistError)
         if error is not None and not shared and self.is_halfway and not self.connection.broken:
             with suppress(dist.DistError):
@@ -74,27 +75,27 @@ class Communicator:
         self.failure = None
 
     def mark_device(self) -> None:
-        """Note what the device was given before this call's payloads."""
+        """Records a CUDA event before this call's collectives, for `wait_for_device`."""
         if self.size > 1 and self.device.type == "cuda":
-            self._earlier_work = _recorded(self.device)
+            self._earlier_work = _record_event(self.device)
 
     def wait_for_device(self) -> None:
-        """Call this before reading from a GPU, where a stuck collective would block the read for ever.
+        """Syncs the device with a timeout. Call it before reading a GPU tensor, or a stuck collective would
+        hang.
 
-        The ranks whose earlier work is done are those that the others' devices are waiting for.
+        If the wait times out, the ranks whose devices were not stuck are named: the others are waiting for
+        them.
         """
         if self.size == 1 or self.device.type != "cuda":
             return
-        event = _recorded(self.device)
-        waiting = WaitingRanks(
-            self.connection.store, f"device {self.connection.collectives}", self.rank, self.ranks
-        )
-        wait = Wait(
-            f"{self.stage} (behind an earlier collective on the device)", self.timeout, waiting.unsigned
-        )
-        while not _polled(event.query, self._patience):
+        event = _record_event(self.device)
+        key = f"device {self.connection.collectives}"
+        waiting = WaitingRanks(self.connection.store, key, self.rank, self.ranks)
+        stage = f"{self.stage} (behind an earlier collective on the device)"
+        wait = Wait(stage, self.timeout, waiting.not_waiting)
+        while not _poll(event.query, self._patience):
             if not (self._earlier_work or event).query():
-                waiting.sign()
+                waiting.register()
             wait.warn_if_due()
             if (left := waiting.departures()) or wait.elapsed >= self.timeout:
                 self.connection.abandon()
@@ -102,7 +103,7 @@ class Communicator:
                 raise self.failure
 
     def share_header(self, header: Sequence[float]) -> list[list[float]]:
-        """Every rank's header. No collective of a DDP step can pair with it."""
+        """Gathers every rank's header. Its size is fixed, so it pairs with the header of any other call."""
         local = torch.from_numpy(np.array(header, dtype=np.float64))
         return self._run(local, (self.size, len(local)), _start_gather).tolist()
 
@@ -126,7 +127,7 @@ class Communicator:
         )
 
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
-        """(W, n) -> (1, n): this rank's row of the sum. On gloo it would ignore the timeout."""
+        """(ranks, n) -> (1, n): this rank's row of the sum. Not for gloo, where it ignores the timeout."""
         return self._run(
             tensor,
             (1, tensor.shape[1]),
@@ -166,12 +167,12 @@ class Communicator:
             try:
                 if (tensor.is_cpu or sent.is_cpu) and not _completes_at_once(work):
                     self._watch(work, device, wait, waiting)
-                # On an accelerator this orders the streams and returns; a header has just found every rank.
+                # On an accelerator this only orders the streams. The handshake has just found every rank.
                 work.wait()
             except BaseException as error:
                 if not work.is_completed() and wait.elapsed < self.timeout:
-                    # It cannot be cancelled, and freeing its group, even at exit, waits out its timeout.
-                    # So it is leaked.
+                    # The work cannot be cancelled, and freeing its group, even at exit, would block until its
+                    # timeout. So leak it.
                     ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, work, sent, received)))
                 group = work = None
                 if not isinstance(error, RuntimeError):
@@ -182,14 +183,14 @@ class Communicator:
 
     @property
     def _patience(self) -> float:
-        """How long a rank waits before it signs the attendance list, and between its looks at the clock."""
+        """The seconds after which a rank registers as waiting, and between its checks of the timeout."""
         return min(1.0, self.timeout / 8)
 
     def _watch(self, work: Any, device: torch.device, wait: Wait, waiting: WaitingRanks) -> None:
         while not _completes_within(work, device, self._patience):
             left = ""
             with suppress(dist.DistError):
-                waiting.sign()
+                waiting.register()
                 left = waiting.departures()
             wait.warn_if_due()
             if left or wait.elapsed >= self.timeout:
@@ -213,33 +214,33 @@ class Communicator:
 
 
 def _start_gather(group: Any, sent: Tensor, received: Tensor, limit: timedelta) -> Any:
-    if sent.is_cpu:  # gloo's own gather goes round a ring, and copies the result twice
+    if sent.is_cpu:  # faster than gloo's ring all-gather, which also copies the result twice
         return group.alltoall_base(received, sent.expand_as(received).contiguous(), [], [], limit)
     return group.allgather(list(received), sent, limit)
 
 
 def _completes_at_once(work: Any) -> bool:
-    """Waking a thread that sleeps takes about as long as a small collective, so it stays awake at first."""
+    """Spins briefly, since waking a sleeping thread takes about as long as a small collective."""
     deadline = time.monotonic() + SPIN_SECONDS
     while not (completed := work.is_completed()) and time.monotonic() < deadline:
-        _give_way()
+        _yield_cpu()
     return bool(completed)
 
 
 def _completes_within(work: Any, device: torch.device, seconds: float) -> bool:
     if device.type != "cpu":  # a timed wait that runs out would abort the NCCL communicator
-        return _polled(work.is_completed, seconds)
+        return _poll(work.is_completed, seconds)
     with suppress(RuntimeError):  # a timed wait raises both when it runs out and when the work failed
         work.wait(timedelta(seconds=max(seconds, 0.001)))
     return bool(work.is_completed())
 
 
-def _polled(is_done: Callable[[], bool], seconds: float) -> bool:
+def _poll(is_done: Callable[[], bool], seconds: float) -> bool:
     start = time.monotonic()
     while not is_done() and (elapsed := time.monotonic() - start) < seconds:
         time.sleep(elapsed / 20)
     return is_done()
 
 
-def _recorded(device: torch.device) -> Any:
+def _record_event(device: torch.device) -> Any:
     return torch.cuda.current_stream(device).record_event()

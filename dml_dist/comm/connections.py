@@ -18,34 +18,35 @@ from .absence import Store, name_ranks, read_posts, roll_call
 
 CPU = torch.device("cpu")
 GENERATION = "dml_dist/generation"
-WATCHDOG_GRACE = 30  # seconds by which our own error, which names the rank, comes before NCCL's
+WATCHDOG_GRACE = 30  # seconds by which our timeout, which names the rank, precedes NCCL's
 
 REMEDY = (
-    "Headers travel by gloo, even in an NCCL job. Set GLOO_SOCKET_IFNAME to the interface over which the "
+    "Handshakes use gloo, even in an NCCL job. Set GLOO_SOCKET_IFNAME to the interface over which the "
     "ranks reach each other, or pass group=, which needs no further connection."
 )
 
 
 class Connection:
-    """What outlives one call between a set of ranks: their groups, their store and a collective count."""
+    """The state that outlives one call between a set of ranks: their groups, store and collective count."""
 
     def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
         self.store = store
         self.collectives = 0
         self.broken = False
-        # For each module with state, the count of collectives at its first call. It is equal on all ranks.
+        # For each module with state: the collective count at its first call, which identifies it across
+        # ranks.
         self.first_calls: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
     def route(self, device: torch.device, caller_device: torch.device) -> tuple[Any, torch.device]:
-        """The group that carries a tensor of `device`, and the device on which it travels."""
+        """The group that carries a tensor on `device`, and the device on which it is sent."""
         raise NotImplementedError
 
     def prepare(self, device: torch.device, timeout: float, wait_for_device: Callable[[], None]) -> None:
         """Called on every rank before a tensor of `device` is routed."""
 
     def abandon(self) -> None:
-        """Called when the ranks may be out of step, after which a collective could pair with another."""
+        """Called when the ranks may be out of step, so that later collectives could pair wrongly."""
         self.broken = True
 
     def is_accelerated(self, device: torch.device) -> bool:
@@ -53,10 +54,10 @@ class Connection:
 
 
 class GivenConnection(Connection):
-    """The user's own group, which carries headers and payloads alike."""
+    """The user's own group, which carries handshakes and tensors alike."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        # A group that is made again gets its old name and store, with what was said there of its end.
+        # A recreated group gets its old name and store, which still hold the old failure reports.
         self.group_store = group.get_group_store()
         self.generation = self.group_store.add(GENERATION, 0)
         super().__init__(group, dist.PrefixStore(str(self.generation), self.group_store))
@@ -78,11 +79,12 @@ class GivenConnection(Connection):
 
 
 class SideConnection(Connection):
-    """Groups of our own over all ranks, so that our collectives can never pair with DDP's.
+    """The side group: our own groups over all ranks, so that our collectives can never pair with DDP's.
 
-    Headers always travel by gloo: that needs no device synchronisation, and a wait on it can be ended.
-    The gloo group is built directly, under a fresh name. A `new_group` that fails would break the user's
-    next one, and its names repeat once the default group is made again, so it would read stale addresses.
+    Handshakes always use gloo, which needs no device sync, and whose waits can be interrupted.
+
+    The gloo group is built directly, under a fresh name. A failed `new_group` would break the user's next
+    one, and its names repeat once the default group is recreated, so it would read stale addresses.
     """
 
     def __init__(self, world: dist.ProcessGroup, call: str, timeout: float) -> None:
@@ -95,7 +97,7 @@ class SideConnection(Connection):
         return (self.accelerated, device) if self.is_accelerated(device) else (self.gloo, CPU)
 
     def prepare(self, device: torch.device, timeout: float, wait_for_device: Callable[[], None]) -> None:
-        # A payload always follows a header, so every rank is known to be here.
+        # A handshake has come first, so every rank is known to be here.
         if self.accelerated is None and self.is_accelerated(device):
             wait_for_device()  # the new group may split DDP's communicator, which must be idle for that
             limit = timedelta(seconds=timeout + WATCHDOG_GRACE)  # NCCL ignores the limit of a single call
@@ -140,7 +142,7 @@ def given_connection(group: dist.ProcessGroup) -> Connection:
 
 
 def connect(store: Store, rank: int, size: int, call: str, timeout: float) -> Any:
-    """A gloo group of all the ranks, which a roll call has just found."""
+    """Builds a gloo group of all ranks. Call it after `roll_call` has found them."""
     made: list[Any] = []
     limit = max(timeout, 30)
 
@@ -151,7 +153,7 @@ def connect(store: Store, rank: int, size: int, call: str, timeout: float) -> An
         except Exception as error:
             own_store.append("unconnected", f"{rank}:{' '.join(str(error).split())}\n")
 
-    # It cannot be interrupted, and waits for ranks that have already failed.
+    # In a thread, since the constructor cannot be interrupted and waits for ranks that have already failed.
     thread, start = threading.Thread(target=make, args=(store.clone(),), daemon=True), time.monotonic()
     thread.start()
     while len(connected := read_posts(store, "connected")) < size:

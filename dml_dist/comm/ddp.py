@@ -1,4 +1,4 @@
-"""Finding the DDP modules that hold a given module."""
+"""Finds the DDP modules that wrap a given module."""
 
 import gc
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ from .groups import rank_and_size
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """The module whose forward this is called from, as in Lightning's training_step."""
+    """The DDP module whose forward is running, as in Lightning's training_step."""
     return DistributedDataParallel._get_active_ddp_module()
 
 
@@ -31,13 +31,13 @@ def any_live_ddp(condition: Callable[[DistributedDataParallel], bool]) -> bool:
     """Whether any DDP module of this process meets `condition`. A module does not know its parent."""
     if not any(map(condition, _live_ddps())):
         return False
-    gc.collect()  # the match may be garbage
+    gc.collect()  # the match may be unreachable already
     return any(map(condition, _live_ddps()))
 
 
 @cache
 def _live_ddps() -> WeakSet[DistributedDataParallel]:
-    """The first call searches the heap. From then on, a global hook notes each DDP module as it is built."""
+    """The first call searches the heap, and installs a global hook that records later DDP modules."""
     known = WeakSet(each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
 
     def note(parent: nn.Module, *_: object) -> None:

@@ -22,12 +22,12 @@ def all_gather(
 ) -> Tensor:
     """Concatenate every rank's rows in rank order, keeping the gradient.
 
-    (rows, ...) -> (all rows, ...); rows may differ between ranks. A 0-dim tensor gathers to (W,).
+    (rows, ...) -> (all rows, ...); rows may differ between ranks. A 0-dim tensor gathers to (ranks,).
     With `pad`, axis 1 may differ between ranks too, and is filled with zeros at its end to the longest.
     A row's gradient is the sum of what every rank's backward gives it, so DDP's average is the
     single-process gradient whether each rank computes the whole loss or a mean over its equal share.
 
-    Collectives: one header and one gather forward; one header and one reduce-scatter backward.
+    Collectives: one handshake and one gather forward; one handshake and one reduce-scatter backward.
     """
     with Communicator("all_gather", group, timeout, tensor) as comm:
         with handshake(comm) as header:
@@ -39,14 +39,19 @@ def all_gather(
                 require_axis_to_pad("tensor", tensor)
             header.must_match |= {"pad": bool(pad), "grad mode": torch.is_grad_enabled()}
             header.must_match |= describe_tensor("tensor", tensor, is_padded=pad)
-            header.per_rank = len(rows), needs_grad(tensor), rows.shape[1] if pad else 0
+            header.per_rank = {
+                "rows": len(rows),
+                "grad": needs_grad(tensor),
+                "axis 1": rows.shape[1] if pad else 0,
+            }
         if comm.size == 1:
             return rows
-        counts, trained, lengths = header.integer_columns()
+        by_rank = header.gathered()
+        counts = by_rank["rows"]
         if pad:
-            rows = pad_to(rows, max(lengths))
+            rows = pad_to(rows, max(by_rank["axis 1"]))
         gathered = gather_rows(comm, [LocalRows(rows, counts)])
-    if not any(trained):
+    if not any(by_rank["grad"]):
         return gathered[0]
     return attach_summed_gradient(comm, [LocalRows(ensure_requires_grad(rows), counts)], gathered)[0][0]
 
@@ -61,13 +66,13 @@ def global_arange(
 ) -> Tensor:
     """This rank's part of `arange(the sum of all ranks' counts)`: where its rows lie in the global batch.
 
-    Returns (count,) in int64. Counts may differ between ranks. Collectives: one header.
+    Returns (count,) in int64. Counts may differ between ranks. Collectives: one handshake.
     """
     like = torch.empty(0, device=device)
     with Communicator("global_arange", group, timeout, like) as comm, handshake(comm) as header:
         if not isinstance(count, int | np.integer) or count < 0:
             raise InputError(f"count must be this rank's number of rows, not {count!r}")
-        header.per_rank = [count]
-    (counts,) = header.integer_columns()
+        header.per_rank = {"rows": count}
+    counts = header.gathered()["rows"]
     start = 0 if is_padding_only() else sum(counts[: comm.rank])
     return torch.arange(start, start + count, device=device)

@@ -1,7 +1,7 @@
-"""Giving gathered rows their gradient.
+"""Autograd nodes that carry the gradient of gathered rows back to their owners.
 
-One convention holds throughout: the mean over the ranks of what reaches a shared weight is the
-single-process gradient, because that is the mean DDP takes.
+One convention holds throughout: the mean over the ranks of a shared weight's gradient is the single-process
+gradient, because DDP takes that mean.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,10 @@ Map = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class _LinearMap(torch.autograd.Function):
-    """A linear map across ranks. Its backward is the adjoint map, so it differentiates to any order."""
+    """A linear map across ranks. Its backward is the adjoint map, so it has derivatives of any order.
+
+    `known` is the output, if the caller has already computed it.
+    """
 
     @staticmethod
     def forward(ctx: Any, known: Sequence[Tensor] | None, apply: Map, adjoint: Map, *inputs: Tensor) -> Any:
@@ -33,14 +36,15 @@ class _LinearMap(torch.autograd.Function):
 
 
 def scale_gradient_by_world_size(comm: Communicator, rows: Tensor) -> Tensor:
-    """`rows`, with W times the gradient."""
+    """Returns `rows`, with its gradient multiplied by the world size."""
     return _LinearMap.apply([rows], tuple, lambda gradients: [gradients[0] * comm.size], rows)[0]
 
 
 def attach_replicated_gradient(comm: Communicator, shard: LocalRows, gathered: Tensor) -> Tensor:
-    """`gathered`, for a result that every rank computes whole. Collectives in backward: none.
+    """Connects `gathered` to `shard`, for a result that every rank computes whole.
 
-    Each rank then holds the entire gradient, and keeps W times its own rows of it.
+    Each rank then has the whole gradient, and keeps its own rows of it, times the world size. Collectives in
+    backward: none.
     """
     stage, counts = _stage(comm), shard.counts
 
@@ -49,10 +53,10 @@ def attach_replicated_gradient(comm: Communicator, shard: LocalRows, gathered: T
             require_same(comm, f"second {stage}")
             return gather_rows(comm, [LocalRows(inputs[0], counts)])
 
-    def keep_own(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+    def keep_local(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         return [gradients[0][local_slice(counts, comm.rank)] * comm.size]
 
-    return _LinearMap.apply([gathered], gather, keep_own, shard.rows)[0]
+    return _LinearMap.apply([gathered], gather, keep_local, shard.rows)[0]
 
 
 def attach_summed_gradient(
@@ -61,10 +65,10 @@ def attach_summed_gradient(
     gathered: Sequence[Tensor],
     parameters: Sequence[Tensor] = (),
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """`gathered` and `parameters`, for a result of which each rank computes a different part.
+    """Connects `gathered` and `parameters` to their sources, for a result that is split across ranks.
 
     The rows' gradients are summed at their owners, and the parameters' on every rank. Collectives in
-    backward: one header, one reduce-scatter for each shard, and one all-reduce if there are parameters.
+    backward: one handshake, one reduce-scatter per shard, and one all-reduce if there are parameters.
     """
     if not shards and not parameters:
         return [], []
@@ -74,13 +78,13 @@ def attach_summed_gradient(
         with comm:
             require_same(comm, f"second {stage}")
             rows = gather_rows(comm, list(map(LocalRows, inputs, counts)))
-            return [*rows, *(total / comm.size for total in _summed(comm, inputs[n:]))]
+            return [*rows, *(total / comm.size for total in _all_reduce_together(comm, inputs[n:]))]
 
     def scatter(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         with comm:
             require_same(comm, stage)
             rows = [sum_to_owners(comm, *pair) for pair in zip(gradients[:n], counts, strict=True)]
-            return [*rows, *_summed(comm, gradients[n:])]
+            return [*rows, *_all_reduce_together(comm, gradients[n:])]
 
     inputs = [*(shard.rows for shard in shards), *parameters]
     outputs = _LinearMap.apply([*gathered, *parameters], gather, scatter, *inputs)
@@ -96,7 +100,7 @@ def _stage(comm: Communicator) -> str:
     return f"backward (of collective {comm.connection.collectives})"
 
 
-def _summed(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _all_reduce_together(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
     total = comm.all_reduce(torch.cat([tensor.detach().flatten() for tensor in tensors]))

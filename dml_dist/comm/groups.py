@@ -20,7 +20,7 @@ _known: WeakValueDictionary[tuple[str, tuple[int, ...]], dist.ProcessGroup] = We
 
 @dataclass(frozen=True)
 class SavedGroup:
-    """Stands for a process group, which can be neither copied nor pickled, in a module's copy."""
+    """Replaces a process group, which cannot be copied or pickled, in a copy of a module."""
 
     name: str
     ranks: tuple[int, ...]
@@ -63,13 +63,13 @@ def find_group(group: Group) -> dist.ProcessGroup | None:
 
 
 def default_timeout(group: dist.ProcessGroup | None) -> float:
-    """A little below the group's own, if the user has set that longer than NCCL's default."""
+    """540 s, or a minute less than the group's timeout if the user has set a longer one."""
     if group is None:
         return DEFAULT_TIMEOUT
-    local = group.get_group_store().timeout  # type: ignore[attr-defined]
-    if local == dist.default_pg_timeout and "nccl" not in dist.get_backend_config(group):
-        return DEFAULT_TIMEOUT  # gloo's default, and so nobody's choice
-    return max(DEFAULT_TIMEOUT, local.total_seconds() - 60)
+    timeout = group.get_group_store().timeout  # type: ignore[attr-defined]
+    if timeout == dist.default_pg_timeout and "nccl" not in dist.get_backend_config(group):
+        return DEFAULT_TIMEOUT  # gloo's default, which the user did not choose
+    return max(DEFAULT_TIMEOUT, timeout.total_seconds() - 60)
 
 
 def rank_and_size(group: Group = None) -> tuple[int, int]:
@@ -78,7 +78,7 @@ def rank_and_size(group: Group = None) -> tuple[int, int]:
 
 
 def first_rank(group: Group) -> int:
-    """Its global number."""
+    """The global rank of the group's first member."""
     members = find_group(group)
     return 0 if members is None else dist.get_process_group_ranks(members)[0]
 

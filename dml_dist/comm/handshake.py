@@ -1,8 +1,13 @@
-"""The header: a small frame of fixed size by which the ranks agree before any payload moves."""
+"""The handshake: one small, fixed-size gather with which the ranks check a call before any tensor moves.
+
+Each rank sends a header of 32 float64 values: a digest of what must match, a failure flag, the number of
+values that follow, and those values. Because the size is fixed, ranks in different calls still pair up, and
+get an error instead of a hang.
+"""
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,31 +20,33 @@ from .absence import name_ranks
 from .communicator import Communicator
 from .groups import warn_if_launched_without_a_group
 
-# A frame is 32 float64: a digest of the facts, a failure flag, a count, and that many numbers.
-FRAME_NUMBERS = 29
+HEADER_VALUES = 29
 OUT_OF_MEMORY = errors.RankOutOfMemoryError.__name__
 
 
 @dataclass
 class Header:
-    """`must_match` must be equal on every rank. `numbers` may differ, and come back in `by_rank`."""
+    """The body of a handshake fills the first three fields. Afterwards, the methods return every rank's."""
 
-    must_match: dict[str, object] = field(default_factory=dict)
-    per_rank: Sequence[float] = ()
-    by_rank: list[list[float]] = field(default_factory=list)
+    must_match: dict[str, object] = field(default_factory=dict)  # keyed by the name that an error shows
+    per_rank: dict[Hashable, int] = field(default_factory=dict)  # the same keys on all ranks, in one order
+    vector: Sequence[float] = ()  # its length may differ between ranks
+    _received: Sequence[Sequence[float]] = ()
 
-    def integer_columns(self) -> list[list[int]]:
-        """For each of `numbers`, its value on every rank."""
-        return [list(map(int, column)) for column in zip(*self.by_rank, strict=True)]
+    def gathered(self) -> dict[Hashable, list[int]]:
+        """For each key of `per_rank`, its value on every rank."""
+        return {key: [int(row[index]) for row in self._received] for index, key in enumerate(self.per_rank)}
+
+    def gathered_vectors(self) -> list[Sequence[float]]:
+        return [row[len(self.per_rank) :] for row in self._received]
 
 
 @contextmanager
 def handshake(comm: Communicator, stage: str = "") -> Iterator[Header]:
-    """Run the body on this rank, then make every rank raise if any body raised or any facts differ.
+    """Runs the body, then raises on every rank if it raised on any, or if `must_match` differs.
 
-    The body may issue a collective only after agreeing at the same stage.
-    Collectives: one frame; one more gather for numbers that do not
-    fit; two more to explain a disagreement.
+    The body may issue a collective only after a nested handshake of the same `stage`.
+    Collectives: one gather, one more for values that do not fit the header, and two more to explain an error.
     """
     comm.stage = f"{comm.call} {stage}".strip()
     header = Header({"call": comm.stage})
@@ -52,30 +59,31 @@ def handshake(comm: Communicator, stage: str = "") -> Iterator[Header]:
         if comm.size == 1 or error is comm.failure:
             raise
         failure = error
-    header.by_rank = [list(header.per_rank)] if comm.size == 1 else _exchange(comm, header, failure)
+    numbers = [*header.per_rank.values(), *header.vector]
+    header._received = [numbers] if comm.size == 1 else _exchange(comm, header, numbers, failure)
 
 
 def require_same(comm: Communicator, stage: str, must_match: dict[str, object] | None = None) -> None:
-    """Check that every rank is at `stage` of the same call, with the same facts."""
+    """Raises unless every rank is at `stage` of the same call, with the same `must_match`."""
     with handshake(comm, stage) as header:
         header.must_match |= must_match or {}
 
 
-def _exchange(comm: Communicator, header: Header, failure: Exception | None) -> list[list[float]]:
-    digest = int.from_bytes(
-        hashlib.blake2b(repr(header.must_match).encode(), digest_size=6).digest(), "little"
-    )
-    numbers = list(header.per_rank)
-    frame = [digest, failure is not None, len(numbers), *_padded(numbers, FRAME_NUMBERS)]
-    frames = comm.share_header(frame)
-    if any(other[0] != digest or other[1] for other in frames):
+def _exchange(
+    comm: Communicator, header: Header, numbers: list[float], failure: Exception | None
+) -> list[list[float]]:
+    hashed = hashlib.blake2b(repr(header.must_match).encode(), digest_size=6)  # 48 bits fit a float64
+    digest = int.from_bytes(hashed.digest(), "little")
+    local_header = [digest, failure is not None, len(numbers), *_padded(numbers, HEADER_VALUES)]
+    headers = comm.share_header(local_header)
+    if any(other[0] != digest or other[1] for other in headers):
         comm.failure = _explain(comm, header, failure)
         raise comm.failure
-    overflow = int(max(other[2] for other in frames)) - FRAME_NUMBERS
+    overflow = int(max(other[2] for other in headers)) - HEADER_VALUES
     if overflow > 0:
-        rest = torch.from_numpy(np.array(_padded(numbers[FRAME_NUMBERS:], overflow), np.float64))
-        frames = [a + b for a, b in zip(frames, comm.all_gather(rest).tolist(), strict=True)]
-    return [other[3 : 3 + int(other[2])] for other in frames]
+        rest = torch.from_numpy(np.array(_padded(numbers[HEADER_VALUES:], overflow), np.float64))
+        headers = [a + b for a, b in zip(headers, comm.all_gather(rest).tolist(), strict=True)]
+    return [other[3 : 3 + int(other[2])] for other in headers]
 
 
 def _padded(numbers: list[float], length: int) -> list[float]:
@@ -83,13 +91,13 @@ def _padded(numbers: list[float], length: int) -> list[float]:
 
 
 def _explain(comm: Communicator, header: Header, failure: Exception | None) -> Exception:
-    """The same error on every rank, made from every rank's facts and failure."""
+    """The same error on every rank, built from every rank's `must_match` and failure."""
     local = {
-        "facts": {name: str(value) for name, value in header.must_match.items()},
+        "must_match": {name: str(value) for name, value in header.must_match.items()},
         "failure": None if failure is None else [_kind(failure), str(failure)],
     }
     reports = dict(zip(comm.ranks, _gather_json(comm, local), strict=True))
-    must_match = {rank: report["facts"] for rank, report in reports.items()}
+    must_match = {rank: report["must_match"] for rank, report in reports.items()}
     calls = ranks_by_value({rank: fact["call"] for rank, fact in must_match.items()})
     if len(calls) > 1:
         where = "; ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in calls.items())

@@ -1,4 +1,4 @@
-"""Labels whose types differ between the ranks."""
+"""Reconciles label dtypes that differ between ranks."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ from .handshake import ranks_by_value
 
 
 def unify_label_dtype(comm: Communicator, name: str, labels: Tensor, types: Sequence[int]) -> Tensor:
-    """`labels` in a dtype that holds every rank's. Empty labels have no say: `[]` has no type."""
+    """`labels` in a dtype that holds those of all ranks.
+
+    Empty labels are ignored, since `[]` has no dtype.
+    """
     if labels.dtype == torch.bool:
         return labels
     codes = zip(comm.ranks, types, strict=True)

@@ -26,8 +26,8 @@ class GroupModule(Migrating, nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"group": restore_group(state["group"])})
 
-    def _channel(self, like: object, method: str = "") -> Communicator:
-        """For one call, whose device is that of the tensor `like`."""
+    def _communicator(self, like: object, method: str = "") -> Communicator:
+        """A Communicator for one call, on the device of the tensor `like`."""
         if getattr(self, "_is_replica", False):
             raise UnsupportedError(
                 "inside nn.DataParallel, each replica would see only its part of the batch. Call the "

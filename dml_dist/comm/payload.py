@@ -1,4 +1,4 @@
-"""Moving rows between ranks that hold different numbers of them. No gradients here."""
+"""Moves rows between ranks that hold different numbers of them, without gradients."""
 
 import math
 from collections.abc import Sequence
@@ -26,9 +26,8 @@ def gather_rows(comm: Communicator, shards: Sequence[LocalRows]) -> list[Tensor]
         return [shard.rows.detach() for shard in shards]
     sizes = [max(counts) * _row_bytes(rows) for rows, counts in shards]
     parts = [_to_bytes(rows) for rows, _ in shards]
-    sent = torch.cat(
-        [p if p.numel() == n else pad(p, (0, n - p.numel())) for p, n in zip(parts, sizes, strict=True)]
-    )
+    padded = [p if p.numel() == n else pad(p, (0, n - p.numel())) for p, n in zip(parts, sizes, strict=True)]
+    sent = torch.cat(padded)
     gathered = []
     for (rows, counts), part in zip(shards, comm.all_gather(sent).split(sizes, dim=1), strict=True):
         if min(counts) < max(counts):
@@ -44,10 +43,10 @@ def send_rows(comm: Communicator, rows: Tensor, send: Sequence[int], receive: Se
 
 
 def sum_to_owners(comm: Communicator, rows: Tensor, counts: Sequence[int]) -> Tensor:
-    """(all rows, ...) -> (own rows, ...), summed over the ranks. Collectives: one reduce-scatter.
+    """(all rows, ...) -> (this rank's rows, ...), summed over the ranks. Collectives: one reduce-scatter.
 
-    On gloo that is an all-to-all of the same bytes, which is faster there, and honours a timeout. NCCL would
-    keep buffers for every two ranks that an all-to-all has connected.
+    On gloo it is an all-to-all of the same bytes, which is faster there and honours a timeout. Not so on
+    NCCL, which would keep buffers for every pair of ranks that an all-to-all has connected.
     """
     local, trailing = counts[comm.rank], rows.shape[1:]
     if not comm.connection.is_accelerated(rows.device):

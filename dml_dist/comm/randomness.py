@@ -1,4 +1,4 @@
-"""One random draw for the global batch."""
+"""Shares rank 0's random state, so that all ranks make one draw for the global batch."""
 
 from contextlib import AbstractContextManager, nullcontext
 

@@ -1,4 +1,4 @@
-"""MoCo's batch shuffle, which keeps BatchNorm's statistics from giving a query's key away."""
+"""MoCo's batch shuffle, which stops BatchNorm's statistics from revealing a query's key."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,20 +19,20 @@ from .payload import send_rows
 def shuffle_batch(
     tensor: Tensor, *, group: ProcessGroup | None = None, timeout: float | None = None
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """Deal the global batch out again at random. Returns this rank's new rows, and `unshuffle`.
+    """Redistributes the global batch at random. Returns this rank's new rows, and `unshuffle`.
 
-    (rows, ...) -> (rows, ...): each rank keeps its row count. `unshuffle` takes one output for each new
-    row, of any trailing shape, and returns the outputs of this rank's original rows in their order.
-    Neither carries a gradient. The draw comes from rank 0's generator.
+    (rows, ...) -> (rows, ...): each rank keeps its row count. `unshuffle` takes one output for each new row,
+    of any trailing shape, and returns the outputs of this rank's original rows in their order. Neither
+    carries a gradient. The permutation comes from rank 0's generator.
 
-    Collectives: one header and one all-to-all, and the same again in `unshuffle`.
+    Collectives: one handshake and one all-to-all, and the same again in `unshuffle`.
     """
     with Communicator("shuffle_batch", group, timeout, tensor) as comm:
         with handshake(comm) as header:
             header.must_match |= _check("tensor", tensor)
-            header.per_rank = len(tensor), int(torch.randint(2**48, (), device="cpu"))
-        counts = [int(count) for count, _ in header.by_rank]
-        generator = torch.Generator().manual_seed(int(header.by_rank[0][1]))
+            header.per_rank = {"rows": len(tensor), "seed": int(torch.randint(2**48, (), device="cpu"))}
+        counts = header.gathered()["rows"]
+        generator = torch.Generator().manual_seed(header.gathered()["seed"][0])
         sources = torch.randperm(sum(counts), generator=generator, device="cpu")
         shuffled = _permute(comm, tensor, counts, sources)
 
@@ -71,5 +71,5 @@ def _permute(comm: Communicator, rows: Tensor, counts: Sequence[int], sources: T
 
 
 def _rows_at(rows: Tensor, indices: Tensor) -> Tensor:
-    """Indexing a GPU's rows by a CPU tensor would make the host wait."""
+    """Indexing a GPU tensor with CPU indices would sync the device."""
     return rows.detach()[move_to(indices, rows.device)]

@@ -30,7 +30,7 @@ def train(accelerator: Accelerator, epochs: range, load: str | None = None) -> t
     if load:
         accelerator.load_state(load)
 
-    # prepare() deals a loader's batches out to the ranks, so the sampler yields the global batch whole.
+    # prepare() splits a loader's batches among the ranks, so the sampler yields the global batch whole.
     sampler = dml_dist.DistributedMPerClassSampler(train_set.tensors[1], m=12, batch_size=120, num_replicas=1)
     loader = accelerator.prepare(DataLoader(train_set, 120 // accelerator.num_processes, sampler=sampler))
     for epoch in epochs:

@@ -43,9 +43,8 @@ def merge_across(
     values = torch.stack([result.value.detach()[shared] for result in results]).double()
     maxima = cross_rank.largest(values)
     parts = [LocalReduction(*each) for each in zip(reductions, results, values, maxima, strict=True)]
-    totals = iter(
-        cross_rank.total(torch.stack([field for part in parts for field in _summands(part, shared)]))
-    )
+    summands = torch.stack([field for part in parts for field in _summands(part, shared)])
+    totals = iter(cross_rank.total(summands))
     return [_merge(cross_rank.size, part, shared, totals) for part in parts]
 
 

@@ -31,9 +31,7 @@ class Dense(Backend):
             pair_type: self._masked(pair_type, score_filter)
             for pair_type in {reduction.pair_type for reduction in reductions}
         }
-        return [
-            reduce_masked(reduction, by_type[reduction.pair_type], with_grad_bias) for reduction in reductions
-        ]
+        return [reduce_masked(each, by_type[each.pair_type], with_grad_bias) for each in reductions]
 
     def positives(self, score_filter: ScoreFilter | None) -> MaskedScores:
         return self._masked(PairType.POSITIVES, score_filter)

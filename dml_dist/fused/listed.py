@@ -35,9 +35,8 @@ def listed_scores(score: Score, anchors: Tensor, references: Tensor, indices: In
     if (len(p) + len(n)) * LOOKUP_COST < len(anchors) * len(references) + MATRIX_START_COST:
         scores = score.looked_up(anchors, references, torch.cat([a1, a2]), torch.cat([p, n]))
     else:
-        scores = score.picked(
-            anchors, references, torch.cat([_flat(a1, p, references), _flat(a2, n, references)])
-        )
+        flat = torch.cat([_flat(a1, p, references), _flat(a2, n, references)])
+        scores = score.picked(anchors, references, flat)
     positives, negatives = scores.split_with_sizes([len(p), len(n)])
     return ListedScores(positives, negatives, a1, a2, len(anchors), score.sign)
 
@@ -55,9 +54,8 @@ def listed_pairs(score: Score, anchors: Tensor, references: Tensor, indices: Ind
         )
     masks = GivenMasks(not_positive.view_as(all_scores), not_negative.view_as(all_scores))
     matrix = ScoreMatrix(anchors, references, score, masks)
-    return Pairs(
-        matrix, in_pytorch, given=Dense(all_scores, masks), largest_scores=all_scores.detach().amax(1)
-    )
+    largest = all_scores.detach().amax(1)
+    return Pairs(matrix, in_pytorch, given=Dense(all_scores, masks), largest_scores=largest)
 
 
 def _flat(rows: Tensor, columns: Tensor, references: Tensor) -> Tensor:

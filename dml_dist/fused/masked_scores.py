@@ -23,9 +23,8 @@ class MaskedScores:
 
     def transposed(self) -> "MaskedScores":
         """The same pairs, with the references as the anchors."""
-        return MaskedScores(
-            self.scores.T, None if self.excluded is None else self.excluded.T, self.excluded_indices
-        )
+        excluded = None if self.excluded is None else self.excluded.T
+        return MaskedScores(self.scores.T, excluded, self.excluded_indices)
 
     def without(self, more: Tensor) -> "MaskedScores":
         """Also excludes the pairs where `more` is 1. It must have the strides of `scores`, and is reused."""

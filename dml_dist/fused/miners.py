@@ -21,18 +21,16 @@ def multi_similarity(pairs: Pairs, score: Score, epsilon: float) -> Pairs:
     positive, negative = miner_pairs.reduce(Largest(PairType.POSITIVES, -1.0), Largest(PairType.NEGATIVES))
     hardest_positive = -positive.value.detach()
     hardest_negative = negative.value.detach()
-    score_filter = ScoreFilter(
-        hardest_negative + epsilon, hardest_positive - epsilon, scored_by=_miner_backend(pairs, miner_pairs)
-    )
+    scored_by = _miner_backend(pairs, miner_pairs)
+    score_filter = ScoreFilter(hardest_negative + epsilon, hardest_positive - epsilon, scored_by=scored_by)
     return pairs.within(score_filter)
 
 
 def pair_margin(pairs: Pairs, score: Score, pos_margin: float, neg_margin: float) -> Pairs:
     """The positives farther than `pos_margin`, and the negatives closer than `neg_margin`."""
     signs = pairs.matrix.anchors.new_full((pairs.matrix.size,), score.sign)
-    score_filter = ScoreFilter(
-        signs * pos_margin, signs * neg_margin, scored_by=_miner_backend(pairs, pairs.under(score))
-    )
+    scored_by = _miner_backend(pairs, pairs.under(score))
+    score_filter = ScoreFilter(signs * pos_margin, signs * neg_margin, scored_by=scored_by)
     return pairs.within(score_filter)
 
 

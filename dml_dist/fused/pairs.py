@@ -95,9 +95,8 @@ class Pairs:
             reductions = tuple(reduction.times(self.scale) for reduction in reductions)
         if self.cross_rank is None:
             return self.backend.reduce(reductions, self.score_filter, with_grad_bias=False)
-        results = self.backend.reduce(
-            reductions, self.score_filter, with_grad_bias=any(map(needs_grad_bias, reductions))
-        )
+        with_grad_bias = any(map(needs_grad_bias, reductions))
+        results = self.backend.reduce(reductions, self.score_filter, with_grad_bias)
         return merge_across(self.cross_rank, reductions, results, self.directions[-1].anchors)
 
     def positives(self) -> MaskedScores:

@@ -87,9 +87,7 @@ class SameLabel(Relation):
 
     def self_indices(self) -> Tensor | None:
         if isinstance(self.self_index, int):
-            return torch.arange(
-                self.self_index, self.self_index + len(self.labels), device=self.labels.device
-            )
+            return torch.arange(len(self.labels), device=self.labels.device) + self.self_index
         return self.self_index
 
 

@@ -74,9 +74,8 @@ class Score:
         squared, left_squares = self._squared_distances(left, right)
         squared = squared.view(-1).index_select(0, indices)
         with torch.no_grad():
-            any_close = recompute_close_pairs(
-                squared, indices, left_squares, Operands(left, right, self.normalized)
-            )
+            operands = Operands(left, right, self.normalized)
+            any_close = recompute_close_pairs(squared, indices, left_squares, operands)
         return self._of_squared(squared, may_be_zero=any_close)
 
     def _compared(self, anchors: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..base.chunked import cell_budget
+from ..base.chunked import chunk_budget
 from .dense import Dense
 from .reductions import Reduction
 from .relations import SameLabel
@@ -27,7 +27,7 @@ class SubCenterBackend(Backend):
         self.labels = labels
         self.score = score
         numel_per_group = groups.shape[1] * max(anchors.shape)
-        size = max(1, cell_budget(anchors) // numel_per_group)
+        size = max(1, chunk_budget(anchors) // numel_per_group)
         self.blocks = list(zip(groups.split(size), group_labels.split(size), strict=True))
 
     def reduce(
@@ -52,6 +52,5 @@ def _merge_blocks(reduction: Reduction, parts: Sequence[ReductionResult]) -> Red
     values = torch.stack([part.value for part in parts])
     running_max = values.detach().amax(0)
     num_pairs = torch.stack([part.num_pairs.long() for part in parts]).sum(0)
-    return ReductionResult(
-        reduction.from_total(reduction.summand(values, running_max).sum(0), running_max), num_pairs
-    )
+    total = reduction.summand(values, running_max).sum(0)
+    return ReductionResult(reduction.from_total(total, running_max), num_pairs)

@@ -87,7 +87,7 @@ class _OfDotProducts(SigLIPLoss):
 
 
 def _check_world_size(given: int) -> None:
-    """1 is the constructor's default, and so says nothing."""
+    """1 is the constructor's default, so it is not checked."""
     actual = rank_and_size()[1]
     if given not in (1, actual):
         raise InputError(f"world_size is {given}, but the process group has {actual} ranks")

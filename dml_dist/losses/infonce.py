@@ -104,9 +104,9 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         id is neither right nor wrong for query i. `temperature` replaces the module's for this call.
         In training mode, the documents and then the negatives are enqueued after scoring.
 
-        Collectives: two headers and one gather forward; one header, one reduce-scatter each for documents
-        and negatives, and one all-reduce if the temperature is learned, backward. `symmetric` adds two
-        headers and two all-reduces of a few numbers for each document forward; or with `dims`, a
+        Collectives: two handshakes and one gather forward; one handshake, one reduce-scatter each for
+        documents and negatives, and one all-reduce if the temperature is learned, backward. `symmetric` adds
+        two handshakes and two all-reduces of a few numbers for each document forward; or with `dims`, a
         reduce-scatter for the queries backward.
         """
         with self._checking_arguments(queries) as comm:
@@ -120,7 +120,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
     def enqueue(self, documents: Tensor, ids: Ids | None = None) -> None:
         """Write every rank's documents (rows, embedding_size), in any mode.
 
-        Collectives: one header and one gather.
+        Collectives: one handshake and one gather.
         """
 
         def read() -> dict[str, Tensor]:
@@ -139,9 +139,8 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         ids: Ids | None,
         negative_ids: Ids | None,
     ) -> Inputs:
-        require_aligned(
-            "queries and documents", read_matrix("queries", queries), read_matrix("documents", documents)
-        )
+        queries, documents = read_matrix("queries", queries), read_matrix("documents", documents)
+        require_aligned("queries and documents", queries, documents)
         device, width = queries.device, queries.shape[1]
         if negatives is None:
             negatives = documents.new_empty(0, width)
@@ -168,9 +167,8 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
     def _terms(self, rows: RowType | None = None, temperature: Number = 1.0) -> list[Term]:
         write = None
         if self.memory_size:
-            write = QueueWrite(
-                self.queue, {"rows": ("documents", "negatives"), "labels": ("ids", "negative_ids")}
-            )
+            sources = {"rows": ("documents", "negatives"), "labels": ("ids", "negative_ids")}
+            write = QueueWrite(self.queue, sources)
         objective = self._objective(rows, temperature)
         objective.stats = STATS if self.collect_stats else ()
         return [Term(objective, queue=write)]
@@ -197,7 +195,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
 
 
 class Candidates(NamedTuple):
-    """Some possible answers, from all the ranks."""
+    """Candidate answers, from all ranks."""
 
     rows: Tensor
     ids: Tensor  # read only if some rank has given ids
@@ -236,8 +234,8 @@ class InfoNCE(Objective):
         queries = batch.local["queries"]
         limits = self._margin_limits(queries, batch.local["documents"])
         if self.symmetric and self.margin is not None:
-            of_documents = self._margin_limits(batch.gathered["queries"], batch.gathered["documents"])
-            limits = torch.cat([limits, of_documents])  # type: ignore[list-item]
+            document_limits = self._margin_limits(batch.gathered["queries"], batch.gathered["documents"])
+            limits = torch.cat([limits, document_limits])  # type: ignore[list-item]
         first, *others = _candidates(batch, separate_negatives=self.symmetric)
         # With `symmetric`, the documents are anchors too. Their results follow those of the queries.
         layout = Layout.BOTH if self.symmetric else Layout.ROWS
@@ -245,11 +243,8 @@ class InfoNCE(Objective):
         negatives, right = pairs.reduce(LogSumExp(PairType.NEGATIVES), Sum(PairType.POSITIVES))
         wrong = negatives.value
         for candidates in others:
-            (more,) = (
-                self._pairs(batch, queries, candidates, limits)
-                .times(scale)
-                .reduce(LogSumExp(PairType.NEGATIVES))
-            )
+            more_pairs = self._pairs(batch, queries, candidates, limits).times(scale)
+            (more,) = more_pairs.reduce(LogSumExp(PairType.NEGATIVES))
             wrong = torch.logaddexp(wrong, pad(more.value, (0, len(wrong) - len(queries)), value=MASKED))
         return pairs.mean(softplus(wrong - right.value))
 
@@ -277,15 +272,13 @@ class InfoNCE(Objective):
 
     @torch.no_grad()
     def _stats(self, batch: Batch) -> dict[str, Number]:
-        """These take a pass of their own, since the margin does not apply to them."""
+        """Computed in a separate pass, since the margin does not apply to them."""
         width = max(self.widths, default=None)
         queries, documents = (batch.local[name][:, :width].detach() for name in ("queries", "documents"))
-        by_set = [
-            self._pairs(batch, queries, each, None) for each in _candidates(batch, separate_negatives=True)
-        ]
-        hardest = torch.stack([pairs.reduce(Largest(PairType.NEGATIVES))[0].value for pairs in by_set]).amax(
-            0
-        )
+        sets = _candidates(batch, separate_negatives=True)
+        by_set = [self._pairs(batch, queries, candidates, None) for candidates in sets]
+        maxima = [pairs.reduce(Largest(PairType.NEGATIVES))[0].value for pairs in by_set]
+        hardest = torch.stack(maxima).amax(0)
         return summed_stats(self.score, queries, documents, hardest, by_set[0].directions[0])
 
     def _pairs(
@@ -296,26 +289,22 @@ class InfoNCE(Objective):
         limits: Tensor | None,
         layout: Layout = Layout.ROWS,
     ) -> Pairs:
-        """The queries with the candidates, cut to the queries' width, less those above the `limits`."""
+        """The pairs with the candidates truncated to the queries' width, without scores above `limits`."""
         rows, width = candidates.rows, queries.shape[1]
         rows = rows if rows.shape[1] == width else rows[:, :width]
-        pairs = batch.pairs(
-            queries, rows, self.score, _relation(batch, candidates), layout, stored=candidates.is_queue
-        )
-        return (
-            pairs
-            if limits is None
-            else pairs.within(ScoreFilter(negatives_up_to=limits[: pairs.matrix.size]))
-        )
+        relation = _relation(batch, candidates)
+        pairs = batch.pairs(queries, rows, self.score, relation, layout, stored=candidates.is_queue)
+        if limits is None:
+            return pairs
+        return pairs.within(ScoreFilter(negatives_up_to=limits[: pairs.matrix.size]))
 
     @torch.no_grad()
     def _margin_limits(self, queries: Tensor, documents: Tensor) -> Tensor | None:
         """For each pair, the highest score that a wrong answer may have and still count."""
         if self.margin is None:
             return None
-        return self.score.aligned(queries, documents) + (
-            rounding_error(self.score, queries, documents) + self.margin
-        )
+        tolerance = rounding_error(self.score, queries, documents) + self.margin
+        return self.score.aligned(queries, documents) + tolerance
 
 
 def _candidates(batch: Batch, separate_negatives: bool) -> list[Candidates]:
@@ -327,9 +316,8 @@ def _candidates(batch: Batch, separate_negatives: bool) -> list[Candidates]:
         ids = torch.cat([documents.ids, negatives.ids]) if batch.flags["has ids"] else documents.ids
         sets = [Candidates(torch.cat([documents.rows, negatives.rows]), ids, has_answers=True)]
     if batch.queue is not None and len(batch.queue.columns["rows"]):
-        sets.append(
-            Candidates(batch.queue.columns["rows"][:], batch.queue.columns["labels"][:], is_queue=True)
-        )
+        columns = batch.queue.columns
+        sets.append(Candidates(columns["rows"][:], columns["labels"][:], is_queue=True))
     return sets
 
 

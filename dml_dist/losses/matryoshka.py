@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.chunked import cell_budget, sum_over_chunks
+from ..base.chunked import chunk_budget, sum_over_chunks
 from ..base.partial_loss import PartialLoss
 from ..base.slices import split_range
 from ..fused.masked_scores import MaskedScores, greater_mask
@@ -32,7 +32,7 @@ class AtWidth(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """Rows, cut at the widths."""
+    """Rows, split along their columns at the Matryoshka widths."""
 
     columns: tuple[Tensor, ...]  # those that each width adds to the one before
     inverse_norms: Tensor  # (widths, rows)
@@ -50,8 +50,8 @@ def sum_over_widths(
 ) -> Number:
     """The sum of the cross-entropies over the anchors and over the ascending `widths`."""
     inputs = _segments(anchors, widths, normalize), _segments(candidates, widths, normalize), widths, scale
-    cells_per_anchor = max(1, len(candidates) * len(widths))
-    chunks = split_range(len(anchors), max(1, 4 * cell_budget(anchors) // cells_per_anchor))
+    numel_per_anchor = max(1, len(candidates) * len(widths))
+    chunks = split_range(len(anchors), max(1, 4 * chunk_budget(anchors) // numel_per_anchor))
     function = partial(_sum_for_chunk, relation)
     partial_loss = sum_over_chunks(function, chunks, inputs, name="InfoNCE", other_ranks_add=other_ranks_add)
     return partial_loss.sums.get("loss", 0)
@@ -77,10 +77,10 @@ def _sum_for_chunk(
     for number, (_, right, limits, queued) in enumerate(widths):
         # The anchors are normalised together with the temperature, which saves a pass over the matrix.
         inverse_norms = anchors.inverse_norms[number, rows, None]
-        cells = MaskedScores(products[number] * candidates.inverse_norms[number], not_negative)
+        masked = MaskedScores(products[number] * candidates.inverse_norms[number], not_negative)
         if limits is not None:
-            cells = cells.without(greater_mask(cells.scores * inverse_norms, limits[rows, None]))
-        wrong = logsumexp(cells.logits(inverse_norms * scale))
+            masked = masked.without(greater_mask(masked.scores * inverse_norms, limits[rows, None]))
+        wrong = logsumexp(masked.logits(inverse_norms * scale))
         if queued is not None:
             wrong = torch.logaddexp(wrong, queued[rows])
         total = total + softplus(wrong - scale * right[rows]).sum()

@@ -13,7 +13,7 @@ from torch.nn.functional import embedding_bag, max_pool2d
 
 from ..base.autograd import Context, refuse_double_backward, widen_dtype, without_autocast
 from ..base.checks import read_embeddings, require_tensor
-from ..base.chunked import cell_budget
+from ..base.chunked import chunk_budget
 from ..base.slices import split_range
 from ..errors import InputError
 
@@ -75,13 +75,12 @@ class _MaxSim(torch.autograd.Function):
         for groups, columns in _blocks(queries, documents):
             tokens, sources = _real_tokens(documents, mask, groups, columns)
             tokens = tokens.to(queries.dtype)
-            for rows in split_range(n, max(1, cell_budget(queries) // (tokens.shape[:3].numel() * s))):
+            for rows in split_range(n, max(1, chunk_budget(queries) // (tokens.shape[:3].numel() * s))):
                 best, indices = _best_tokens(tokens, queries[groups, rows])
                 scores[groups, columns, rows] = best.sum(3)
+                if winners is not None and sources is not None:
+                    indices = sources.gather(2, indices.flatten(2)).view_as(indices)
                 if winners is not None:
-                    indices = (
-                        indices if sources is None else sources.gather(2, indices.flatten(2)).view_as(indices)
-                    )
                     winners[groups, columns, rows] = indices
         ctx.save_for_backward(queries, documents, mask, winners)
         return scores.mT.contiguous()
@@ -93,8 +92,8 @@ class _MaxSim(torch.autograd.Function):
         queries, documents, mask, winners = ctx.saved_tensors
         if mask is not None:
             upstream = upstream * mask.any(2)[:, None]
-        of_queries = queries.new_zeros(queries.shape) if ctx.needs_input_grad[0] else None
-        of_documents = documents.new_empty(documents.shape) if ctx.needs_input_grad[1] else None
+        grad_queries = queries.new_zeros(queries.shape) if ctx.needs_input_grad[0] else None
+        grad_documents = documents.new_empty(documents.shape) if ctx.needs_input_grad[1] else None
         for groups, columns in _blocks(queries, documents):
             tokens = _real_tokens(documents, mask, groups, columns)[0].to(queries.dtype)
             count, m, t, _ = tokens.shape
@@ -102,17 +101,17 @@ class _MaxSim(torch.autograd.Function):
             firsts = torch.arange(0, count * m * t, t, device=tokens.device).view(count, m, 1, 1)
             numbers = winners[groups, columns] + firsts
             weights = upstream[groups, :, columns].mT[..., None].expand_as(numbers)
-            if of_queries is not None:
-                of_queries[groups] += _sum_for_queries(tokens, numbers, weights)
-            if of_documents is not None:
-                of_documents[groups, columns] = _sum_for_documents(queries[groups], numbers, weights, t)
-        return of_queries, of_documents, None
+            if grad_queries is not None:
+                grad_queries[groups] += _sum_for_queries(tokens, numbers, weights)
+            if grad_documents is not None:
+                grad_documents[groups, columns] = _sum_for_documents(queries[groups], numbers, weights, t)
+        return grad_queries, grad_documents, None
 
 
 def _blocks(queries: Tensor, documents: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Runs of groups and of documents. Their tokens are about the side of a square block of scores."""
+    """Slices of groups and of documents, sized so that a block of token scores is roughly square."""
     count, m, t, _ = documents.shape
-    budget, query_tokens = cell_budget(queries), queries.shape[1] * queries.shape[2]
+    budget, query_tokens = chunk_budget(queries), queries.shape[1] * queries.shape[2]
     tokens = max(2 * int(budget**0.5), budget // max(query_tokens, documents.shape[3]))
     return product(split_range(count, max(1, tokens // (m * t))), split_range(m, max(1, tokens // t)))
 
@@ -131,8 +130,8 @@ def _real_tokens(
     real = mask[groups, columns]
     first_real = real.byte().argmax(2, keepdim=True)
     sources = torch.arange(real.shape[2], device=real.device).where(real, first_real)
-    stand_ins = block.take_along_dim(first_real[..., None], 2).where(real.any(2)[..., None, None], 0)
-    return block.where(real[..., None], stand_ins), sources
+    replacements = block.take_along_dim(first_real[..., None], 2).where(real.any(2)[..., None, None], 0)
+    return block.where(real[..., None], replacements), sources
 
 
 def _best_tokens(documents: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,9 +139,8 @@ def _best_tokens(documents: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
     (count, m, t, _), (_, n, s, _) = documents.shape, queries.shape
     scores = documents.flatten(1, 2) @ queries.flatten(1, 2).mT
     # Pooling with the channels last is vectorised on a CPU, and `max` with indices is not.
-    best, indices = max_pool2d(
-        scores.view(count * m, t, 1, n * s).permute(0, 3, 1, 2), (t, 1), return_indices=True
-    )
+    channels_last = scores.view(count * m, t, 1, n * s).permute(0, 3, 1, 2)
+    best, indices = max_pool2d(channels_last, (t, 1), return_indices=True)
     return best.reshape(count, m, n, s), indices.reshape(count, m, n, s)
 
 
@@ -150,9 +148,8 @@ def _sum_for_queries(tokens: Tensor, numbers: Tensor, weights: Tensor) -> Tensor
     """For each query token, the weighted sum of its winners: (groups, n, s, width)."""
     count, m, n, s = numbers.shape
     bags, weights = (each.movedim(1, 3).reshape(-1, m) for each in (numbers, weights))
-    return embedding_bag(bags, tokens.flatten(0, 2), mode="sum", per_sample_weights=weights).view(
-        count, n, s, -1
-    )
+    sums = embedding_bag(bags, tokens.flatten(0, 2), mode="sum", per_sample_weights=weights)
+    return sums.view(count, n, s, -1)
 
 
 def _sum_for_documents(queries: Tensor, numbers: Tensor, weights: Tensor, t: int) -> Tensor:
@@ -160,9 +157,9 @@ def _sum_for_documents(queries: Tensor, numbers: Tensor, weights: Tensor, t: int
     count, m, n, s = numbers.shape
     ordered, order = numbers.flatten().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(count * m * t, device=numbers.device))
-    voters = torch.arange(count * n * s, device=numbers.device).view(count, 1, n, s).expand_as(numbers)
+    query_tokens = torch.arange(count * n * s, device=numbers.device).view(count, 1, n, s).expand_as(numbers)
     sums = embedding_bag(
-        voters.flatten()[order],
+        query_tokens.flatten()[order],
         queries.flatten(0, 2),
         starts,
         mode="sum",

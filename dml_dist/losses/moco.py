@@ -28,7 +28,7 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
         embedding_size: the width of a query and a key.
         memory_size: the number of keys in the queue.
         temperature: a positive number, or a Parameter with one element to learn it.
-        sharded: keep about 1/W of the queue on each rank. The results are the same either way.
+        sharded: split the queue evenly across the ranks. The results are the same either way.
         collect_stats: leave `accuracy`, `positive_score` and `hardest_negative_score` in `.stats`.
         backend: "auto", "blockwise" or "triton".
         group: the ranks that share the queue. None is all of them, on a side group.
@@ -62,9 +62,10 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
         Both are normalised here, and keys get no gradient. The negatives are the keys written before this
         call; in training mode, every rank's keys are then enqueued. With an empty queue the loss is 0.
 
-        Collectives: two headers and one gather forward. None backward, unless the temperature is
-        learned: then one header and one all-reduce. A sharded queue adds two headers and two all-reduces of a
-        few numbers for each query forward, and one header and one reduce-scatter backward.
+        Collectives: two handshakes and one gather forward. None backward, unless the temperature is
+        learned: then one handshake and one all-reduce. A sharded queue adds two handshakes and two
+        all-reduces of a few numbers for each query forward, and one handshake and one reduce-scatter
+        backward.
         """
         with self._checking_arguments(queries) as comm:
             require_aligned("queries and keys", read_matrix("queries", queries), read_matrix("keys", keys))
@@ -80,7 +81,7 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
     def enqueue(self, keys: Tensor) -> None:
         """Normalise and write every rank's keys (rows, embedding_size), in any mode.
 
-        Collectives: one header and one gather.
+        Collectives: one handshake and one gather.
         """
 
         def read() -> dict[str, Tensor]:
@@ -106,7 +107,7 @@ COSINE_WITH_KEYS = Score(normalized=True, unit_references=True)
 
 
 class MoCo(Objective):
-    """Of "queries", and "keys" that are normalised already."""
+    """Reads the inputs "queries" and "keys". The keys are already normalised."""
 
     name = "InfoNCE"
 
@@ -118,9 +119,8 @@ class MoCo(Objective):
         assert batch.queue is not None
         queries, keys = batch.local["queries"], batch.local["keys"]
         scale = 1 / parameters["temperature"]
-        pairs = batch.pairs(
-            queries, batch.queue.columns["rows"], COSINE_WITH_KEYS, AllNegative(), stored=True
-        )
+        queued = batch.queue.columns["rows"]
+        pairs = batch.pairs(queries, queued, COSINE_WITH_KEYS, AllNegative(), stored=True)
         for_stats = [Largest(PairType.NEGATIVES)] if self.stats else []
         wrong, *largest = pairs.times(scale).reduce(LogSumExp(PairType.NEGATIVES), *for_stats)
         right = scale * COSINE_WITH_KEYS.aligned(queries, keys)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
-from ..base.autograd import needs_grad, widen_dtype
+from ..base.autograd import Number, needs_grad, widen_dtype
 from ..base.checks import require_axis_to_pad, require_positive_int, require_tensor
-from ..base.chunked import cell_budget, sum_over_chunks
+from ..base.chunked import chunk_budget, sum_over_chunks
 from ..base.devices import move_to
 from ..base.overrides import override_attributes
 from ..base.partial_loss import PartialLoss
@@ -72,9 +72,9 @@ class RowLoss(DistributedModule):
         `references` are named tensors with any number of rows each, which appear in `batch` alone. `shared`
         must be equal on all ranks, and a tensor among them gets the single-process gradient.
 
-        Collectives: two headers and one gather forward, and two more of each if a rank has no rows. Backward:
-        one header, one reduce-scatter for each tensor that needs a gradient, and one all-reduce for shared
-        tensors and parameters.
+        Collectives: two handshakes and one gather forward, and two more of each if a rank has no rows.
+        Backward: one handshake, one reduce-scatter for each tensor that needs a gradient, and one all-reduce
+        for shared tensors and parameters.
         """
         given = list(rows.values()) if isinstance(rows, Mapping) else []
         with self._checking_arguments(next(iter(given), None)) as comm:
@@ -124,13 +124,13 @@ def _check_named(argument: str, tensors: object) -> None:
             raise InputError(f"{argument}[{name!r}] has no rows: pass a scalar as a keyword argument")
 
 
-MIN_CHUNK_ROWS = 128  # of a chunk, below which a matrix product waits for memory
+MIN_CHUNK_ROWS = 128  # with fewer rows, a matmul is bound by memory bandwidth
 
 
 class Arguments(NamedTuple):
-    """All that may need a gradient."""
+    """Everything that the function is given and that may need a gradient."""
 
-    # In chunks, since a slice's gradient would be as large as all the rows.
+    # Split in advance, since the gradient of a slice would be as large as all the rows.
     local: dict[str, tuple[Tensor, ...]]
     gathered: dict[str, Tensor]
     parameters: dict[Any, Any]
@@ -150,7 +150,7 @@ class RowFunction(Objective):
         self.references = [*self.rows, *self.others]
         # A shared tensor is known by its keyword, and a parameter by its module and name.
         parameters: dict[Any, Tensor] = {
-            key: value for key, value in sorted(self.shared.items()) if needs_grad(value)
+            k: each for k, each in sorted(self.shared.items()) if needs_grad(each)
         }
         for module in self.function.modules() if isinstance(self.function, nn.Module) else ():
             for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -160,23 +160,20 @@ class RowFunction(Objective):
     def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
         first = batch.local[self.rows[0]]
         whole = {name: batch.gathered[name] for name in self.references}
-        size = self.chunk_size or _rows_of_a_chunk(whole, first)
-        arguments = Arguments(
-            {name: batch.local[name].split(size) for name in self.rows}, whole, dict(parameters)
-        )
+        size = self.chunk_size or _default_chunk_size(whole, first)
+        local = {name: batch.local[name].split(size) for name in self.rows}
+        arguments = Arguments(local, whole, dict(parameters))
         chunks = split_range(len(first), size)
-        shared = {
-            key: _constant(value, first.device) for key, value in self.shared.items() if key not in parameters
-        }
+        constants = {key: value for key, value in self.shared.items() if key not in parameters}
+        shared = {key: _constant(value, first.device) for key, value in constants.items()}
         shared |= {key: parameters[key] for key in self.shared if key in parameters}
         keys: list[list[str]] = []
 
-        def of_chunk(span: slice, given: Arguments) -> PartialLoss:
+        def compute_chunk(span: slice, given: Arguments) -> PartialLoss:
             rows = {name: parts[span.start // size] for name, parts in given.local.items()}
             index = torch.arange(span.start, span.stop, device=first.device) + batch.starts[self.rows[0]]
-            partial_loss = _sum_result(
-                self._call(rows, index, given, shared, batch.autocast), len(index), batch.dtype
-            )
+            result = self._call(rows, index, given, shared, batch.autocast)
+            partial_loss = _sum_result(result, len(index), batch.dtype)
             keys.append(list(partial_loss.stats))
             if keys[-1] != keys[0]:
                 raise InputError(
@@ -193,7 +190,7 @@ class RowFunction(Objective):
             per_rank_rng(batch.rank, first.device) if batch.is_split else nullcontext(),
         ):
             result = sum_over_chunks(
-                of_chunk,
+                compute_chunk,
                 chunks,
                 arguments,
                 name=self.name,
@@ -222,9 +219,9 @@ class RowFunction(Objective):
             return self.function(rows, dict(given.gathered), index, **shared)
 
 
-def _rows_of_a_chunk(batch: Mapping[str, Tensor], like: Tensor) -> int:
+def _default_chunk_size(batch: Mapping[str, Tensor], like: Tensor) -> int:
     """A quarter of the usual budget, since a function often compares its rows with several tensors."""
-    return max(MIN_CHUNK_ROWS, cell_budget(like) // 4 // max(1, *map(len, batch.values())))
+    return max(MIN_CHUNK_ROWS, chunk_budget(like) // 4 // max(1, *map(len, batch.values())))
 
 
 def _constant(value: Any, device: torch.device) -> Any:
@@ -244,13 +241,12 @@ def _sum_result(result: object, rows: int, dtype: torch.dtype) -> PartialLoss:
                 f'{tuple(value.shape)}. With torch\'s losses, pass reduction="none".'
             )
     loss = values.pop("loss").to(dtype).sum()
-    return PartialLoss(
-        {"loss": loss}, stats={key: values[key].detach().sum(dtype=dtype) for key in sorted(values)}
-    )
+    stats: dict[str, Number] = {key: values[key].detach().sum(dtype=dtype) for key in sorted(values)}
+    return PartialLoss({"loss": loss}, stats=stats)
 
 
 def _longest_list(cross_rank: CrossRankOps, words: list[str]) -> list[str]:
-    """Of the ranks' `words`. A rank without rows never calls the function, and learns its keys this way."""
+    """The longest of the ranks' `words`. A rank without rows learns the function's keys this way."""
     text = torch.tensor(list(json.dumps(words).encode()), dtype=torch.uint8, device="cpu")
     lengths = cross_rank.gather(torch.tensor(len(text), device="cpu"))
     texts = cross_rank.gather(pad(text, (0, int(lengths.max()) - len(text))))

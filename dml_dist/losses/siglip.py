@@ -53,7 +53,7 @@ class SigLIPLoss(DistributedModule):
 
         `scale` and `bias` must be equal on all ranks, and a tensor gets the single-process gradient.
 
-        Collectives: two headers and one gather of `b` forward; one header, one reduce-scatter, and one
+        Collectives: two handshakes and one gather of `b` forward; one handshake, one reduce-scatter, and one
         all-reduce if `scale` or `bias` is learned, backward.
         """
         with self._checking_arguments(a, labels) as comm:
@@ -72,7 +72,7 @@ class SigLIPLoss(DistributedModule):
 
 
 class SigLIP(Objective):
-    """Of "a" and "b", and "labels" if there are any."""
+    """Reads the inputs "a" and "b", and "labels" if there are any."""
 
     name = "SigLIP"
     references = ("b", "labels")

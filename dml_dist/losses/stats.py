@@ -1,4 +1,4 @@
-"""What people log of a contrastive loss: whether, and by how much, the right answer wins."""
+"""The statistics of a contrastive loss: whether, and by how much, the right answer wins."""
 
 import torch
 from torch import Tensor

@@ -1,1 +1,1 @@
-"""One call, for every loss and miner: agree, place, enqueue, evaluate, add up. step.py has the outline."""
+"""Runs one call of any loss or miner: handshake, gather, enqueue, compute, reduce. Start with step.py."""

@@ -21,20 +21,21 @@ FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of 
 
 @dataclass
 class Batch:
-    """The mappings are by the argument's name. Embeddings are in `dtype`."""
+    """The mappings are keyed by argument name. Embeddings have been cast to `dtype`."""
 
     local: Mapping[str, Tensor]  # the rows whose terms this rank evaluates
     gathered: Mapping[str, Tensor]  # every rank's rows in rank order, of the arguments that were gathered
-    starts: Mapping[str, int]  # where `own` lies in `all`
+    starts: Mapping[str, int]  # the index in `gathered` at which `local` starts
     counts: Mapping[str, list[int]]  # the number of rows on each rank
-    flags: Mapping[str, bool]  # those of `Inputs.flags`, each true if it is on any rank
+    flags: Mapping[str, bool]  # each is true if it is true on any rank
+    has_all_anchors: bool  # True if `local` is the global batch
     rank: int
     route: Route
     dtype: torch.dtype  # float32 or float64
     given_dtype: torch.dtype  # of the embeddings as they were given
-    autocast: torch.dtype | None = None  # in which an accelerator is to multiply
-    cross_rank: CrossRankOps | None = None  # see `is_shared`
-    indices: Indices | None = None  # the given tuples of the anchors in `own`, counted from the first
+    autocast: torch.dtype | None = None  # the dtype of an accelerator's matmuls, under autocast
+    cross_rank: CrossRankOps | None = None  # None if this rank evaluates the whole loss
+    indices: Indices | None = None  # the given tuples of the anchors in `local`, which are numbered from 0
     all_indices: Indices | None = None
     queue: Contents | None = None
 
@@ -46,7 +47,9 @@ class Batch:
     def whole(self) -> "Batch":
         """The batch as one process would see it."""
         starts = dict.fromkeys(self.starts, 0)
-        return replace(self, local=self.gathered, starts=starts, indices=self.all_indices, cross_rank=None)
+        whole = replace(self, local=self.gathered, starts=starts, has_all_anchors=True, cross_rank=None)
+        whole.indices = self.all_indices
+        return whole
 
     def pairs(
         self,
@@ -58,7 +61,10 @@ class Batch:
         *,
         stored: bool = False,
     ) -> Pairs:
-        """For a fused loss. `stored` references are a queue or class weights, with a dtype of their own."""
+        """The pairs for a fused loss.
+
+        `stored` references are a queue or class weights, in their own dtype.
+        """
         operands = torch.promote_types(self.given_dtype, references.dtype) if stored else self.given_dtype
         matrix = ScoreMatrix(anchors, references, score, relation, layout, self.autocast or operands)
         make_backend = backends.in_triton if self.route.method is Method.TRITON else backends.in_pytorch

@@ -1,13 +1,13 @@
-"""A call's first header: the checks that all calls share, and what every rank must hear of the others."""
+"""A call's first handshake: checks that all ranks make the same call, and shares their inputs' sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..base.autograd import needs_grad
-from ..base.checks import describe_tensor, label_type
+from ..base.checks import NO_LABELS, describe_tensor, label_type
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..queues.owner import refuse_recomputation
@@ -20,31 +20,42 @@ NON_FINITE = "a row is known to be non-finite"
 
 
 class BatchInfo(NamedTuple):
-    """What the header said. The lists have one entry for each rank."""
+    """What every rank knows of all ranks' inputs. The dicts are keyed by input name, and lists by rank."""
 
-    counts: dict[str, list[int]]  # the rows of each tensor
-    lengths: dict[str, int]  # the longest axis 1 of each padded tensor
+    counts: dict[str, list[int]]  # the number of rows
+    lengths: dict[str, int]  # the longest axis 1, for padded inputs
     trained: list[str]  # the embeddings that need a gradient on any rank
-    label_types: dict[str, list[int]]
-    flags: dict[str, bool]  # each true if it is on any rank
+    label_types: dict[str, list[int]]  # indices into LABEL_TYPES
+    flags: dict[str, bool]  # each is true if it is true on any rank
     index_bounds: list[IndexBounds]  # empty without an indices_tuple
 
 
 def exchange_batch_info(
-    comm: Communicator, call: Call, settings: Mapping[str, object], flags: Mapping[str, bool]
+    comm: Communicator, call: Call, must_match: Mapping[str, object], flags: Mapping[str, bool]
 ) -> BatchInfo:
-    """Raise on every rank unless all can make this call. Collectives: one header.
+    """Raises on every rank unless all can make this call. Collectives: one handshake.
 
-    The module's `settings` must be equal on all ranks. Its `flags` come back with those of the inputs.
+    `must_match` and `flags` are the module's own, in addition to those of the call's inputs.
     """
     inputs = call.inputs
     with handshake(comm) as header:
         _check_queues(comm, call)
-        local_flags = {**flags, **inputs.flags, NON_FINITE: finite.has_non_finite_row(comm, call)}
-        header.per_rank = [*local_flags.values(), *_sizes(inputs), *_survey(comm, inputs)]
+        flags = {**flags, **inputs.flags, NON_FINITE: finite.has_non_finite_row(comm, call)}
+        header.per_rank = {("flag", name): value for name, value in flags.items()}
+        header.per_rank |= _local_sizes(inputs)
+        header.vector = _local_index_bounds(comm, inputs)
         if comm.size > 1:
-            header.must_match |= _facts_of_inputs(inputs) | dict(settings) | _facts_of_terms(call)
-    return _census(inputs, list(local_flags), header.integer_columns())
+            header.must_match |= _describe_inputs(inputs) | dict(must_match) | _describe_terms(call)
+
+    by_rank = header.gathered()
+    return BatchInfo(
+        counts={name: by_rank["rows", name] for name in (*inputs.rows, *inputs.labels)},
+        lengths={name: max(by_rank["axis 1", name]) for name in inputs.padded},
+        trained=[name for name in inputs.rows if any(by_rank["needs grad", name])],
+        label_types={name: by_rank["label type", name] for name in inputs.labels},
+        flags={name: any(by_rank["flag", name]) for name in flags},
+        index_bounds=[IndexBounds(*map(int, bounds)) for bounds in header.gathered_vectors() if bounds],
+    )
 
 
 def _check_queues(comm: Communicator, call: Call) -> None:
@@ -57,20 +68,18 @@ def _check_queues(comm: Communicator, call: Call) -> None:
             refuse_recomputation()
 
 
-def _sizes(inputs: Inputs) -> list[int]:
-    """Two numbers for each tensor: its rows; and whether it needs a gradient, or the type of its labels.
-
-    Before them, the length of each padded one.
-    """
-    numbers = [inputs.rows[name].shape[1] for name in inputs.padded]
-    for rows in inputs.rows.values():
-        numbers += [rows.shape[0], needs_grad(rows)]
-    for labels in inputs.labels.values():
-        numbers += [labels.shape[0], 0 if labels.dtype == torch.bool else label_type(labels)]
-    return numbers
+def _local_sizes(inputs: Inputs) -> dict[Hashable, int]:
+    sizes: dict[Hashable, int] = {("axis 1", name): inputs.rows[name].shape[1] for name in inputs.padded}
+    for name, rows in inputs.rows.items():
+        sizes["rows", name] = rows.shape[0]
+        sizes["needs grad", name] = needs_grad(rows)
+    for name, labels in inputs.labels.items():
+        sizes["rows", name] = labels.shape[0]
+        sizes["label type", name] = NO_LABELS if labels.dtype == torch.bool else label_type(labels)
+    return sizes
 
 
-def _survey(comm: Communicator, inputs: Inputs) -> Sequence[int]:
+def _local_index_bounds(comm: Communicator, inputs: Inputs) -> Sequence[int]:
     if inputs.indices is None:
         return ()
     comm.wait_for_device()
@@ -78,30 +87,14 @@ def _survey(comm: Communicator, inputs: Inputs) -> Sequence[int]:
     return find_index_bounds(inputs.indices, len(anchors), alone=comm.size == 1)
 
 
-def _census(inputs: Inputs, flag_names: Sequence[str], numbers: Sequence[list[int]]) -> BatchInfo:
-    columns = iter(numbers)
-    info = BatchInfo({}, {}, [], {}, {name: any(next(columns)) for name in flag_names}, [])
-    for name in inputs.padded:
-        info.lengths[name] = max(next(columns))
-    for name in inputs.rows:
-        info.counts[name] = next(columns)
-        if any(next(columns)):
-            info.trained.append(name)
-    for name in inputs.labels:
-        info.counts[name] = next(columns)
-        info.label_types[name] = next(columns)
-    info.index_bounds.extend(IndexBounds(*numbers) for numbers in zip(*columns, strict=True))
-    return info
-
-
-def _facts_of_inputs(inputs: Inputs) -> dict[str, object]:
+def _describe_inputs(inputs: Inputs) -> dict[str, object]:
     must_match: dict[str, object] = {}
     for name, rows in inputs.rows.items():
         must_match |= describe_tensor(name, rows, is_padded=name in inputs.padded)
     return must_match | inputs.must_match | {"grad mode": torch.is_grad_enabled()}
 
 
-def _facts_of_terms(call: Call) -> dict[str, object]:
+def _describe_terms(call: Call) -> dict[str, object]:
     routes = [objective.route for objective in call.objectives]
     parameters = [value for objective in call.objectives for value in objective.parameters.values()]
     must_match: dict[str, object] = {

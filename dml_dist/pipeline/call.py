@@ -1,4 +1,4 @@
-"""One rank's call as a value: its checked arguments, and what is to be computed from them."""
+"""One rank's call as plain data: its validated inputs, and the terms to compute from them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -20,18 +20,21 @@ from .objective import Objective
 
 @dataclass
 class Inputs:
-    """The tensors may have different numbers of rows on each rank. The first of `rows` are the anchors."""
+    """A call's tensors by name.
+
+    Row counts may differ between ranks. The first of `rows` holds the anchors.
+    """
 
     rows: dict[str, Tensor]  # embeddings, which may need a gradient
     labels: dict[str, Tensor] = field(default_factory=dict)  # labels, ids and masks
-    indices: Indices | None = None  # in pml's numbering. They refer to the first and the last of `rows`
-    must_match: dict[str, object] = field(default_factory=dict)  # these must be equal on all ranks
-    flags: dict[str, bool] = field(default_factory=dict)  # these may differ
+    indices: Indices | None = None  # in pml's numbering, into the first and the last of `rows`
+    must_match: dict[str, object] = field(default_factory=dict)  # compared across ranks in the handshake
+    flags: dict[str, bool] = field(default_factory=dict)  # may differ between ranks
     settings: dict[str, object] = field(default_factory=dict)  # hyperparameters, equal on all ranks
-    mined_references: slice | None = None  # if a wrapped miner made `indices`: this rank's among all of them
+    mined_references: slice | None = None  # if a wrapped miner made `indices`: this rank's references
     padded: Collection[str] = ()  # those of `rows` whose axis 1 may differ between the ranks
 
-    must_be_finite = True  # if a row is not, the loss and all gradients are NaN
+    must_be_finite = True  # then a non-finite row makes the loss and all gradients NaN
 
     def __post_init__(self) -> None:
         anchors = next(iter(self.rows.values()))
@@ -43,7 +46,7 @@ class Inputs:
         self.autocast = autocast_dtype(anchors.device) if dtype != torch.float64 else None
 
     def drop_rows(self) -> None:
-        """Make this rank an empty one."""
+        """Makes this a rank without rows."""
         self.rows = {name: rows[:0] for name, rows in self.rows.items()}
         self.labels = {name: label_tensors[:0] for name, label_tensors in self.labels.items()}
         self.indices = self.indices and tuple(part[:0] for part in self.indices)
@@ -54,7 +57,7 @@ class Inputs:
 
 
 class AnyTensors(Inputs):
-    """For a user's function, to which -inf may be a mask. Only half precision changes its dtype."""
+    """Inputs of a user's function. They may hold -inf as a mask, and only half precision is widened."""
 
     must_be_finite = False
 
@@ -67,8 +70,8 @@ class QueueWrite(NamedTuple):
 
     storage: QueueStorage
     sources: Mapping[str, tuple[str, ...]]  # for each column, the names of the inputs that are appended to it
-    before_scoring: bool = False  # True if the loss is to see these rows in the queue already
-    mask: str | None = None  # the name of an input. Only the rows where it is true are written
+    before_scoring: bool = False  # True if the loss compares with the queue after this write
+    mask: str | None = None  # the name of a boolean input that selects the rows to write
 
     @property
     def names(self) -> list[str]:
@@ -88,14 +91,14 @@ class Term(NamedTuple):
 class Call(NamedTuple):
     inputs: Inputs
     terms: list[Term]
-    warning: str | None = None  # a likely mistake, which the user is told of once
+    warning: str | None = None  # a likely mistake, to warn of once
 
     @property
     def objectives(self) -> list[Objective]:
         return [term.objective for term in self.terms]
 
     def settings(self) -> Settings:
-        """Those of the inputs and of every term."""
+        """The hyperparameters of the inputs and of every term."""
         settings: Settings = {}
         for name, value in self.inputs.settings.items():
             settings |= flatten_settings(name, value)
@@ -114,6 +117,5 @@ def read_two_towers(a: Tensor, b: Tensor, labels: object) -> Inputs:
     require_aligned("a and b", read_matrix("a", a), read_matrix("b", b))
     checked = read_labels("labels", labels, "a", a)
     label_tensors = {} if checked is None else {"labels": checked}
-    return Inputs(
-        {"a": a, "b": b.to(a.device)}, label_tensors, must_match={"labels": describe_presence(labels)}
-    )
+    rows = {"a": a, "b": b.to(a.device)}
+    return Inputs(rows, label_tensors, must_match={"labels": describe_presence(labels)})

@@ -1,4 +1,4 @@
-"""A step's writes to its queues, which last only if it succeeds in training mode."""
+"""Makes a call's queue writes transactional: they last only if the call succeeds in training mode."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -31,7 +31,7 @@ def enqueue_transaction(terms: Sequence[Term], batches: Sequence[Batch]) -> Iter
 def _contents(
     write: QueueWrite, batch: Batch, undo: ExitStack, later: list[Callable[[], object]]
 ) -> Contents:
-    """The queue as the loss is to see it. The write is made now and can be undone, or is left for `later`."""
+    """The queue as the loss should see it. Writes now and registers an `undo`, or appends to `later`."""
     storage = write.storage
     if not write.before_scoring and not storage.is_training:
         return storage.contents()

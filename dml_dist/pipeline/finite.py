@@ -1,7 +1,7 @@
-"""Non-finite rows. One of them makes the loss and all gradients NaN on every rank, and nothing is enqueued.
+"""Handles non-finite rows. One such row makes the loss and all gradients NaN on every rank.
 
-The host looks before the call's first header, unless that would make it wait for a GPU without need. Then a
-probe stays on the device, and is added to the result.
+Nothing is enqueued then. The host checks the rows before the handshake, unless that would sync a GPU without
+need. In that case their sum stays on the device, and is multiplied by 0 and added to the loss.
 """
 
 import math
@@ -16,14 +16,14 @@ from .call import Call
 
 
 def is_checked_on_host(call: Call) -> bool:
-    """A queue's position is kept by the host, and pml's own code must not be given such a row."""
+    """The host must know if it has to skip a queue write, or to keep the row from pml's own code."""
     if call.inputs.type.device.type == "cpu" or call.writes:
         return True
     return not all(objective.route.method.tolerates_nan for objective in call.objectives)
 
 
 def has_non_finite_row(comm: Communicator, call: Call) -> bool:
-    """Of this rank's rows, also as a queue of a narrower dtype would store them."""
+    """Checks this rank's rows, also in the dtype in which a queue would store them."""
     if not call.inputs.must_be_finite or not is_checked_on_host(call):
         return False
     rows = list(call.inputs.rows.values())

@@ -12,11 +12,11 @@ from ..errors import InputError
 
 
 class IndexBounds(NamedTuple):
-    """What the other ranks must know of one rank's tuples."""
+    """A summary of one rank's tuples, which the handshake shares."""
 
     largest_anchor: int
     largest_reference: int
-    local_in_first_group: int  # the tuples whose anchor is that rank's own row
+    local_in_first_group: int  # the number of triplets or positive pairs whose anchor is on that rank
     local_in_second_group: int = 0
 
     @property
@@ -25,7 +25,7 @@ class IndexBounds(NamedTuple):
 
 
 def find_index_bounds(indices: Indices, rows: int, alone: bool) -> IndexBounds:
-    """`rows` is the number of this rank's own. The device is read once."""
+    """`rows` is this rank's number of anchors. Syncs the device once."""
     filled = [group for group in aligned_groups(indices) if len(group[0])]
     anchors = [bound for group in filled for bound in group[0].aminmax()]
     references = [bound for group in filled for part in group[1:] for bound in part.aminmax()]
@@ -44,11 +44,11 @@ def find_index_bounds(indices: Indices, rows: int, alone: bool) -> IndexBounds:
 def check_range(
     comm: Communicator, index_bounds: Sequence[IndexBounds], anchors: int, references: int | None
 ) -> None:
-    """Every rank checks every rank's survey, and so all raise alike."""
-    for rank, result in zip(comm.ranks, index_bounds, strict=True):
+    """Every rank checks the bounds of all ranks, so all raise the same error."""
+    for rank, rank_bounds in zip(comm.ranks, index_bounds, strict=True):
         bounds = [
-            (result.largest_anchor, anchors, "anchors"),
-            (result.largest_reference, references, "references"),
+            (rank_bounds.largest_anchor, anchors, "anchors"),
+            (rank_bounds.largest_reference, references, "references"),
         ]
         for largest, count, what in bounds:
             if count is not None and largest >= count:
@@ -58,9 +58,9 @@ def check_range(
                 )
 
 
-def keep_local_anchors(indices: Indices, result: IndexBounds, rows: int) -> Indices:
+def keep_local_anchors(indices: Indices, rank_bounds: IndexBounds, rows: int) -> Indices:
     kept: list[Tensor] = []
-    for group, count in zip(aligned_groups(indices), result.local, strict=False):
+    for group, count in zip(aligned_groups(indices), rank_bounds.local, strict=False):
         if count < len(group[0]):
             positions = torch.nonzero_static(group[0] < rows, size=count)[:, 0]
             group = tuple(part[positions] for part in group)
@@ -69,7 +69,7 @@ def keep_local_anchors(indices: Indices, result: IndexBounds, rows: int) -> Indi
 
 
 def in_rank_order(indices: Indices, local: slice) -> Indices:
-    """Renumber the references, which pml counts from this rank's own and then through the other ranks'."""
+    """Renumbers the references from pml's order, in which this rank's rows come first, to rank order."""
     if local.start == 0:
         return indices
     size = local.stop - local.start

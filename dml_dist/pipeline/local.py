@@ -1,4 +1,4 @@
-"""This rank's part of a call, made ready to compute with. No collectives."""
+"""Prepares this rank's inputs and parameters for computing: dtypes, devices and indices. No collectives."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from .objective import Parameters
 
 
 class Numbering(Enum):
-    """What the references of given tuples count."""
+    """What the reference indices of given tuples point to."""
 
     GLOBAL_ROWS = auto()
     QUEUE_SLOTS = auto()
@@ -31,8 +31,8 @@ class Numbering(Enum):
 
 
 class LocalInputs(NamedTuple):
-    tensors: dict[str, Tensor]  # embeddings in the compute dtype, and labels in the dtype of all ranks
-    tuples: dict[Numbering, Indices]  # the given ones whose anchor is this rank's own
+    tensors: dict[str, Tensor]  # embeddings in the compute dtype, and labels in a dtype common to all ranks
+    tuples: dict[Numbering, Indices]  # the given tuples whose anchor is on this rank
     parameters: list[Parameters]  # for each term, on the device and in the dtype of the embeddings
     leaves: list[Tensor]  # the embeddings and learned tensors that backward must reach
     shards: list[Tensor]  # the sharded parameters that need a gradient
@@ -44,9 +44,8 @@ def prepare_local(comm: Communicator, call: Call, info: BatchInfo) -> LocalInput
     for name in info.trained:
         tensors[name] = ensure_requires_grad(tensors[name])
     for name, labels in inputs.labels.items():
-        tensors[name] = (
-            labels if comm.size == 1 else unify_label_dtype(comm, name, labels, info.label_types[name])
-        )
+        types = info.label_types[name]
+        tensors[name] = labels if comm.size == 1 else unify_label_dtype(comm, name, labels, types)
 
     parameters: list[Parameters] = []
     leaves = [tensors[name] for name in info.trained]
@@ -68,19 +67,16 @@ def _local_tuples(comm: Communicator, call: Call, info: BatchInfo) -> dict[Numbe
     for term in call.terms:
         references = None if term.indexes_slots else sum(reference_counts)
         if term.queue is not None:
-            references = min(
-                term.queue.storage.memory_size, term.queue.storage.num_filled + sum(anchor_counts)
-            )
+            storage = term.queue.storage
+            references = min(storage.memory_size, storage.num_filled + sum(anchor_counts))
         given_tuples.check_range(comm, info.index_bounds, sum(anchor_counts), references)
 
-    local = given_tuples.keep_local_anchors(
-        call.inputs.indices, info.index_bounds[comm.rank], anchor_counts[comm.rank]
-    )
+    bounds = info.index_bounds[comm.rank]
+    local = given_tuples.keep_local_anchors(call.inputs.indices, bounds, anchor_counts[comm.rank])
     tuples = dict.fromkeys(map(Numbering.of, call.terms), local)
     if Numbering.GLOBAL_ROWS in tuples:
-        tuples[Numbering.GLOBAL_ROWS] = given_tuples.in_rank_order(
-            local, local_slice(reference_counts, comm.rank)
-        )
+        local_references = local_slice(reference_counts, comm.rank)
+        tuples[Numbering.GLOBAL_ROWS] = given_tuples.in_rank_order(local, local_references)
     if Numbering.QUEUE_SLOTS in tuples and call.inputs.mined_references is not None:
         # In one process, the queue would read the miner's global row numbers as slots.
         tuples[Numbering.QUEUE_SLOTS] = given_tuples.in_rank_order(local, call.inputs.mined_references)
@@ -88,7 +84,7 @@ def _local_tuples(comm: Communicator, call: Call, info: BatchInfo) -> dict[Numbe
 
 
 def _cast(value: Number, inputs: Inputs) -> Number:
-    """A copy, where pml would change a parameter's dtype for good."""
+    """Returns a cast copy. pml would change the parameter's dtype permanently."""
     if not isinstance(value, Tensor):
         return value
     _move_once(value, inputs.type.device)

@@ -1,4 +1,4 @@
-"""What all our modules share: their ranks, starting out equal on all of them, and one call."""
+"""The base class of our losses and miners: validates a call, synchronises state, and runs the pipeline."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -30,13 +30,10 @@ WHICH_MODULE = "the module's first call (do the ranks call different modules?), 
 
 
 class DistributedModule(GroupModule):
-    """The base of our losses and wrappers.
+    """A subclass's `forward` builds a Call inside `_checking_arguments`, and passes it to `_run`."""
 
-    A subclass's `forward` makes a Call inside `_checking_arguments`, and passes it to `_run`.
-    """
-
-    _called = False  # some checks wait for the device, and so are made on the first call alone
-    _synced_version: StateVersion | None = None  # its state when the ranks last compared it
+    _called = False  # checks that sync the device run only in the first call
+    _synced_version: StateVersion | None = None  # when the ranks last synchronised their state
     _has_trained = False
     _compared_tensors: frozenset[str] = frozenset()  # the names of the settings whose values were compared
     stats: Mapping[str, Tensor] = MappingProxyType({})  # of the last call, if the loss keeps any
@@ -56,31 +53,33 @@ class DistributedModule(GroupModule):
         return f"{options}evaluation=[{', '.join(routes)}]"
 
     def _options(self) -> dict[str, object]:
-        """What `repr` shows, and the ranks must agree on."""
+        """The options that `repr` shows, and that must be equal on all ranks."""
         return {}
 
     def _terms(self) -> list[Term]:
-        """For `repr`: those of a plain call, with labels and without an indices_tuple."""
+        """The terms of a call with labels and no indices_tuple, for `repr`."""
         raise NotImplementedError
 
     @contextmanager
     def _checking_arguments(self, first: object, *labels: object) -> Iterator[Communicator]:
-        """The body checks this rank's arguments. If it raises on any rank, all raise the same error.
+        """The body validates this rank's arguments. If it raises on any rank, all ranks raise that error.
 
-        `first` is the first argument, whose device is the call's. Float `labels` are read by the host.
+        `first` is the call's first argument, and decides its device. Validating float `labels` syncs the
+        device.
         """
-        comm = self._channel(first)
+        comm = self._communicator(first)
         if any(isinstance(each, Tensor) and each.is_floating_point() for each in labels):
             comm.wait_for_device()
         try:
             require_prepared_trainer(self)
             yield comm
         except Exception:
-            with comm, handshake(comm):  # it meets the first header of the other ranks' `_run`
+            with comm, handshake(comm):  # pairs with the first handshake of the other ranks' `_run`
                 raise
 
     def _run(self, comm: Communicator, call: Call) -> Any:
-        if torch.is_inference_mode_enabled():  # what a loss or a queue keeps must be fit for training
+        # Tensors that a loss or a queue keeps must stay usable in training.
+        if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():
                 return self._run(comm, call)
         if is_padding_only():
@@ -95,12 +94,12 @@ class DistributedModule(GroupModule):
             self._has_trained = True
         if step.stats or self.stats:
             self.stats = step.stats or {}
-        for message in (call.warning, *step.warnings_to_give):
+        for message in (call.warning, *step.warnings):
             self._warn_once(message)
         return step.result
 
     def _handshake(self, comm: Communicator, call: Call) -> BatchInfo:
-        """Check that all ranks make the same call, and bring their states into line."""
+        """Checks that all ranks make the same call, and synchronises their state if it may have changed."""
         must_match = self._options() | {"mode": "train()" if self.training else "eval()"}
         flags = {FIRST_TRAINING_CALL: self.training and call.inputs.needs_grad and not self._has_trained}
         if comm.size == 1:
@@ -124,7 +123,7 @@ class DistributedModule(GroupModule):
         return info
 
     def _checked_temperature(self, temperature: object) -> Number:
-        """For a module that owns a temperature. Only its first call waits for a GPU to look at it."""
+        """Validates a temperature. Only the module's first call syncs the device to read it."""
         return read_temperature(temperature, may_wait=not self._called)
 
     def _sync_state(self, comm: Communicator, settings: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""The contract between a loss and the pipeline."""
+"""The interface between a loss and the pipeline."""
 
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
@@ -14,26 +14,26 @@ from .routes import Route
 
 Parameters = Mapping[Any, Number]  # under any keys that the objective likes
 
-TUPLES = "the given tuples"  # a name for `Objective.constants`, which fills `Batch.all_indices`
+TUPLES = "the given tuples"  # listing this in `Objective.constants` fills `Batch.all_indices`
 
 
 class Objective:
-    """What a loss computes: a tally over some anchors, and a value from the tally over all of them."""
+    """What a loss computes: sums and counts over some anchors, then its value from the global sums."""
 
     name: str
     route: Route
-    # The arguments of which it reads every rank's rows, in `Batch.gathered`: with and without their gradient.
+    # The inputs to put in `Batch.gathered`: `references` with their gradient, and `constants` without.
     references: Collection[str] = ()
     constants: Collection[str] = ()
-    # Numbers and tensors that are equal on all ranks. `partial_loss` is given the ones to compute with.
+    # Numbers and tensors that are equal on all ranks. `compute_partial` is given the copies to compute with.
     parameters: Parameters
-    # Parameters of which each rank has a part of its own.
+    # Parameters of which each rank holds a different shard.
     shards: Sequence[Tensor] = ()
-    # What else must be equal on all ranks, by the name that an error gives it.
+    # Further values that must be equal on all ranks, keyed by their name in an error message.
     must_match: Mapping[str, object] = MappingProxyType({})
-    # Whether it may draw random numbers. All ranks then make the draw of rank 0.
+    # Whether it may draw random numbers. All ranks then use rank 0's generator state.
     uses_rng = False
-    # The keys of its tally's `stats`, if they are known in advance.
+    # The keys of its `PartialLoss.stats`, if they are known in advance.
     stats: Collection[str] = ()
 
     def settings(self) -> Settings:
@@ -41,23 +41,22 @@ class Objective:
         return {}
 
     def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
-        """The part of `batch.local`. Its sums and counts must have the same names on every rank."""
+        """The sums and counts of the anchors in `batch.local`. Their keys must be the same on every rank."""
         raise NotImplementedError
 
     def finalize(self, partial_loss: PartialLoss) -> object:
-        """The result, from the tally of the global batch. By default it is the mean called "loss"."""
+        """The result, from the sums of the global batch. By default, sums["loss"] / counts["loss"]."""
         count = partial_loss.counts["loss"]
-        return partial_loss.sums["loss"] / (
-            count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
-        )
+        divisor = count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
+        return partial_loss.sums["loss"] / divisor
 
     def non_finite_result(self, nan: Tensor) -> object:
         """The result of a call in which some rank had a non-finite row."""
         return nan
 
     def check_labels(self, batch: Batch) -> None:
-        """Raise if the global labels cannot be meant. A module calls this in its first call that trains."""
+        """Raises if the global labels are clearly a mistake. Runs in the module's first training call."""
 
     def find_likely_mistake(self, batch: Batch) -> str | None:
-        """A likely mistake to warn of. It is asked on a module's first call, and may wait for a GPU."""
+        """Returns a warning, or None. Runs in the module's first call, and may sync the device."""
         return None

@@ -1,7 +1,7 @@
-"""Giving each term the rows that its placement evaluates: the gather, and the way back for gradients.
+"""Gathers the rows that each term needs, and connects their gradients back to the ranks that own them.
 
-Backward runs with the single-process gradient. Only where it leaves for this rank's rows is it multiplied by
-the number of ranks, which DDP's average undoes.
+Inside a loss, backward carries the single-process gradient. It is multiplied by the world size only where it
+leaves for this rank's rows, which DDP's averaging undoes.
 """
 
 from collections.abc import Collection
@@ -25,13 +25,13 @@ from .local import LocalInputs, Numbering
 from .objective import TUPLES, Parameters
 from .routes import Placement
 
-ADDING_UP = "(adding up the ranks' terms)"  # the stage in which the terms are evaluated
+ADDING_UP = "(adding up the ranks' terms)"  # names this stage of a call in error messages
 
 
 class PlacedBatches(NamedTuple):
-    batches: list[Batch]  # one for each term, as is the next
+    batches: list[Batch]  # one per term, like `parameters`
     parameters: list[Parameters]
-    collective: list[Tensor]  # those whose backward is a collective, which every rank must therefore reach
+    collective: list[Tensor]  # tensors whose backward is a collective, so every rank must reach them
 
 
 class GatheredInputs(NamedTuple):
@@ -53,30 +53,30 @@ def place_batches(comm: Communicator, call: Call, info: BatchInfo, local: LocalI
     """Collectives: one gather, unless no term reads other ranks' rows."""
     from_start = dict.fromkeys(local.tensors, 0)
     if comm.size == 1:
-        seen = VisibleRows(local.tensors, local.tensors, from_start)
-        batches = [_batch(comm, call, info, term, seen, local.tuples, local.tuples) for term in call.terms]
+        visible = VisibleRows(local.tensors, local.tensors, from_start)
+        batches = [_batch(comm, call, info, term, visible, local.tuples, local.tuples) for term in call.terms]
         return PlacedBatches(batches, local.parameters, [])
 
     gathered = _gather(comm, call, info, local)
-    summed = _summed_in_backward(comm, call, info, local, gathered)
+    summed = _attach_split_gradients(comm, call, info, local, gathered)
     batches = []
     for term in call.terms:
         placement = term.objective.route.placement
         if placement is Placement.ALL:
-            replicated = _replicated(comm, info, local, gathered)
-            seen = VisibleRows(replicated, replicated, from_start)
+            replicated = _attach_replicated_gradients(comm, info, local, gathered)
+            visible = VisibleRows(replicated, replicated, from_start)
         elif placement is Placement.LOCAL_REFERENCES:
-            seen = VisibleRows(summed.gathered, summed.gathered, from_start)
+            visible = VisibleRows(summed.gathered, summed.gathered, from_start)
         else:
             starts = {name: sum(counts[: comm.rank]) for name, counts in info.counts.items()}
-            seen = VisibleRows(summed.local, summed.gathered, starts)
+            visible = VisibleRows(summed.local, summed.gathered, starts)
         tuples = local.tuples if placement is Placement.LOCAL_ANCHORS else gathered.tuples
-        batches.append(_batch(comm, call, info, term, seen, tuples, gathered.tuples))
+        batches.append(_batch(comm, call, info, term, visible, tuples, gathered.tuples))
     return PlacedBatches(batches, summed.parameters, summed.collective)
 
 
 def _gathered_for(term: Term, local: LocalInputs) -> Collection[str]:
-    """The arguments of which that term needs every rank's rows."""
+    """The names of the inputs that the term needs from all ranks."""
     objective = term.objective
     if objective.route.placement is not Placement.LOCAL_ANCHORS:
         return [*local.tensors, TUPLES]
@@ -84,7 +84,7 @@ def _gathered_for(term: Term, local: LocalInputs) -> Collection[str]:
 
 
 def _summed_for(term: Term, local: LocalInputs) -> Collection[str]:
-    """The gathered arguments to whose gradient every rank adds a part of its own."""
+    """The names of the gathered inputs whose gradients have to be summed over the ranks."""
     placement = term.objective.route.placement
     if placement is Placement.LOCAL_REFERENCES:
         return local.tensors
@@ -96,23 +96,27 @@ def _batch(
     call: Call,
     info: BatchInfo,
     term: Term,
-    seen: VisibleRows,
+    visible: VisibleRows,
     tuples: dict[Numbering, Indices],
     all_tuples: dict[Numbering, Indices],
 ) -> Batch:
     route = term.objective.route
     cross_rank = None
     if comm.size > 1 and route.placement is not Placement.ALL:
-        collectives = (
-            partial(each, comm, ADDING_UP) for each in (gather_stacked, all_reduce_max, all_reduce_sum)
+        cross_rank = CrossRankOps(
+            comm.rank,
+            comm.size,
+            gather=partial(gather_stacked, comm, ADDING_UP),
+            largest=partial(all_reduce_max, comm, ADDING_UP),
+            total=partial(all_reduce_sum, comm, ADDING_UP),
         )
-        cross_rank = CrossRankOps(comm.rank, comm.size, *collectives)
     return Batch(
-        local=seen.local,
-        gathered=seen.gathered,
-        starts=seen.starts,
+        local=visible.local,
+        gathered=visible.gathered,
+        starts=visible.starts,
         counts=info.counts,
         flags=info.flags,
+        has_all_anchors=comm.size == 1 or route.placement is not Placement.LOCAL_ANCHORS,
         rank=comm.rank,
         route=route,
         dtype=call.inputs.compute_dtype,
@@ -125,7 +129,7 @@ def _batch(
 
 
 def _gather(comm: Communicator, call: Call, info: BatchInfo, local: LocalInputs) -> GatheredInputs:
-    """Embeddings travel in the dtype that they were given in."""
+    """Embeddings are sent in the dtype in which they were given."""
     wanted = {name for term in call.terms for name in _gathered_for(term, local)}
     given = local.tensors | call.inputs.rows
     names = [name for name in given if name in wanted]
@@ -133,31 +137,31 @@ def _gather(comm: Communicator, call: Call, info: BatchInfo, local: LocalInputs)
 
     tuples = local.tuples if TUPLES in wanted else {}
     anchor_counts = next(iter(info.counts.values()))
-    for own in tuples.values():
-        for number, group in enumerate(aligned_groups(shift_anchors(own, sum(anchor_counts[: comm.rank])))):
-            counts = [survey.local[number] for survey in info.index_bounds]
+    for local_rows in tuples.values():
+        shifted = shift_anchors(local_rows, sum(anchor_counts[: comm.rank]))
+        for number, group in enumerate(aligned_groups(shifted)):
+            counts = [bounds.local[number] for bounds in info.index_bounds]
             shards += [LocalRows(part, counts) for part in group]
 
     received = iter(gather_rows(comm, shards))
     tensors = {name: next(received).to(local.tensors[name].dtype) for name in names}
-    all_tuples = {numbering: tuple(islice(received, len(own))) for numbering, own in tuples.items()}
+    all_tuples = {numbering: tuple(islice(received, len(parts))) for numbering, parts in tuples.items()}
     return GatheredInputs(tensors, all_tuples)
 
 
-def _replicated(
+def _attach_replicated_gradients(
     comm: Communicator, info: BatchInfo, local: LocalInputs, gathered: GatheredInputs
 ) -> dict[str, Tensor]:
-    """The gathered tensors, for a term that every rank evaluates whole."""
+    """The gathered tensors with their gradients, for a term that every rank evaluates whole."""
     tensors = dict(gathered.tensors)
     for name in info.trained:
-        tensors[name] = attach_replicated_gradient(
-            comm, LocalRows(local.tensors[name], info.counts[name]), tensors[name]
-        )
+        shard = LocalRows(local.tensors[name], info.counts[name])
+        tensors[name] = attach_replicated_gradient(comm, shard, tensors[name])
     return tensors
 
 
 class SplitInputs(NamedTuple):
-    """The tensors of the terms of which each rank evaluates a part."""
+    """The tensors for the terms that are split across ranks."""
 
     local: dict[str, Tensor]
     gathered: dict[str, Tensor]
@@ -165,18 +169,15 @@ class SplitInputs(NamedTuple):
     collective: list[Tensor]
 
 
-def _summed_in_backward(
+def _attach_split_gradients(
     comm: Communicator, call: Call, info: BatchInfo, local: LocalInputs, gathered: GatheredInputs
 ) -> SplitInputs:
-    """One autograd node sums, over the ranks, the gradients of references and learned tensors."""
-    split = [
-        number for number, each in enumerate(call.objectives) if each.route.placement is not Placement.ALL
-    ]
+    """Adds one autograd node that sums the gradients of references and learned tensors over the ranks."""
+    split = [i for i, each in enumerate(call.objectives) if each.route.placement is not Placement.ALL]
     if not split:
         return SplitInputs({}, {}, local.parameters, [])
-    own = local.tensors | {
-        name: scale_gradient_by_world_size(comm, local.tensors[name]) for name in info.trained
-    }
+    scaled = {name: scale_gradient_by_world_size(comm, local.tensors[name]) for name in info.trained}
+    local_rows = local.tensors | scaled
     wanted = {name for term in call.terms for name in _summed_for(term, local)}
     names = [name for name in info.trained if name in wanted and any(info.counts[name])]
     trained = {
@@ -188,7 +189,7 @@ def _summed_in_backward(
 
     rows, summed_parameters = attach_summed_gradient(
         comm,
-        [LocalRows(own[name], info.counts[name]) for name in names],
+        [LocalRows(local_rows[name], info.counts[name]) for name in names],
         [gathered.tensors[name] for name in names],
         list(trained.values()),
     )
@@ -196,7 +197,7 @@ def _summed_in_backward(
     for (number, key), summed_parameter in zip(trained, summed_parameters, strict=True):
         parameters[number][key] = summed_parameter
     return SplitInputs(
-        own,
+        local_rows,
         gathered.tensors | dict(zip(names, rows, strict=True)),
         list(parameters),
         [*rows, *summed_parameters],

@@ -1,4 +1,4 @@
-"""A call's result, tied to everything that backward has to reach on every rank."""
+"""Builds a call's result, and connects it to every tensor that backward must reach on all ranks."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .totals import Totals
 
 
 def combine_terms(call: Call, totals: Totals, local: LocalInputs, collective: Sequence[Tensor]) -> object:
-    """The weighted sum of the terms; or what a lone term returns that is no number, as a miner does."""
+    """The weighted sum of the terms. A single term may return something else, as a miner does."""
     value: Number | None = None
     for term, partial_loss in zip(call.terms, totals.partial_losses, strict=True):
         result = term.objective.finalize(partial_loss)
@@ -29,34 +29,29 @@ def combine_terms(call: Call, totals: Totals, local: LocalInputs, collective: Se
         value = weighted if value is None else value + weighted
 
     tied = [*local.leaves, *collective]
-    if not needs_grad(value):  # any term reaches the shards, which are too large to tie in for nothing
+    if not needs_grad(value):  # any real term reaches the shards, and a zero gradient of their size is costly
         tied += local.shards
     if not isinstance(value, Tensor):
         value = _scalar(call, value or 0)
-    return (
-        _ConnectToInputs.apply(value, totals.finite_sum, *tied)
-        if tied or totals.finite_sum is not None
-        else value
-    )
+    if not tied and totals.finite_sum is None:
+        return value
+    return _ConnectToInputs.apply(value, totals.finite_sum, *tied)
 
 
 def non_finite_result(call: Call, local: LocalInputs) -> object:
-    """The result where some rank has a non-finite row: NaN, with NaN for every gradient."""
+    """NaN, with NaN gradients: the result when some rank has a non-finite row."""
     nan = _scalar(call, math.nan)
     weights = [term.weight for term in call.terms if needs_grad(term.weight)]
-    return call.objectives[0].non_finite_result(
-        _ConnectToInputs.apply(nan, nan, *local.leaves, *local.shards, *weights)
-    )
+    connected = _ConnectToInputs.apply(nan, nan, *local.leaves, *local.shards, *weights)
+    return call.objectives[0].non_finite_result(connected)
 
 
 def mean_stats(call: Call, totals: Totals, info: BatchInfo) -> dict[str, Tensor]:
     anchors = sum(next(iter(info.counts.values())))
-    stats = {}
+    dtype, stats = call.inputs.compute_dtype, {}
     for partial_loss in totals.partial_losses:
         for name, total in partial_loss.stats.items():
-            scalar = (
-                total.to(call.inputs.compute_dtype) if isinstance(total, Tensor) else _scalar(call, total)
-            )
+            scalar = total.to(dtype) if isinstance(total, Tensor) else _scalar(call, total)
             stats[name] = scalar / anchors
     return stats
 
@@ -70,17 +65,17 @@ def _scalar(call: Call, value: float) -> Tensor:
 
 
 class _ConnectToInputs(torch.autograd.Function):
-    """`value`, with a gradient of 0 for the tied tensors, so that DDP and our collectives always run.
+    """Returns `value`, with a zero gradient for the `tied` tensors, so that DDP and our collectives run.
 
-    If `finite_sum` is not finite, the value and all gradients are NaN, so a GradScaler skips the step
-    everywhere.
+    If `finite_sum` is not finite, the value and all gradients are NaN, so GradScaler skips the step on all
+    ranks.
     """
 
     @staticmethod
     def forward(ctx: Context, value: Tensor, finite_sum: Tensor | None, *tied: Tensor) -> Tensor:
         ctx.finite_sum = finite_sum
-        # An activation checkpoint repeats our forward when backward first reads a saved tensor. Reading one
-        # here makes every rank do that at the same point, even a rank without rows.
+        # An activation checkpoint reruns our forward when backward first reads a saved tensor. Reading one
+        # here makes every rank do so at the same point, even a rank without rows.
         ctx.save_for_backward(value)
         ctx.layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tied]
         return value.clone() if finite_sum is None else torch.add(value, finite_sum, alpha=0).to(value.dtype)

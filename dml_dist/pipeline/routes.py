@@ -1,4 +1,4 @@
-"""How an objective is evaluated."""
+"""A route says how an objective is evaluated: by which method, and on which rows."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -10,7 +10,7 @@ BACKENDS = ("auto", "pml", "blockwise", "triton")
 
 
 class Method(Enum):
-    """The four ways to evaluate a loss. The fused way has two entries. The values are what `repr` shows."""
+    """The values are what `repr` shows. BLOCKWISE and TRITON are the two fused backends."""
 
     WHOLE = "whole"
     BY_ROWS = "by rows"
@@ -37,12 +37,12 @@ class Placement(Enum):
 
 
 class Route(NamedTuple):
-    """It is chosen once for a call. `repr`, the warnings, the header and the run all read the same one."""
+    """Chosen once per call, so `repr`, the warnings, the handshake and the computation cannot disagree."""
 
     method: Method
     placement: Placement
-    syncs_device: bool = False  # True if evaluating makes the host wait for a GPU
-    warning: str | None = None  # why every rank does work that it was asked to share
+    syncs_device: bool = False  # True if evaluating syncs the device
+    warning: str | None = None  # why every rank does the whole work despite efficient=True
 
 
 def check_backend(backend: str) -> None:
@@ -58,7 +58,7 @@ def fused_route(
     not_triton: str | None = None,
     sharded: bool = False,
 ) -> Route:
-    """The route of a fused loss of our own."""
+    """The route of one of our own fused losses."""
     check_backend(backend)
     if backend == "pml":
         raise UnsupportedError(f"backend='pml' cannot serve {name}: it wraps no pml loss")

@@ -1,4 +1,4 @@
-"""Refusing labels with which every rank numbers its own rows."""
+"""Refuses labels such as `torch.arange(n)`, with which every rank numbers its own rows from one start."""
 
 import torch
 from torch import Tensor

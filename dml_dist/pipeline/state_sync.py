@@ -1,4 +1,4 @@
-"""Making sure that the ranks hold the same state: on the first call, and whenever some may have changed."""
+"""Makes a module's state equal on all ranks: in its first call, and whenever it may have changed."""
 
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
@@ -18,11 +18,11 @@ _load_counts: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
 def state_version(module: nn.Module) -> StateVersion:
-    """Numbers that change when a part of `module` that has state is replaced or loaded."""
+    """A value that changes whenever a submodule with state is replaced or loaded."""
     version = []
     for part in (module, *_stateful_modules(module)):
-        weights = vars(part)["_parameters"].values()
-        version.append((id(part), _load_counts.get(part, -1), *map(id, weights)))
+        parameters = vars(part)["_parameters"].values()
+        version.append((id(part), _load_counts.get(part, -1), *map(id, parameters)))
     return version
 
 
@@ -32,9 +32,9 @@ def has_state(version: StateVersion) -> bool:
 
 
 def sync_state(comm: Communicator, module: nn.Module, settings: Mapping[str, Tensor]) -> StateVersion:
-    """Queues and the tensors in `settings` are compared, and other state is copied from rank 0, as DDP does.
+    """Compares queues and the tensors in `settings`, and copies other state from rank 0, as DDP does.
 
-    Collectives: one header, and one broadcast for each parameter and buffer.
+    Collectives: one handshake, and one broadcast per parameter and buffer.
     """
     queues = [part for part in module.modules() if isinstance(part, QueueStorage)]
     heads = [part for part in module.modules() if shard_spec(part) is not None]
@@ -54,7 +54,7 @@ def sync_state(comm: Communicator, module: nn.Module, settings: Mapping[str, Ten
         # Through .data, as the tensor may already be in this step's graph.
         tensor.data.copy_(copy_from_first_rank(comm, tensor))
     for part in (module, *_stateful_modules(module)):
-        if part not in _load_counts:  # on each part, since it may be loaded by itself
+        if part not in _load_counts:  # a hook on each submodule, since one may be loaded alone
             _load_counts[part] = 0
             keep_out_of_copies(part.register_load_state_dict_post_hook(_count_load))
         loaded_shards.discard(part)
@@ -68,7 +68,7 @@ def _count_load(module: nn.Module, _: object) -> None:
 
 
 def _stateful_modules(module: nn.Module) -> list[nn.Module]:
-    """The parts that have state. This runs in every call, and is quicker than `modules()`."""
+    """The submodules that have state. This runs in every call, and is faster than `modules()`."""
     result: list[nn.Module] = []
     for part in (child for child in vars(module)["_modules"].values() if child is not None):
         has_state = isinstance(part, QueueStorage) or vars(part)["_parameters"] or vars(part)["_buffers"]

@@ -1,4 +1,4 @@
-"""The way that a batch travels once the ranks have agreed on a call. Every rank decides alike here."""
+"""Runs one loss call: gather, enqueue, compute, reduce. Every rank must take the same branches."""
 
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from .totals import compute_global_sums
 
 class Step(NamedTuple):
     result: object
-    warnings_to_give: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     stats: dict[str, Tensor] | None = None  # means over all the anchors
     checked_labels: bool = False
 
@@ -41,7 +41,7 @@ def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) ->
     if checks_labels and comm.size > 1:
         for objective, batch in zip(call.objectives, placed.batches, strict=True):
             objective.check_labels(batch)
-    warnings_to_give = _advice(call, placed) if is_first else ()
+    warnings = _find_likely_mistakes(call, placed) if is_first else ()
 
     uses_rng = any(objective.uses_rng for objective in call.objectives)
     with (
@@ -50,10 +50,10 @@ def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) ->
     ):
         totals = compute_global_sums(comm, call, placed._replace(batches=batches))
         result = combine_terms(call, totals, local, placed.collective)
-    return Step(result, warnings_to_give, mean_stats(call, totals, info), checks_labels)
+    return Step(result, warnings, mean_stats(call, totals, info), checks_labels)
 
 
-def _advice(call: Call, placed: PlacedBatches) -> tuple[str, ...]:
+def _find_likely_mistakes(call: Call, placed: PlacedBatches) -> tuple[str, ...]:
     pairs = zip(call.objectives, placed.batches, strict=True)
     result = [objective.find_likely_mistake(batch) for objective, batch in pairs]
     return tuple(filter(None, result))

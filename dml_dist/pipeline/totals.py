@@ -1,4 +1,4 @@
-"""From each rank's tallies to those of the global batch, with this rank's part of the gradient."""
+"""Adds up the ranks' partial losses. Each rank gets the global sums, with the gradient of its own part."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,43 +19,38 @@ from .placement import ADDING_UP, PlacedBatches
 
 class Totals(NamedTuple):
     partial_losses: list[PartialLoss]  # one for each term
-    finite_sum: (
-        Tensor | None
-    )  # if the host has not looked: a scalar that is finite only if all ranks' rows are
+    finite_sum: Tensor | None  # if the host has not checked the rows: finite only if all ranks' rows are
 
 
 def compute_global_sums(comm: Communicator, call: Call, placed: PlacedBatches) -> Totals:
-    """Tally, check and add up. If a tally raises on some ranks, all raise.
+    """Computes this rank's partial losses, and adds them up. If that raises on any rank, all ranks raise.
 
-    Collectives: one header, and on a GPU one all-reduce. None if all ranks compute the same, with no queue.
+    Collectives: one handshake, and on a GPU one all-reduce. None if no term is split and there is no queue.
     """
-    if not _needs_header(comm, call, placed.batches):
+    if not _needs_handshake(comm, call, placed.batches):
         comm.is_halfway = False
-        return _of_this_rank(call, placed)
+        return _compute_local(call, placed)
     with handshake(comm, ADDING_UP) as header:
-        local = _of_this_rank(call, placed)
+        local = _compute_local(call, placed)
         numbers = _numbers(local, placed.batches)
-        header.must_match["keys of the result"] = [
-            name for partial_loss in local.partial_losses for name in partial_loss.stats
-        ]
-        header.per_rank = encode_for_header(numbers)
-    sums = iter(add_up(comm, numbers, header.by_rank))
+        header.must_match["keys of the result"] = [key for each in local.partial_losses for key in each.stats]
+        header.vector = encode_for_header(numbers)
+    sums = iter(add_up(comm, numbers, header.gathered_vectors()))
     comm.is_halfway = False
     partial_losses = list(local.partial_losses)
     for number, batch in enumerate(placed.batches):
         if batch.is_split:
-            partial_losses[number] = _global_partial_loss(
-                partial_losses[number], sums, batch.dtype, comm.device
-            )
+            partial_loss = local.partial_losses[number]
+            partial_losses[number] = _global_partial_loss(partial_loss, sums, batch.dtype, comm.device)
     return Totals(partial_losses, next(sums, None))
 
 
-def _needs_header(comm: Communicator, call: Call, batches: Sequence[Batch]) -> bool:
-    """A queue is written only once every rank is known to have evaluated its loss."""
+def _needs_handshake(comm: Communicator, call: Call, batches: Sequence[Batch]) -> bool:
+    """A queue write may last only once every rank is known to have computed its loss."""
     return comm.size > 1 and (bool(call.writes) or any(batch.is_split for batch in batches))
 
 
-def _of_this_rank(call: Call, placed: PlacedBatches) -> Totals:
+def _compute_local(call: Call, placed: PlacedBatches) -> Totals:
     work = zip(call.objectives, placed.batches, placed.parameters, strict=True)
     partial_losses = [objective.compute_partial(batch, parameters) for objective, batch, parameters in work]
     finite_sum = None
@@ -66,7 +61,7 @@ def _of_this_rank(call: Call, placed: PlacedBatches) -> Totals:
 
 
 def _numbers(local: Totals, batches: Sequence[Batch]) -> list[Number]:
-    """What is added up over the ranks: the tallies of the terms that they share, then any probe."""
+    """The numbers to add up over the ranks: those of each split term, then `finite_sum` if there is one."""
     numbers: list[Number] = []
     for partial_loss, batch in zip(local.partial_losses, batches, strict=True):
         if batch.is_split:
@@ -81,7 +76,7 @@ def _numbers(local: Totals, batches: Sequence[Batch]) -> list[Number]:
 def _global_partial_loss(
     local: PartialLoss, totals: Iterator[Number], dtype: torch.dtype, device: torch.device
 ) -> PartialLoss:
-    """`totals` gives this tally's numbers next. Sums become tensors, so that every rank rounds alike."""
+    """Consumes this term's numbers from `totals`. Sums become tensors, so that all ranks round alike."""
     sums: dict[str, Number] = {}
     for name, part in local.sums.items():
         total = next(totals)

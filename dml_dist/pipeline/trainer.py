@@ -1,7 +1,7 @@
-"""Refusing to run under a Hugging Face Trainer that `prepare` has not adapted.
+"""Refuses to run under a Hugging Face Trainer that `prepare` has not adapted.
 
-Such a Trainer rescales a loss, evaluates with it in training mode, and leaves it out of its checkpoints. It
-tells the loss nothing of itself, so it is looked for on the call stack.
+Such a Trainer rescales the loss, evaluates with it in training mode, and leaves it out of checkpoints. It
+does not identify itself to the loss, so we look for it on the call stack.
 """
 
 import inspect

@@ -1,1 +1,1 @@
-"""The only door to pytorch-metric-learning: its losses and miners as objectives. No collectives."""
+"""Everything that knows pytorch-metric-learning (pml): the wrappers, and how each pml loss is evaluated."""

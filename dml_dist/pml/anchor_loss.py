@@ -12,12 +12,12 @@ from ..base.tuples import Indices, as_pairs
 from ..errors import InputError, InputTypeError
 from ..fused.operations import MIN_NORM
 
-# What pml's `compute_loss` returns: for each sub-loss, terms and indices.
+# What pml's `compute_loss` returns: for each sub-loss, its terms and their indices.
 LossDict = dict[str, dict[str, Any]]
 
 
 def of_anchors(terms: Tensor) -> LossDict:
-    """What `compute_loss` returns for one term of each anchor."""
+    """The LossDict of a loss with one term per anchor."""
     rows = torch.arange(terms.shape[0], device=terms.device)
     return {"loss": {"losses": terms, "indices": rows, "reduction_type": "element"}}
 
@@ -58,9 +58,7 @@ class AnchorLoss(losses.BaseMetricLossFunction):
     ) -> LossDict:
         if indices is not None:
             a1, p, a2, n = as_pairs(indices)
-            positive, negative = torch.zeros(
-                2, len(anchors), len(refs), dtype=torch.bool, device=anchors.device
-            )
+            positive, negative = anchors.new_zeros(2, len(anchors), len(refs), dtype=torch.bool)
             positive[a1, p] = negative[a2, n] = positive.new_ones(())
         elif labels is not None:
             positive, negative = (mask.bool() for mask in lmu.get_matches_and_diffs(labels, ref_labels))
@@ -71,9 +69,9 @@ class AnchorLoss(losses.BaseMetricLossFunction):
     def of_labels(
         self, anchors: Tensor, labels: Tensor, refs: Tensor, ref_labels: Tensor, self_index: Tensor | None
     ) -> LossDict:
-        """`compute_loss` for all pairs, without listing them.
+        """`compute_loss` for all pairs, without listing their indices.
 
-        `self_index` is each anchor's own copy in `refs`.
+        `self_index` is the index of each anchor's own copy in `refs`.
         """
         positive = labels[:, None] == ref_labels
         negative = ~positive
@@ -84,9 +82,7 @@ class AnchorLoss(losses.BaseMetricLossFunction):
     def _of_masks(self, scores: Tensor, positive: Tensor, negative: Tensor) -> LossDict:
         terms = self.function(scores, positive, negative)
         if not isinstance(terms, Tensor) or terms.shape != (len(scores),):
-            result = (
-                f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else f"a {type(terms).__name__}"
-            )
+            result = f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else type(terms).__name__
             raise InputError(f"an AnchorLoss's function must return one value for each anchor, not {result}")
         return of_anchors(terms)
 

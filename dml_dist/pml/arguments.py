@@ -1,4 +1,4 @@
-"""Reading the arguments of a call in pml's style."""
+"""Validates the arguments of a pml-style call, and records which of them were given."""
 
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -9,28 +9,32 @@ from ..base.checks import describe_presence, read_embeddings, read_indices, read
 from ..errors import InputError
 from ..pipeline.call import Inputs
 
-# An attribute of the tensors that a wrapped miner returns: the start and stop of that rank's references.
+# The attribute that marks a wrapped miner's index tensors. It holds the range of this rank's references.
 MINED = "_dml_dist_mined"
 
 
 class PairingMode(Enum):
-    """Which rows of a call are a loss's anchors, and which its references."""
+    """Which inputs of a call are a loss's anchors, and which are its references."""
 
     GIVEN = auto()  # embeddings against ref_emb, or against themselves
     QUEUE = auto()  # embeddings against a queue
-    FORWARD = auto()  # the first rows against the second, which are aligned with them
-    BACKWARD = auto()  # the other way round
-    BOTH = auto()  # the mean of those two
-    STACKED = auto()  # all of them against all of them
+    FORWARD = auto()  # the first input against the second, which is aligned with it
+    BACKWARD = auto()  # the second input against the first
+    BOTH = auto()  # the mean of FORWARD and BACKWARD
+    STACKED = auto()  # both inputs, concatenated, against themselves
 
 
 class CallSignature(NamedTuple):
-    """Which arguments a call has. pml treats one that is the very same object as another specially."""
+    """Which arguments a call has.
+
+    pml leaves out the diagonal if `ref_labels is labels`, and some of its code also tests `ref_emb is
+    embeddings`. Those identities are read once, into `same_labels` and `same_rows`.
+    """
 
     labels: bool = True
     indices: int = 0  # the length of the indices_tuple, if there is one
     ref_given: bool = False
-    ref_labels: bool = False  # other than `labels`
+    ref_labels: bool = False  # given, and not the same object as `labels`
     same_rows: bool = True
     same_labels: bool = True
     mask: bool = False
@@ -54,7 +58,7 @@ def read_arguments(
     *,
     indices_per_row: bool = False,
 ) -> tuple[Inputs, CallSignature]:
-    """With `indices_per_row`, `indices_tuple` is one class for each row, as ManifoldLoss has it."""
+    """With `indices_per_row`, `indices_tuple` holds one class per row, as for ManifoldLoss."""
     rows = {"embeddings": read_embeddings("embeddings", embeddings)}
     label_tensors = {"labels": read_labels("labels", labels, "embeddings", embeddings)}
     indices = None
@@ -79,9 +83,7 @@ def read_arguments(
     itself = ref_emb is not None and same_labels and labels is not None
     must_match: dict[str, object] = {
         "labels": describe_presence(labels),
-        "indices_tuple": describe_presence(indices_tuple)
-        if indices is None
-        else f"a tuple of {len(indices)}",
+        "indices_tuple": f"a tuple of {len(indices)}" if indices else describe_presence(indices_tuple),
         "ref_emb": "embeddings itself" if ref_emb is embeddings else describe_presence(ref_emb),
         "ref_labels": "labels itself" if itself else describe_presence(given.get("ref_labels")),
         "enqueue_mask": describe_presence(enqueue_mask),
@@ -98,6 +100,5 @@ def read_arguments(
         mask=enqueue_mask is not None,
         mined=mined is not None,
     )
-    return Inputs(
-        rows, given, indices, must_match, {MINED: signature.mined}, mined_references=mined
-    ), signature
+    inputs = Inputs(rows, given, indices, must_match, {MINED: signature.mined}, mined_references=mined)
+    return inputs, signature

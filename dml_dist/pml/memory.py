@@ -25,7 +25,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
         memory_size: the number of rows in the queue.
         miner: a pml miner, run between the anchors and the queue.
         efficient: evaluate only this rank's anchors. The results are the same either way.
-        sharded: keep about 1/W of the queue on each rank. The results are the same either way.
+        sharded: split the queue evenly across the ranks. The results are the same either way.
         backend: "auto", "pml", "blockwise" or "triton".
         group: the ranks that share the queue. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -65,12 +65,12 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
         """(rows, embedding_size), (rows,) -> the global loss, a scalar. Rows may differ between ranks.
 
         With a boolean `enqueue_mask` (rows,), the masked rows are enqueued and the others are the anchors.
-        `indices_tuple` is added to the mined tuples; its positives and negatives are queue slots.
-        In eval mode the value is the same, and the queue is left as it was.
+        `indices_tuple` is added to the mined tuples; its positives and negatives are queue slots. In eval
+        mode the value is the same, and the queue is left as it was.
 
-        Collectives: two headers and one gather forward. None backward, unless the loss has parameters
-        and `efficient` is on: then one header and one all-reduce. A sharded queue adds two headers and two
-        all-reduces of a few numbers for each anchor to each pass, and a header and a reduce-scatter backward.
+        Collectives: two handshakes and one gather forward. None backward, unless the loss has parameters and
+        `efficient` is on: then one handshake and one all-reduce. A sharded queue adds two handshakes and two
+        small all-reduces per pass over the queue, and a handshake and a reduce-scatter backward.
         """
         with self._checking_arguments(embeddings, labels) as comm:
             inputs, signature = read_arguments(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)
@@ -81,7 +81,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
     def enqueue(self, embeddings: Tensor, labels: LabelsLike) -> None:
         """Write every rank's rows, in any mode. (rows, embedding_size), (rows,).
 
-        Collectives: one header and one gather.
+        Collectives: one handshake and one gather.
         """
 
         def read() -> dict[str, Tensor]:

@@ -59,16 +59,15 @@ class DistributedMinerWrapper(DistributedModule):
         """(rows, width), (rows,) -> pml's index tuple. `emb` is pml's name for `embeddings`.
 
         Indices number this rank's rows first, then the other ranks' in rank order.
-        Collectives: one header and one gather; one more header with efficient=True; one broadcast for
+        Collectives: one handshake and one gather; one more handshake with efficient=True; one broadcast for
         a miner that may draw at random.
         """
         rows = emb if embeddings is None else embeddings
         with self._checking_arguments(rows, labels, ref_labels) as comm:
             if emb is not None and embeddings is not None:
                 raise InputTypeError("pass either embeddings or emb, not both")
-            inputs, signature = read_arguments(
-                read_matrix("embeddings", rows), labels, None, ref_emb, ref_labels
-            )
+            rows = read_matrix("embeddings", rows)
+            inputs, signature = read_arguments(rows, labels, None, ref_emb, ref_labels)
             if labels is None:
                 raise InputError("labels is None, but a miner needs labels")
             call = Call(inputs, self._terms(signature))
@@ -116,11 +115,10 @@ class PmlMiner(Objective):
         return PartialLoss(result=tuple(renumbered))
 
     def _mine_local(self, whole: Comparison, local: slice) -> Indices:
-        """The tuples of the anchors `local`, numbered through the global batch."""
+        """The tuples of the anchors in `local`, with indices into the global batch."""
         if self.route.method is Method.WHOLE:
-            return shift_anchors(
-                select_anchors(mine(self.miner, whole), local.start, local.stop), local.start
-            )
+            selected = select_anchors(mine(self.miner, whole), local.start, local.stop)
+            return shift_anchors(selected, local.start)
         if local.stop > local.start:
             return shift_anchors(mine_in_chunks(self.miner, whole.part(local)), local.start)
         # Only the miner knows whether it returns pairs or triplets.
@@ -134,10 +132,9 @@ class PmlMiner(Objective):
 
 
 def _to_local_first(indices: Tensor, local: slice) -> Tensor:
-    """From rank order to pml's numbering on the rank whose rows are `local`."""
+    """Renumbers from rank order to pml's order, in which this rank's rows, `local`, come first."""
     if local.start == 0:
         return indices
     earlier = indices + (local.stop - local.start)
-    return torch.where(
-        indices < local.start, earlier, torch.where(indices < local.stop, indices - local.start, indices)
-    )
+    not_earlier = torch.where(indices < local.stop, indices - local.start, indices)
+    return torch.where(indices < local.start, earlier, not_earlier)

@@ -1,4 +1,4 @@
-"""What the modules that hold a pml loss share."""
+"""The base class of the modules that hold a pml loss."""
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -43,7 +43,7 @@ class PmlModule(DistributedModule):
     def _build_call(
         self, inputs: Inputs, signature: CallSignature, temperature: Number | None = None
     ) -> Call:
-        """`temperature`, if given, stands in for that of each loss that has one."""
+        """`temperature`, if given, replaces that of each loss that has one."""
         terms = self._terms_for(signature, inputs, temperature)
         is_misread = signature.mined and any(term.indexes_slots for term in terms)
         return Call(inputs, terms, MINER_BESIDE_A_QUEUE if is_misread else None)
@@ -56,15 +56,16 @@ class PmlModule(DistributedModule):
         terms = []
         for part in self._parts():
             description, parameters = describe(part.loss, part.miner)
-            of_part = options if part.queue is None else options._replace(sharded=part.queue.is_sharded)
-            route = choose_route(description, part.mode, signature, of_part, inputs.type if inputs else None)
+            part_options = options if part.queue is None else options._replace(sharded=part.queue.is_sharded)
+            rows = inputs.type if inputs else None
+            route = choose_route(description, part.mode, signature, part_options, rows)
             if inputs is not None:
                 check_call(part, route, inputs, signature)
-                local = part.loss.temperature if description.info.has_temperature else None
+                own_temperature = part.loss.temperature if description.info.has_temperature else None
                 if temperature is not None and hasattr(part.loss, "temperature"):
                     parameters[part.loss, "temperature"] = temperature
-                elif isinstance(local, Tensor) and local.numel() == 1:
-                    parameters[part.loss, "temperature"] = self._checked_temperature(local)
+                elif isinstance(own_temperature, Tensor) and own_temperature.numel() == 1:
+                    parameters[part.loss, "temperature"] = self._checked_temperature(own_temperature)
             names = tuple(inputs.rows) if inputs else ("embeddings",)
             terms += build_terms(part, description, route, parameters, names, signature)
         return terms

@@ -1,4 +1,4 @@
-"""Taking pml's containers apart into the plain losses that they are a weighted sum of."""
+"""Splits pml's container losses into a weighted sum of plain losses."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -14,20 +14,20 @@ from .routing.catalog import Loss, Miner, is_stock, uses_rng
 
 
 class LossPart(NamedTuple):
-    """A loss, with how it is called."""
+    """A plain loss, and how it is called."""
 
     loss: Loss
     mode: PairingMode = PairingMode.GIVEN
     miner: Miner | None = None
     weight: Number = 1
     queue: QueueStorage | None = None
-    sample_rate: float = 1.0  # of a sharded head's classes
+    sample_rate: float = 1.0  # the fraction of a sharded head's classes to use
 
 
 def split_into_parts(
     part: LossPart, storage_of: Callable[[nn.Module], QueueStorage | None] = lambda _: None
 ) -> Iterator[LossPart]:
-    """`storage_of` gives the ring of a module that is a queue, and None for any other."""
+    """`storage_of` returns the storage of a module that is a queue, and None for any other."""
     loss = part.loss
     part = part._replace(miner=unwrap_miner(part.miner))
     if is_stock(loss, losses.MultipleLosses) and (part.miner is None or _each_can_mine(loss, part.miner)):
@@ -38,13 +38,10 @@ def split_into_parts(
             weight = part.weight * loss.weights[key]
             yield from split_into_parts(part._replace(loss=child, miner=miner, weight=weight), storage_of)
     elif is_stock(loss, losses.SelfSupervisedLoss):
-        yield part._replace(
-            loss=loss.loss, mode=PairingMode.STACKED if loss.symmetric else PairingMode.FORWARD
-        )
-    elif part.miner is None and (ring := storage_of(loss)) is not None:
-        yield part._replace(
-            loss=loss.loss, mode=PairingMode.QUEUE, miner=unwrap_miner(loss.miner), queue=ring
-        )
+        mode = PairingMode.STACKED if loss.symmetric else PairingMode.FORWARD
+        yield part._replace(loss=loss.loss, mode=mode)
+    elif part.miner is None and (storage := storage_of(loss)) is not None:
+        yield LossPart(loss.loss, PairingMode.QUEUE, unwrap_miner(loss.miner), part.weight, storage)
     else:
         yield part
 
@@ -55,7 +52,7 @@ def unwrap_miner(miner: Miner | None) -> Miner | None:
 
 
 def _each_can_mine(loss: Loss, miner: Miner) -> bool:
-    """Whether the parts of a MultipleLosses, which share a miner's tuples, may each run it alone."""
+    """Whether each loss in a MultipleLosses may run the shared miner by itself, with the same result."""
     for part in loss.modules():
         if isinstance(part, losses.CrossBatchMemory) or getattr(part, "miners", None):
             return False

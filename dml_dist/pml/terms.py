@@ -1,4 +1,4 @@
-"""From the parts of a pml loss to the terms of a call."""
+"""Builds the pipeline's terms from the parts of a pml loss, and checks a call's arguments against them."""
 
 from pytorch_metric_learning import losses
 
@@ -49,9 +49,8 @@ def build_terms(
     write = None
     if part.queue is not None:
         mask = "enqueue_mask" if signature.mask else None
-        write = QueueWrite(
-            part.queue, {"rows": ("embeddings",), "labels": ("labels",)}, before_scoring=True, mask=mask
-        )
+        sources = {"rows": ("embeddings",), "labels": ("labels",)}
+        write = QueueWrite(part.queue, sources, before_scoring=True, mask=mask)
     indexes_slots = part.queue is not None or isinstance(loss, losses.CrossBatchMemory)
     kind = OBJECTIVES[route.method][description.is_classifier]
     terms = []
@@ -68,7 +67,10 @@ def build_terms(
 
 
 def check_call(part: LossPart, route: Route, inputs: Inputs, signature: CallSignature) -> None:
-    """Raise unless the call's arguments suit this part. A queue's labels are made int64."""
+    """Raises unless the call's arguments suit this part.
+
+    Converts labels to int64 where the loss needs that.
+    """
     is_whole = route.method is Method.WHOLE
     if not is_whole or part.mode is not PairingMode.GIVEN or catalog.is_pml_type(type(part.loss)):
         _check_shapes(inputs)  # a user's own loss may take rows of any shape
@@ -85,7 +87,7 @@ def check_call(part: LossPart, route: Route, inputs: Inputs, signature: CallSign
         if is_float and (name != "labels" or counts_labels or catalog.takes_class_indices(part.loss)):
             inputs.labels[name] = whole_labels(inputs.labels[name], catalog.name_of(part.loss))
     if is_whole and _has_a_training_queue(part.loss):
-        refuse_recomputation()  # such a queue runs its own step
+        refuse_recomputation()  # such a queue writes in its own forward
 
     if is_queue and part.mode in (PairingMode.QUEUE, PairingMode.GIVEN):
         _check_queue_call(part, inputs, signature)

@@ -62,9 +62,10 @@ class TwoTowerLoss(PmlModule):
         Without `labels` (rows,), a row's only positive is its partner. `temperature` replaces the loss's
         own for this call; it must be equal on all ranks, and a tensor gets the single-process gradient.
 
-        Collectives: two headers and one gather forward, and two headers and two small all-reduces for each
-        pass of a fused loss; one header, one reduce-scatter for each gathered tower and one all-reduce for
-        the loss's parameters backward. With efficient=False: a header and a gather forward, none backward.
+        Collectives: two handshakes and one gather forward, and two handshakes and two small all-reduces for
+        each pass of a fused loss; one handshake, one reduce-scatter for each gathered tower and one
+        all-reduce for the loss's parameters backward. With efficient=False: a handshake and a gather forward,
+        none backward.
         """
         with self._checking_arguments(a, labels) as comm:
             inputs = read_two_towers(a, b, labels)

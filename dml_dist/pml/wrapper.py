@@ -1,6 +1,7 @@
 """Any pml loss, on the global batch."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,10 @@ from ..base.checks import LabelsLike, require_positive_int
 from ..comm.communicator import Communicator
 from ..comm.groups import Group, rank_and_size
 from ..errors import InputError, InputTypeError, UnsupportedError
-from ..pipeline.module import DistributedModule
 from ..queues.checkpoint import check_shapes
-from ..queues.pml_names import PmlStorage
-from ..queues.storage import QueueStorage
 from ..sharding import class_weights
 from ..sharding.state_tensor import local_part
+from . import inner_queues
 from .arguments import read_arguments
 from .memory import CrossBatchMemory
 from .module import PmlModule
@@ -35,18 +34,18 @@ WRAPPABLE = (
 
 
 class DistributedLossWrapper(PmlModule):
-    """Gives every rank the value that `loss` has on the global batch, and gradients that DDP averages to
-    the single-process ones.
+    """Gives every rank the value of `loss` on the global batch, and gradients that DDP averages to the
+    single-process ones.
 
     Args:
         loss: any pml loss, including MultipleLosses, SelfSupervisedLoss and CrossBatchMemory.
         efficient: evaluate only this rank's anchors. The results are the same either way.
         miner: a pml miner, run on the same global batch. Where both are fused, no tuples are listed.
-        sharded: for ArcFace, SubCenterArcFace, CosFace and NormalizedSoftmax, keep in `loss.W` only this
-            rank's run of rank 0's classes. Build it on every rank, and keep it outside DDP. The results are
-            the same either way.
-        sample_rate: below 1, a sharded head in training mode takes only the classes of the global labels,
-            and random others up to this share of each rank's. This changes the result.
+        sharded: for ArcFace, SubCenterArcFace, CosFace and NormalizedSoftmax. Each rank keeps a contiguous
+            slice of the class weights in `loss.W`, copied from rank 0. Build the wrapper on every rank, and
+            keep it outside DDP. The results are the same either way.
+        sample_rate: below 1, a sharded head in training mode uses only the classes of the global labels,
+            and random others up to this fraction of each rank's classes. This changes the result.
         num_classes: give a sharded head this many classes in place of its own, so that no rank builds them
             all. Each rank initialises its columns with the loss's `weight_init_func`.
         backend: "auto", "pml", "blockwise" or "triton".
@@ -77,13 +76,13 @@ class DistributedLossWrapper(PmlModule):
         self.miner = miner
         self.sharded = sharded
         self.sample_rate = sample_rate
-        self._adopt()
+        inner_queues.check_inner_modules(self, loss)
         self._terms()
         if num_classes is not None:
             require_positive_int("num_classes", num_classes)
             self._require_sharded_head("num_classes")
         if self._shards_classes:
-            with self._channel(None) as comm:
+            with self._communicator(None) as comm:
                 if num_classes is None:
                     class_weights.scatter_classes(comm, loss, group)
                 else:
@@ -106,8 +105,8 @@ class DistributedLossWrapper(PmlModule):
         SelfSupervisedLoss or a VICRegLoss takes its second view there, or in the place of `labels`.
         `enqueue_mask` is for a CrossBatchMemory.
 
-        Collectives with efficient=False: one header and one gather forward, none backward.
-        With efficient=True: two headers and one gather forward; one header, one reduce-scatter for the
+        Collectives with efficient=False: one handshake and one gather forward, none backward.
+        With efficient=True: two handshakes and one gather forward; one handshake, one reduce-scatter for the
         references and one all-reduce for the loss's parameters, if it has any, backward.
         """
         is_second_view = ref_emb is None and isinstance(labels, Tensor) and labels.ndim > 1
@@ -122,16 +121,26 @@ class DistributedLossWrapper(PmlModule):
             call = self._build_call(inputs, signature)
         return self._run(comm, call)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "loss":
+            inner_queues.attach_storages(self, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         class_weights.register_shard(self.loss, self.group)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._adopt()
+        inner_queues.check_inner_modules(self, self.loss)
         return super().state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        _check_state(self, state, prefix)
+        # Check everything first: torch would load the entries that fit, and only then raise.
+        inner_queues.check_inner_modules(self, self.loss)
+        inner_queues.check_saved_queues(self, state, prefix)
+        spec, key = class_weights.shard_spec(self.loss), f"{prefix}loss.W"
+        shard = {key: local_part(spec, state[key], key)} if spec is not None and key in state else {}
+        check_shapes(self, state | shard, prefix)
         super()._load_from_state_dict(state, prefix, *args)
 
     @property
@@ -158,102 +167,42 @@ class DistributedLossWrapper(PmlModule):
         super()._sync_state(comm, settings)
 
     def _check_loss(self, labels: object) -> None:
+        inner_queues.check_inner_modules(self, self.loss)
         if isinstance(self.loss, losses.SelfSupervisedLoss) and labels is not None:
             raise InputError("SelfSupervisedLoss takes two views, and no labels")
         if self._shards_classes or class_weights.shard_spec(self.loss) is not None:
             class_weights.check_shard(self.loss, *rank_and_size(self.group), self.sharded)
 
     def _group_and_timeout(self) -> tuple[Group, float | None]:
-        """A queue of ours inside has a say in what the wrapper leaves open."""
-        queues = self._adopt()
-        groups = {module.group for module in (self, *queues) if module.group is not None}
-        if len(groups) > 1 or (groups and self.group is None and queues != [self.loss]):
-            raise UnsupportedError(
-                "a CrossBatchMemory inside has its own group: give the wrapper the same one"
-            )
-        if groups and any(queue.queue.is_sharded and queue.group is None for queue in queues):
-            raise UnsupportedError("a sharded CrossBatchMemory inside needs the wrapper's group as its own")
-        timeouts = (module.timeout for module in (self, *queues) if module.timeout is not None)
-        return next(iter(groups), None), next(timeouts, None)
+        return inner_queues.shared_group_and_timeout(self, self.loss)
 
     def _route_options(self) -> Options:
-        inherits = self.backend == "auto" and isinstance(self.loss, CrossBatchMemory)
-        return Options(
-            bool(self.efficient), self.loss.backend if inherits else self.backend, bool(self.sharded)
-        )
+        backend = self.backend
+        if backend == "auto" and isinstance(self.loss, CrossBatchMemory):
+            backend = self.loss.backend
+        return Options(bool(self.efficient), backend, bool(self.sharded))
 
     def _parts(self) -> list[LossPart]:
-        is_sharded_queue = isinstance(self.loss, CrossBatchMemory) and self.loss.queue.is_sharded
-        if self.sharded and not (isinstance(self.loss, losses.BaseMetricLossFunction) or is_sharded_queue):
-            raise UnsupportedError(
-                f"sharded=True cannot serve a {type(self.loss).__name__}: wrap one classification loss, "
-                "or use dml_dist.CrossBatchMemory(..., sharded=True)"
-            )
+        if self.sharded:
+            _check_can_shard(self.loss)
         if self.miner is not None:
-            catalog.require_miner(unwrap_miner(self.miner))
-            if any(
-                isinstance(part, (losses.CrossBatchMemory, CrossBatchMemory)) for part in self.loss.modules()
-            ):
-                raise UnsupportedError(
-                    "a queue would read the miner's rows as slots: give `miner=` to the queue"
-                )
-            if isinstance(self.loss, losses.SelfSupervisedLoss) or getattr(self.loss, "miners", None):
-                raise UnsupportedError(f"this {type(self.loss).__name__} takes no tuples, and so no miner")
+            _check_can_mine(self.loss, self.miner)
         whole = LossPart(self.loss, miner=self.miner, sample_rate=self._sample_rate_now())
-        return list(split_into_parts(whole, self._storage_of))
+        return list(split_into_parts(whole, partial(inner_queues.storage_of, self)))
 
-    def _storage_of(self, module: nn.Module) -> QueueStorage | None:
-        if isinstance(module, CrossBatchMemory):
-            return module.queue
-        if not catalog.is_plain_queue(module):
-            return None
-        known = [ring for ring in self._borrowed_rings() if ring.memory is module]
-        return known[0] if known else PmlStorage(module)
 
-    def _borrowed_rings(self) -> list[PmlStorage]:
-        return [child for child in vars(self)["_modules"].values() if isinstance(child, PmlStorage)]
-
-    def _adopt(self) -> list[CrossBatchMemory]:
-        """Keep a ring, which saves its position, for each pml queue now in the loss. Returns our queues."""
-        inside, rings = _queues_in(self.loss), self._borrowed_rings()
-        if not inside and not rings:
-            return []
-        parts = self._parts()
-        if any(isinstance(module, DistributedModule) for part in parts for module in part.loss.modules()):
-            raise UnsupportedError(
-                "the loss holds a dml_dist module, which would gather a second time: unwrap that"
-            )
-        stepped = [part.queue.memory for part in parts if isinstance(part.queue, PmlStorage)]
-        stores = list(
-            dict.fromkeys(
-                [*stepped, *(module for module in inside if isinstance(module, losses.CrossBatchMemory))]
-            )
+def _check_can_shard(loss: nn.Module) -> None:
+    is_sharded_queue = isinstance(loss, CrossBatchMemory) and loss.queue.is_sharded
+    if not (isinstance(loss, losses.BaseMetricLossFunction) or is_sharded_queue):
+        raise UnsupportedError(
+            f"sharded=True cannot serve a {type(loss).__name__}: wrap one classification loss, "
+            "or use dml_dist.CrossBatchMemory(..., sharded=True)"
         )
-        if stores != [ring.memory for ring in rings]:
-            for number in range(len(rings)):
-                delattr(self, f"queue{number}")
-            for number, store in enumerate(stores):
-                self.add_module(f"queue{number}", PmlStorage(store))
-        return [module for module in inside if isinstance(module, CrossBatchMemory)]
 
 
-def _queues_in(module: nn.Module) -> list[nn.Module]:
-    """pml's, and any module of ours. This runs in every call, and is quicker than `modules()`."""
-    result = [module] if isinstance(module, (losses.CrossBatchMemory, DistributedModule)) else []
-    for child in vars(module)["_modules"].values():
-        result += () if child is None else _queues_in(child)
-    return result
-
-
-def _check_state(wrapper: DistributedLossWrapper, state: dict[str, Any], prefix: str) -> None:
-    """Everything inside is checked before anything is loaded."""
-    queues = wrapper._adopt()
-    paths = {module: prefix + name for name, module in wrapper.named_modules()}
-    for queue in queues:
-        queue._check_state(state, f"{paths[queue]}.")
-    local = {}
-    if (spec := class_weights.shard_spec(wrapper.loss)) is not None and (key := f"{prefix}loss.W") in state:
-        local[key] = local_part(spec, state[key], key)
-    for ring in wrapper._borrowed_rings():
-        ring.check_state(state, f"{paths[ring.memory]}.", f"{paths[ring]}.")
-    check_shapes(wrapper, state | local, prefix)
+def _check_can_mine(loss: nn.Module, miner: nn.Module) -> None:
+    catalog.require_miner(unwrap_miner(miner))
+    if any(isinstance(part, (losses.CrossBatchMemory, CrossBatchMemory)) for part in loss.modules()):
+        raise UnsupportedError("a queue would read the miner's rows as slots: give `miner=` to the queue")
+    if isinstance(loss, losses.SelfSupervisedLoss) or getattr(loss, "miners", None):
+        raise UnsupportedError(f"this {type(loss).__name__} takes no index tuples: remove `miner=`")

@@ -1,4 +1,4 @@
-"""A queue as one step sees it."""
+"""The contents of a queue, as one call sees them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Writes = list[tuple[slice, slice]]  # ranges of the storage, each with the range of new rows that go there
+Writes = list[tuple[slice, slice]]  # pairs of a range of slots and the range of new rows written there
 
 
 class Contents(NamedTuple):
@@ -17,7 +17,7 @@ class Contents(NamedTuple):
     writes: Writes  # of this step's rows, if they are among them
 
     def slots(self, start: int, count: int, device: torch.device) -> Tensor:
-        """Where `count` of this step's rows lie, from row `start` on. -1 stands for another rank's shard."""
+        """The slots of this call's rows `start` to `start + count`. -1 is a slot in another rank's shard."""
         slots = torch.full((count,), -1, device=device)
         for target, source in self.writes:
             low, high = max(start, source.start), min(start + count, source.stop)

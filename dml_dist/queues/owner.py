@@ -61,11 +61,8 @@ class QueueOwner(GroupModule):
                 state[key] = ShardedStateTensor(values, saved_spec)
         check_saved_queue(storage, state, keys, f"{prefix}queue._extra_state")
         check_shapes(self, state, prefix)
-        spec = (
-            storage.spec
-            if isinstance(storage, ShardedStorage)
-            else ShardSpec.even_split(0, 0, storage.memory_size, 0, 1)
-        )
+        whole = ShardSpec(0, storage.memory_size, ((0, storage.memory_size),))
+        spec = storage.spec if isinstance(storage, ShardedStorage) else whole
         return {key: local_part(spec, state[key], key) for key in saved}
 
     def _column_keys(self, prefix: str) -> dict[str, str]:
@@ -82,7 +79,7 @@ class QueueOwner(GroupModule):
 
         `read` checks the arguments and returns them by column. If it raises on any rank, all ranks raise.
         """
-        with self._channel(like, ".enqueue") as comm:
+        with self._communicator(like, ".enqueue") as comm:
             comm.wait_for_device()
             with handshake(comm) as header:
                 given = read()
@@ -99,12 +96,17 @@ class QueueOwner(GroupModule):
                 )
                 is_new = comm.size > 1 and storage not in comm.connection.first_calls
                 header.must_match |= storage.describe()
-                header.per_rank = count, is_finite, is_new or storage.was_loaded
-            counts, are_finite, may_differ = header.integer_columns()
-            if comm.size > 1 and any(may_differ):
+                header.per_rank = {
+                    "rows": count,
+                    "finite": is_finite,
+                    "changed": is_new or storage.was_loaded,
+                }
+            by_rank = header.gathered()
+            counts = by_rank["rows"]
+            if comm.size > 1 and any(by_rank["changed"]):
                 require_same(comm, "(comparing state)", storage.describe_contents())
                 comm.connection.first_calls[storage], storage.was_loaded = comm.connection.collectives, False
-            if not all(are_finite):
+            if not all(by_rank["finite"]):
                 warnings.warn(f"{comm.call} wrote nothing: some rank has a non-finite row.", stacklevel=2)
                 return
             storage.require_room(sum(counts))

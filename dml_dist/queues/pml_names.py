@@ -36,9 +36,7 @@ def _forwarding_property(owner: str, name: str, doc: str | None = None) -> Any:
 class EmbeddingQueueOwner(QueueOwner):
     """A loss with a queue of the columns "rows" and "labels", which it shows under pml's names."""
 
-    embedding_memory: Tensor = _column_property(
-        "rows", "(memory_size, embedding_size), or this rank's shard."
-    )
+    embedding_memory: Tensor = _column_property("rows", "(memory_size, embedding_size), or a shard of it.")
     label_memory: Tensor = _column_property("labels", "(memory_size,) in int64, or this rank's shard.")
     queue_idx: int = _forwarding_property("queue", "next_slot", "The slot that is written next.")
     has_been_filled: bool = _forwarding_property("queue", "is_full", "Whether every slot has been written.")
@@ -104,7 +102,7 @@ class PmlStorage(QueueStorage):
 
 
 def copy_of_state(memory: nn.Module) -> Attributes:
-    """For `overriding`: what a pml CrossBatchMemory may then write to, without a lasting effect."""
+    """Copies of a pml CrossBatchMemory's state, for `override_attributes`, so that its writes do not last."""
     names = *PML_BUFFERS.values(), "queue_idx", "has_been_filled"
     return {(memory, name): copy.deepcopy(getattr(memory, name)) for name in names}
 

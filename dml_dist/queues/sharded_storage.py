@@ -57,9 +57,8 @@ class ShardedStorage(QueueStorage):
         starts, offsets = _starts_and_offsets(self.spec)
         writes = []
         for slots, source in super()._plan_writes(count):
-            for index in range(
-                max(0, bisect_right(starts, slots.start) - 1), bisect_right(starts, slots.stop)
-            ):
+            first = max(0, bisect_right(starts, slots.start) - 1)
+            for index in range(first, bisect_right(starts, slots.stop)):
                 start, length = self.spec.ranges[index]
                 low, high = max(start, slots.start), min(start + length, slots.stop)
                 if low < high:

@@ -69,10 +69,7 @@ class QueueStorage(Migrating, nn.Module):
         return {"queue contents (was it restored on some ranks only?)": checksum(written)}
 
     def accept(self, column: str, name: str, rows: Tensor) -> None:
-        """Check that `rows`, called `name`, fit that column.
-
-        Then move to their device, as pml's queue does.
-        """
+        """Checks that `rows`, called `name` in errors, fit `column`, and moves the queue to their device."""
         columns = self.columns
         given, stored = tuple(rows.shape[1:]), tuple(columns[column].shape[1:])
         if len(given) == len(stored) == 1 and given != stored:
@@ -97,10 +94,7 @@ class QueueStorage(Migrating, nn.Module):
         return Contents({name: column[:count] for name, column in self.columns.items()}, [])
 
     def write(self, rows: Mapping[str, Tensor]) -> Contents:
-        """Append equally many rows, of the stored dtypes, to some or all columns.
-
-        Returns the new contents.
-        """
+        """Appends rows, already in the stored dtypes, to some or all columns. Returns the new contents."""
         columns, count = self.columns, len(next(iter(rows.values())))
         writes = self._plan_writes(count)
         for target, source in writes:
@@ -115,9 +109,7 @@ class QueueStorage(Migrating, nn.Module):
         count = len(next(iter(rows.values())))
         writes = self._plan_writes(count)
         filled = self._local_rows_below(min(self.memory_size, self.num_filled + count))
-        overlays = {
-            name: Overlay(column[:filled], rows[name], writes) for name, column in self.columns.items()
-        }
+        overlays = {name: Overlay(each[:filled], rows[name], writes) for name, each in self.columns.items()}
         return Contents(overlays, writes)
 
     def snapshot(self, count: int) -> Callable[[], None]:

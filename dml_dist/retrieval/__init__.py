@@ -1,1 +1,1 @@
-"""Exact search, retrieval metrics and a class-balanced sampler. Queries travel, and references stay."""
+"""Exact search, retrieval metrics and a class-balanced sampler. References never leave their rank."""

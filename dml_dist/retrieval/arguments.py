@@ -1,4 +1,4 @@
-"""Checking the rows of a search, and turning its ids into rules."""
+"""Validates the rows of a search, and turns ids into exclusion rules (see `corpus.is_excluded`)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,7 @@ def score_dtype(queries: Tensor, references: Tensor) -> torch.dtype:
 
 
 def same_id_rule(ids: Tensor, ref_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each side's keys, (rows, 2), by which equal ids are left out. None matches none."""
+    """The keys, (rows, 2) for each side, of a rule that excludes references with the query's id."""
     return torch.stack([ids, (ids == NO_ID).long()], 1), torch.stack([ref_ids, torch.zeros_like(ref_ids)], 1)
 
 

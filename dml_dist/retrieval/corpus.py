@@ -1,7 +1,7 @@
-"""One rank's references, and their exact scores with some queries. No collectives.
+"""One rank's references, and their exact scores with a block of queries. No collectives.
 
-A float32 matrix product rounds a pair's score by where it lies in the matrix, so duplicates would be ordered
-by chance, and differently on another number of ranks. An exact score is taken in float64 and then rounded.
+How a float32 matmul rounds a score depends on its position in the matrix. Duplicates would then be ordered by
+chance, and differently on another number of ranks. So an exact score is computed in float64, then rounded.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..base.chunked import cell_budget
+from ..base.chunked import chunk_budget
 from ..base.slices import split_range
 
 MIN_NORM = 1e-12  # as in torch's `normalize`
@@ -30,7 +30,8 @@ class QueryBlock(NamedTuple):
 def is_excluded(keys: Tensor, ref_keys: Tensor) -> Tensor:
     """(queries, rules, 2) and (queries or 1, references, rules, 2) -> (queries, references).
 
-    A rule gives each row two integers. A reference is left out for a query if any rule gives both the same.
+    An exclusion rule gives each row a key of two integers, such as its label and camera. A reference is
+    excluded for a query if their keys are equal under any rule.
     """
     return (keys[:, None] == ref_keys).all(3).any(2)
 
@@ -42,7 +43,7 @@ class Corpus:
     first: int  # the number of references on earlier ranks
     normalize: bool
     dtype: torch.dtype  # of the scores: float32 or float64
-    kept: Tensor | None = None  # the places in `rows` of the references, unless all are
+    kept: Tensor | None = None  # the indices of the rows to use, or None for all
 
     def __len__(self) -> int:
         return len(self.rows if self.kept is None else self.kept)
@@ -54,38 +55,34 @@ class Corpus:
         return self.rows.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
     def scores_at(self, queries: QueryBlock, indices: Tensor) -> Tensor:
-        """(queries, n): each query's exact scores with its own n references, or -inf if left out."""
+        """(queries, n): each query's exact scores with its n `indices`, or -inf where excluded."""
         scores = torch.empty(indices.shape, dtype=self.dtype, device=indices.device)
-        pairs = max(1, cell_budget(self.rows) // 4 // max(1, self.rows.shape[1]))
+        pairs = max(1, chunk_budget(self.rows) // 4 // max(1, self.rows.shape[1]))
         for rows in split_range(len(indices), max(1, pairs // indices.shape[1])):
             local = queries.rows[rows].double()
             for columns in split_range(indices.shape[1], pairs):
                 others = self.take(indices[rows, columns]).double()
-                scores[rows, columns] = self._rounded(
-                    (others @ local[:, :, None])[:, :, 0], local, self._norms(others)
-                )
+                products = (others @ local[:, :, None])[:, :, 0]
+                scores[rows, columns] = self._rounded(products, local, self._norms(others))
         return self._mask_excluded(scores, queries.keys, self.keys[indices])
 
     def tiles(self, queries: QueryBlock) -> Iterator[tuple[slice, slice, Tensor]]:
         """All the exact scores, as (rows, columns, tile), with the columns in ascending order."""
-        budget = cell_budget(self.rows) // 2
+        budget = chunk_budget(self.rows) // 2
         for columns in split_range(len(self), max(1, budget // max(64, self.rows.shape[1]))):
             others = self.take(columns).double()
             norms = self._norms(others)
             for rows in split_range(len(queries.rows), max(1, budget // len(others))):
                 local = queries.rows[rows].double()
                 scores = self._rounded(local @ others.T, local, norms)
-                yield (
-                    rows,
-                    columns,
-                    self._mask_excluded(scores, queries.keys[rows], self.keys[None, columns]),
-                )
+                self._mask_excluded(scores, queries.keys[rows], self.keys[None, columns])
+                yield rows, columns, scores
 
     def _norms(self, rows: Tensor) -> Tensor | None:
         return vector_norm(rows, dim=-1).clamp_(min=MIN_NORM) if self.normalize else None
 
     def _rounded(self, products: Tensor, queries: Tensor, ref_norms: Tensor | None) -> Tensor:
-        """The rows are normalised after their product, which for whole numbers is exact."""
+        """Normalises after the product, which is then exact for integer-valued rows."""
         if (norms := self._norms(queries)) is not None and ref_norms is not None:
             products = products.div_(ref_norms).div_(norms[:, None])
         if self.dtype == torch.float32:

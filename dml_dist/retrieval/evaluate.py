@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from ..base.checks import LabelsLike, describe_presence, label_type, require_positive_int
+from ..base.checks import LabelsLike, describe_presence, require_positive_int
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..errors import InputError
@@ -62,8 +62,8 @@ def evaluate_retrieval(
         cameras, ref_cameras: leave out a reference with both the query's label and its camera.
         full_ranking: add `mean_average_precision`, over the whole ranking.
 
-    Collectives: three headers, up to four small gathers for each side, and those of `search` for each round
-    of queries. `full_ranking` adds a gather, two headers and two all-reduces to a round.
+    Collectives: three handshakes, up to four small gathers for each side, and those of `search` for each
+    round of queries. `full_ranking` adds a gather, two handshakes and two all-reduces to a round.
     """
     with Communicator("evaluate_retrieval", group, timeout, embeddings) as comm, torch.device("cpu"):
         comm.wait_for_device()
@@ -74,8 +74,6 @@ def evaluate_retrieval(
                 "k": cutoffs,
                 "ref_emb": describe_presence(ref_emb),
                 "relevance": describe_presence(relevance),
-            }
-            must_match |= {
                 "normalize": bool(normalize),
                 "skip_own_id": bool(skip_own_id),
                 "full_ranking": bool(full_ranking),
@@ -89,28 +87,27 @@ def evaluate_retrieval(
                 _check_pair(*sets, skip_own_id=skip_own_id)
             elif any(each is not None for each in given):
                 raise InputError("ref_labels, ref_ids and ref_cameras need ref_emb")
-            header.per_rank = [
-                n for rows_set in sets for n in (len(rows_set.rows), label_type(rows_set.metadata["labels"]))
-            ]
-        columns = header.integer_columns()
-        queries = references = gather_set(comm, "labels", sets[0], *columns[:2])
+            for name, local in zip(("labels", "ref_labels"), sets, strict=False):
+                header.per_rank |= local.sizes(name)
+        queries = references = gather_set(comm, "labels", sets[0], header.gathered())
         if ref_emb is not None:
-            references = gather_set(comm, "ref_labels", sets[1], *columns[2:])
+            references = gather_set(comm, "ref_labels", sets[1], header.gathered())
             if are_the_same(comm, queries, references):
                 references = queries
-        sums = Evaluation(
+        evaluation = Evaluation(
             comm, queries, references, grades, cutoffs, normalize, skip_own_id, full_ranking
-        ).sums()
+        )
+        sums = evaluation.sums()
         names = metric_names(cutoffs, full_ranking)
         with handshake(comm, "(adding up the ranks' scores)") as header:
             known = _count_known(grades or {}, queries, references)
-            header.per_rank = [*known, *(sums[name] for name in (FOUND_THEMSELVES, COUNTED, *names))]
-    totals = [sum(column) for column in zip(*header.by_rank, strict=True)]
+            header.vector = [*known, *(sums[name] for name in (FOUND_THEMSELVES, COUNTED, *names))]
+    totals = [sum(column) for column in zip(*header.gathered_vectors(), strict=True)]
     judged, known_queries, known_references, found_themselves, counted, *values = totals
     if judged and queries.size and references.size and not (known_queries and known_references):
-        rows_set = "reference" if known_queries else "query"
+        side = "reference" if known_queries else "query"
         raise InputError(
-            f"no {rows_set} in relevance is among the rows' ids. Are they integers here, and strings there?"
+            f"no {side} in relevance is among the rows' ids. Are they integers here, and strings there?"
         )
     if found_themselves:
         warnings.warn(

@@ -1,4 +1,4 @@
-"""Searching for this rank's queries, and summing each metric over them."""
+"""Searches for this rank's queries, and sums each metric over them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ FOUND_THEMSELVES = "the queries that found their own row under their own id"
 class Evaluation:
     comm: Communicator
     queries: GlobalSet
-    references: GlobalSet  # the very same object, if each query searches the other queries
+    references: GlobalSet  # the same object as `queries`, if each query searches the other queries
     grades: Grades | None
     cutoffs: Sequence[int]
     normalize: bool
@@ -52,11 +52,11 @@ class Evaluation:
         self.corpus = Corpus(rows, local_keys, references.local.start, self.normalize, dtype, kept)
 
     def sums(self) -> Counter[str]:
-        """Over this rank's queries. Collectives: one header, and those of each round of the search."""
+        """The sum of each metric over this rank's queries. Collectives: one handshake, and the search's."""
         sums: Counter[str] = Counter()
-        for chosen, counts, depth in self._levels():
+        for chosen, counts, depth in self._group_by_depth():
             for each in plan_rounds(self.comm, counts, depth):
-                sums.update(self._of_round(each, chosen[each.local]))
+                sums.update(self._evaluate_round(each, chosen[each.local]))
         return sums
 
     def _rules(self) -> list[tuple[Tensor, Tensor]]:
@@ -66,46 +66,46 @@ class Evaluation:
         elif self.skip_own_id:
             rules.append(same_id_rule(metadata["ids"], ref_metadata["ids"]))
         if "cameras" in metadata:
-            _, classes = torch.cat(to_common_dtype(metadata["labels"], ref_metadata["labels"])).unique(
-                return_inverse=True
-            )
+            labels = torch.cat(to_common_dtype(metadata["labels"], ref_metadata["labels"]))
+            _, classes = labels.unique(return_inverse=True)
             keys = torch.stack([classes, torch.cat([metadata["cameras"], ref_metadata["cameras"]])], 1)
             rules.append((keys[: self.queries.size], keys[self.queries.size :]))
         return rules
 
-    def _levels(self) -> Iterator[tuple[Tensor, list[int], int]]:
-        """Queries of about the same depth go together, so that one large class slows only its own.
+    def _group_by_depth(self) -> Iterator[tuple[Tensor, list[int], int]]:
+        """Groups queries by how many neighbours they need, so that one large class slows only its own
+        queries.
 
-        Yields this rank's queries of a level, every rank's number of them, and their depth.
+        Yields, for each group: this rank's queries, every rank's number of queries, and the number of
+        neighbours.
         """
         size, matches = self.references.size, self.relevance.max_matches
         depths = matches.clamp(min=min(size, max(self.cutoffs, default=1)), max=size) * (matches > 0)
         levels = depths.double().log2().ceil()  # -inf without a match
         by_level = [torch.where(levels == level)[0] for level in range(size.bit_length() + 1)]
         with handshake(self.comm, "(counting the queries)") as header:
-            header.per_rank = [
-                *map(len, by_level),
-                *(max(depths[each].tolist(), default=0) for each in by_level),
-            ]
-        columns = header.integer_columns()
-        return zip(by_level, columns, map(max, columns[len(by_level) :]), strict=False)
+            for level, chosen in enumerate(by_level):
+                header.per_rank["queries", level] = len(chosen)
+                header.per_rank["depth", level] = max(depths[chosen].tolist(), default=0)
+        by_rank = header.gathered()
+        for level, chosen in enumerate(by_level):
+            yield chosen, by_rank["queries", level], max(by_rank["depth", level])
 
-    def _of_round(self, each: Round, chosen: Tensor) -> dict[str, float]:
+    def _evaluate_round(self, each: Round, chosen: Tensor) -> dict[str, float]:
         rows = self.queries.rows[self.queries.kept[chosen].to(self.queries.rows.device)]
         gathered = each.gather(QueryBlock(rows, self.keys[chosen]), self.corpus)
         result = Neighbours(*(part.cpu() for part in each.nearest(gathered, self.corpus)))
         if len(chosen) == 0:
             if self.full_ranking:
-                each.places(gathered, self.corpus, result.indices)
+                each.positions_in_ranking(gathered, self.corpus, result.indices)
             return {}
         indices, grades = self.relevance.relevant(chosen)
-        metrics = metrics_of(
-            self.relevance.gains(chosen, result.indices) * (result.indices >= 0), grades, self.cutoffs
-        )
+        gains = self.relevance.gains(chosen, result.indices) * (result.indices >= 0)
+        metrics = metrics_of(gains, grades, self.cutoffs)
         if self.full_ranking:
             ranked = indices.masked_fill(is_excluded(self.keys[chosen], self.ref_keys[indices]), -1)
             ranked = pad(ranked.sort(1, descending=True).values, (0, each.depth), value=-1)[:, : each.depth]
-            positions = each.places(gathered, self.corpus, ranked).cpu()
+            positions = each.positions_in_ranking(gathered, self.corpus, ranked).cpu()
             metrics[OVER_THE_WHOLE_RANKING] = average_precision(positions, (ranked >= 0).sum(1), grades)
         counts = (grades > 0).any(1)
         sums = {name: values[counts].sum(dtype=torch.float64).item() for name, values in metrics.items()}
@@ -115,7 +115,7 @@ class Evaluation:
         }
 
     def _count_own_rows(self, chosen: Tensor, rows: Tensor, result: Neighbours) -> int:
-        """Equal ids alone say nothing, since queries and references may both be numbered from 0."""
+        """Counts the queries that found themselves. Equal ids are not enough: both sets may count from 0."""
         if "ids" not in self.queries.metadata or "ids" not in self.references.metadata:
             return 0
         ids = self.queries.metadata["ids"][self.queries.local][chosen]

@@ -1,4 +1,4 @@
-"""Each metric of some queries, from the gains of their neighbours. No collectives."""
+"""Per-query retrieval metrics, from the relevance of each query's neighbours. No collectives."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ def metric_names(cutoffs: Sequence[int], full_ranking: bool) -> list[str]:
 
 
 def metrics_of(gains: Tensor, grades: Tensor, cutoffs: Sequence[int]) -> dict[str, Tensor]:
-    """`gains` are those of each query's neighbours, best first, and `grades` those of all its matches."""
+    """`gains` is the relevance of each query's neighbours, best first.
+
+    `grades` is that of all its matches.
+    """
     hits, matches = gains > 0, (grades > 0).sum(1)
     indices = torch.arange(1, gains.shape[1] + 1, dtype=torch.float64)
     within_r = (hits & (indices <= matches[:, None])).double()
@@ -34,7 +37,7 @@ def metrics_of(gains: Tensor, grades: Tensor, cutoffs: Sequence[int]) -> dict[st
 
 
 def average_precision(indices: Tensor, ranked: Tensor, grades: Tensor) -> Tensor:
-    """`indices` begins with the ascending places of each query's `ranked` matches in the whole ranking."""
+    """`indices` starts with the 1-based positions, ascending, of each query's `ranked` matches."""
     numbers = torch.arange(1, indices.shape[1] + 1, dtype=torch.float64)
     precisions = numbers / indices.double().maximum(numbers)
     return (precisions * (numbers <= ranked[:, None])).sum(1) / (grades > 0).sum(1)

@@ -1,7 +1,7 @@
-"""Each query's nearest among one rank's references. No collectives.
+"""Each query's nearest neighbours among one rank's references. No collectives.
 
-A float32 search finds a few more candidates than are asked for, and their exact scores order them. Where
-ties, rounding or left-out references leave it open whether those were enough, all exact scores are scanned.
+A float32 search finds a few more candidates than needed, and exact scores order them. If ties, rounding or
+exclusions leave doubt that the candidates hold the true neighbours, all exact scores are scanned.
 """
 
 from typing import NamedTuple
@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..base.chunked import cell_budget
+from ..base.chunked import chunk_budget
 from ..base.slices import split_range
 from .corpus import MIN_NORM, Corpus, QueryBlock
 
 SPARE = 8  # candidates beyond those asked for
-SCAN_SHARE = 16  # from one candidate in this many references on, a scan is quicker than fetching them
+SCAN_SHARE = 16  # with more than 1 candidate per this many references, a scan is faster than fetching them
 BLOCK_VALUES = 2**23  # of the references that are converted to float32 at once
 
 
 class Neighbours(NamedTuple):
-    """(queries, n) each. Places that remain empty hold -inf and -1."""
+    """(queries, n) each. Empty entries hold -inf and -1."""
 
     scores: Tensor
     indices: Tensor
@@ -41,7 +41,7 @@ class Neighbours(NamedTuple):
 
 
 def _columns_of_the_best(scores: Tensor, k: int) -> Tensor:
-    """(queries, k), ascending. `topk` alone would choose among equal scores as it likes."""
+    """(queries, k), ascending. `topk` alone would break ties arbitrarily."""
     lowest = scores.topk(k, sorted=False).values.amin(1, keepdim=True)
     above, level = scores > lowest, scores == lowest
     room = k - above.sum(1, keepdim=True, dtype=torch.int32)
@@ -49,8 +49,8 @@ def _columns_of_the_best(scores: Tensor, k: int) -> Tensor:
     return chosen.flatten().nonzero().view(len(scores), k).remainder_(scores.shape[1])
 
 
-def nearest_here(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
-    """(queries, k), with indices that count through all the ranks' references."""
+def nearest_local(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
+    """(queries, k), with indices into all ranks' references."""
     if (k + SPARE) * SCAN_SHARE >= len(corpus):
         result = _scan(queries, corpus, k)
     else:
@@ -59,9 +59,8 @@ def nearest_here(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
         (unsure,) = torch.where(~(result.scores[:, -1] > best_of_the_rest))
         if len(unsure):
             result.scores[unsure], result.indices[unsure] = _scan(queries.part(unsure), corpus, k)
-    return Neighbours(
-        result.scores, (result.indices + corpus.first).masked_fill_(result.scores == -torch.inf, -1)
-    )
+    indices = (result.indices + corpus.first).masked_fill_(result.scores == -torch.inf, -1)
+    return Neighbours(result.scores, indices)
 
 
 def _scan(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
@@ -75,7 +74,7 @@ def _scan(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
 
 
 def _candidates(rows: Tensor, corpus: Corpus, count: int) -> tuple[Tensor, Tensor]:
-    """The places of each query's best in float32, ascending; and a bound on any other's exact score."""
+    """Each query's `count` best references in float32, ascending, and a bound on any other's exact score."""
     width = rows.shape[1]
     queries = rows.new_empty(rows.shape, dtype=torch.float32)
     query_lengths = _fill(queries, rows, corpus.normalize)
@@ -95,7 +94,7 @@ def _candidates(rows: Tensor, corpus: Corpus, count: int) -> tuple[Tensor, Tenso
 
 
 def _fill(block: Tensor, rows: Tensor, normalize: bool) -> Tensor:
-    """Copy `rows` to `block` as they are multiplied. Returns their lengths there."""
+    """Copies `rows` to `block`, normalised if asked. Returns the norms of the copies."""
     lengths = vector_norm(block.copy_(rows), dim=1)
     if not normalize:
         return lengths
@@ -110,13 +109,13 @@ def _top(queries: Tensor, references: Tensor, count: int) -> tuple[Tensor, Tenso
 
         scores, indices = faiss.knn(queries.numpy(), references.numpy(), count, faiss.METRIC_INNER_PRODUCT)
         return torch.from_numpy(scores), torch.from_numpy(indices)
-    runs = queries.split(max(1, cell_budget(queries) // len(references)))
-    tops = [(run @ references.T).topk(count, sorted=False) for run in runs]
+    blocks = queries.split(max(1, chunk_budget(queries) // len(references)))
+    tops = [(part @ references.T).topk(count, sorted=False) for part in blocks]
     return torch.cat([top.values for top in tops]), torch.cat([top.indices for top in tops])
 
 
 def count_up_to(queries: QueryBlock, corpus: Corpus, matches: Neighbours) -> Tensor:
-    """`matches` are in the order of their ranking, and so is the result, (queries, matches)."""
+    """For each match, the number of this rank's references that rank no lower. `matches` must be sorted."""
     descending = -matches.scores  # torch searches in ascending rows
     span = max(int(matches.indices.max()), corpus.first + len(corpus)) + 2
     # A match or a reference is ranked by the number of matches with a higher score, then by its index.

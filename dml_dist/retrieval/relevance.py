@@ -17,14 +17,17 @@ Grades = dict[int, dict[int, float]]
 
 
 class Relevant(NamedTuple):
-    """(queries, n) each: a query's matches, padded with a grade of 0. An index of -1 is not searched."""
+    """(queries, n) each: a query's matches, padded with grade 0. Index -1 is not among the references."""
 
     indices: Tensor
     grades: Tensor
 
 
 class LabelRelevance:
-    """The queries are this rank's, and the references everybody's."""
+    """A reference matches if it has the query's label.
+
+    Holds this rank's queries and all ranks' references.
+    """
 
     def __init__(self, labels: Tensor, ref_labels: Tensor, keys: Tensor, ref_keys: Tensor) -> None:
         self.labels, self.ref_labels = to_common_dtype(labels, ref_labels)
@@ -38,7 +41,7 @@ class LabelRelevance:
         return (self.ref_labels[neighbours] == self.labels[queries, None]).double()
 
     def relevant(self, queries: Tensor) -> Relevant:
-        """A reference that is left out is no match."""
+        """An excluded reference is not a match."""
         columns = torch.arange(int(self.max_matches[queries].max()))
         indices = self.order[(self.starts[queries, None] + columns).clamp(max=len(self.order) - 1)]
         is_match = columns < self.max_matches[queries, None]
@@ -47,22 +50,21 @@ class LabelRelevance:
 
 
 class GradedRelevance:
-    """As in trec_eval, a relevant reference counts even if it is not among those searched, or is left out."""
+    """As in trec_eval, a relevant reference counts even if it is absent from the corpus or excluded."""
 
     def __init__(self, grades: Grades, ids: Tensor, ref_ids: Tensor, in_references: bool) -> None:
         self.ref_ids = ref_ids
         self.ordered, self.order = ref_ids.sort()
-        self.grades = [dict(grades.get(local, {})) for local in ids.tolist()]
+        self.grades = [dict(grades.get(query_id, {})) for query_id in ids.tolist()]
         if in_references:
-            for local, of_query in zip(ids.tolist(), self.grades, strict=True):
-                of_query.pop(local, None)
+            for query_id, of_query in zip(ids.tolist(), self.grades, strict=True):
+                of_query.pop(query_id, None)
         self.max_matches = ids.new_tensor([len(each) for each in self.grades])
 
     def gains(self, queries: Tensor, neighbours: Tensor) -> Tensor:
         result = zip(queries.tolist(), self.ref_ids[neighbours].tolist(), strict=True)
-        return torch.from_numpy(
-            np.array([[self.grades[q].get(i, 0) for i in ids] for q, ids in result], np.float64)
-        )
+        gains = [[self.grades[query].get(each, 0) for each in ids] for query, ids in result]
+        return torch.from_numpy(np.array(gains, np.float64))
 
     def relevant(self, queries: Tensor) -> Relevant:
         judged = [self.grades[query] for query in queries.tolist()]
@@ -75,7 +77,7 @@ class GradedRelevance:
 
 
 def read_grades(relevance: Any) -> Grades:
-    """Only those above 0."""
+    """Validates `relevance`, and keeps the grades above 0."""
     form = "relevance must be a mapping {query id: {reference id: grade}} or {query id: set of reference ids}"
     if not isinstance(relevance, Mapping):
         raise InputTypeError(form)
@@ -91,7 +93,6 @@ def read_grades(relevance: Any) -> Grades:
             relevant = {reference: float(grade) for reference, grade in judged.items() if grade > 0}
         except TypeError as error:
             raise InputTypeError(f"the grades in relevance must be numbers: {error}") from error
-        grades[id_number("relevance", query)] = {
-            id_number("relevance", reference): grade for reference, grade in relevant.items()
-        }
+        by_number = {id_number("relevance", reference): grade for reference, grade in relevant.items()}
+        grades[id_number("relevance", query)] = by_number
     return grades

@@ -1,4 +1,4 @@
-"""Finding the rows that a data loader has repeated, where there are no ids to tell.
+"""Finds the rows that a data loader has repeated, for inputs without ids.
 
 Rows are compared through a few random projections, so the embeddings stay on their ranks. Only the patterns
 that loaders produce count as repeats: any other equal rows are data.
@@ -12,10 +12,10 @@ from torch import Tensor
 from ..comm.communicator import Communicator
 from ..comm.payload import LocalRows, gather_rows
 
-LARGEST_BATCH = 8192  # rows on one rank. Padding is looked for among so many first and last rows
+LARGEST_BATCH = 8192  # per rank; padding is looked for among this many first and last rows
 PROJECTIONS = 8  # of each of those rows
-# A repeat may have been embedded in another batch than its original, and so be rounded differently. These are
-# shares of the rows' spread.
+# A repeat may be embedded in a different batch from its original, and so be rounded differently. The
+# tolerances are relative to the rows' standard deviation.
 FLOAT32_TOLERANCE = 2e-5
 HALF_PRECISION_TOLERANCE = 0.02
 
@@ -88,10 +88,10 @@ def _gather_ends(comm: Communicator, rows: Tensor, counts: Sequence[int]) -> Seq
 
 
 def _padded_rows(ends: Sequence[Tensor], labels: Sequence[Tensor]) -> list[int]:
-    """How many of each rank's last rows are padding.
+    """The number of padded rows at the end of each rank.
 
-    A loader deals batches to the ranks in turn, and fills up the last global batch with the first rows of the
-    first. DistributedSampler does that with batches of one row. The batch size is unknown, so each is tried.
+    A loader hands batches to the ranks in turn, and fills the last global batch with the first rows of the
+    first one. DistributedSampler does so with batches of one row. The batch size is unknown, so we try each.
     """
     shortest = min(map(len, labels))
     if shortest == 0:

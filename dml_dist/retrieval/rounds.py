@@ -1,4 +1,4 @@
-"""Searching every rank's references, in rounds whose size depends on neither the corpus nor the ranks."""
+"""Searches all ranks' references in rounds of queries, which bounds the memory of each rank."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..comm.payload import LocalRows, gather_rows, send_rows
 from .corpus import Corpus, QueryBlock
-from .nearest import Neighbours, count_up_to, nearest_here
+from .nearest import Neighbours, count_up_to, nearest_local
 
 MAX_QUERIES = 4096  # of all the ranks in one round
 NEIGHBOUR_BUDGET = 2**19  # queries x neighbours in one round
@@ -20,7 +20,7 @@ NEIGHBOUR_BUDGET = 2**19  # queries x neighbours in one round
 
 @dataclass
 class Round:
-    """Some queries of each rank."""
+    """A block of queries from each rank. `depth` is the number of neighbours to find for each."""
 
     comm: Communicator
     local: slice  # of this rank's queries
@@ -28,17 +28,20 @@ class Round:
     depth: int
 
     def gather(self, queries: QueryBlock, corpus: Corpus) -> QueryBlock:
-        """From this rank's queries of the round, all of them. Collectives: one gather."""
+        """Gathers all ranks' queries of this round. Collectives: one gather."""
         shards = [LocalRows(part.to(corpus.rows.device), self.counts) for part in queries]
         gathered = QueryBlock(*gather_rows(self.comm, shards))
         self.comm.wait_for_device()
         return gathered
 
     def nearest(self, queries: QueryBlock, corpus: Corpus) -> Neighbours:
-        """(own queries, depth), for the gathered `queries`. Collectives: one header and two all-to-alls."""
+        """This rank's queries' neighbours, given the gathered `queries`.
+
+        Collectives: one handshake and two all-to-alls.
+        """
         comm = self.comm
         with handshake(comm, "(searching)"), without_autocast(corpus.rows.device):
-            result = nearest_here(queries, corpus, self.depth)
+            result = nearest_local(queries, corpus, self.depth)
         if comm.size == 1:
             return result
         local = self.counts[comm.rank]
@@ -47,22 +50,23 @@ class Round:
         comm.wait_for_device()
         return Neighbours(*by_query).best(self.depth)
 
-    def places(self, queries: QueryBlock, corpus: Corpus, matches: Tensor) -> Tensor:
-        """Where `matches`, (own queries, depth) with -1 for none, stand in the whole ranking.
+    def positions_in_ranking(self, queries: QueryBlock, corpus: Corpus, matches: Tensor) -> Tensor:
+        """The 1-based positions, ascending, of `matches` in the full ranking of each of this rank's queries.
 
-        The places count from 1, and ascend. Collectives: one gather, two headers and two all-reduces.
+        `matches` is (queries, depth), padded with -1. Collectives: one gather, two handshakes and two
+        all-reduces.
         """
         comm = self.comm
         ascending = matches.to(corpus.rows.device).sort(1).values
         (indices,) = gather_rows(comm, [LocalRows(ascending, self.counts)])
         with handshake(comm, "(scoring the matches)"):
-            scores = _scores_of_those_held(queries, corpus, indices)
-        scores = self._summed(scores).masked_fill_(indices < 0, -torch.inf)
+            scores = _local_scores_at(queries, corpus, indices)
+        scores = self._all_reduce(scores).masked_fill_(indices < 0, -torch.inf)
         with handshake(comm, "(counting)"):
             counts = count_up_to(queries, corpus, Neighbours(scores, indices).best(self.depth))
-        return self._summed(counts)[local_slice(self.counts, comm.rank)]
+        return self._all_reduce(counts)[local_slice(self.counts, comm.rank)]
 
-    def _summed(self, tensor: Tensor) -> Tensor:
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
         total = tensor if self.comm.size == 1 else self.comm.all_reduce(tensor.contiguous())
         self.comm.wait_for_device()
         return total
@@ -76,8 +80,8 @@ def plan_rounds(comm: Communicator, counts: Sequence[int], depth: int) -> Iterat
         yield Round(comm, slice(start, start + taken[comm.rank]), taken, depth)
 
 
-def _scores_of_those_held(queries: QueryBlock, corpus: Corpus, indices: Tensor) -> Tensor:
-    """Zeros for the references of other ranks."""
+def _local_scores_at(queries: QueryBlock, corpus: Corpus, indices: Tensor) -> Tensor:
+    """The scores at `indices`, with zeros for the references of other ranks."""
     positions = indices - corpus.first
     is_held = (positions >= 0) & (positions < len(corpus))
     if len(corpus) == 0:

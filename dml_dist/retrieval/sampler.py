@@ -1,4 +1,4 @@
-"""Class-balanced batches, shared out among the ranks."""
+"""A sampler of class-balanced global batches, split across the ranks."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -82,7 +82,7 @@ class DistributedMPerClassSampler(Migrating, DistributedSampler[int]):
         random = np.random.default_rng([self.seed % 2**64, self.epoch])
         steps, epoch = len(self) // self.batch_size, self.epoch
         for step in range(steps):
-            # Only at the last batch, so that a look at the first on one rank does not set it apart.
+            # Advance only at the last batch, so that peeking at the first on one rank does not desync it.
             if step == steps - 1 and not self._is_epoch_set:
                 self.epoch = epoch + 1
             chosen = random.choice(len(self._members), classes, replace=False)

@@ -35,18 +35,18 @@ def search(
     group: ProcessGroup | None = None,
     timeout: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The k nearest of every rank's references, for each of this rank's queries. The references stay put.
+    """The k nearest of every rank's references, for each of this rank's queries. References are not sent.
 
     (queries, width), (references, width) -> scores and indices, each (queries, k), best first, on the
     queries' device. An index counts through the ranks' references in rank order. Equal scores go to the lower
-    index, and places that remain empty hold -inf and -1. Scores are float32, or float64 if the rows are.
+    index, and empty entries hold -inf and -1. Scores are float32, or float64 if the rows are.
 
     Args:
         ids, ref_ids: an integer or a string for each row. A reference with the query's id is left out.
         normalize: scores are cosines, or else dot products.
         progress: show a bar on the first rank.
 
-    Collectives: one header; then for each round of up to 4,096 queries, a gather, a header
+    Collectives: one handshake; then for each round of up to 4,096 queries, a gather, a handshake
     and two all-to-alls.
     """
     with Communicator("search", group, timeout, references) as comm:
@@ -60,13 +60,12 @@ def search(
             keys, ref_keys = _keys(ids, ref_ids, local, held)
             device = queries.device if isinstance(queries, Tensor) else local.device
             result = Neighbours.none(len(local), int(k), score_dtype(local, held), device)
-            header.per_rank = len(local), len(held)
-        counts, sizes = header.integer_columns()
+            header.per_rank = {"queries": len(local), "references": len(held)}
+        counts, sizes = header.gathered()["queries"], header.gathered()["references"]
         corpus = Corpus(held, ref_keys, sum(sizes[: comm.rank]), normalize, result.scores.dtype)
         depth = min(int(k), sum(sizes))
-        with tqdm(
-            desc="search", total=sum(counts), unit="query", disable=not progress or comm.rank > 0
-        ) as bar:
+        is_hidden = not progress or comm.rank > 0
+        with tqdm(desc="search", total=sum(counts), unit="query", disable=is_hidden) as bar:
             for each in plan_rounds(comm, counts, depth):
                 found = each.nearest(each.gather(QueryBlock(local, keys).part(each.local), corpus), corpus)
                 result.scores[each.local, :depth] = found.scores.to(device)

@@ -1,13 +1,13 @@
 """The queries or the references of an evaluation: this rank's rows, and every rank's labels and ids."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..base.checks import describe_presence, read_labels
+from ..base.checks import describe_presence, label_type, read_labels
 from ..base.ids import NO_ID, read_ids
 from ..comm.communicator import Communicator
 from ..comm.connections import CPU
@@ -23,19 +23,21 @@ REFERENCES = "ref_emb", "ref_labels", "ref_ids", "ref_cameras"
 
 class LocalSet(NamedTuple):
     rows: Tensor
-    metadata: dict[
-        str, Tensor
-    ]  # on the CPU, by the queries' names. With `relevance`, the ids are the labels too
+    metadata: dict[str, Tensor]  # "labels", "ids" and "cameras", on the CPU. With `relevance`, labels are ids
+
+    def sizes(self, name: str) -> dict[Hashable, int]:
+        """For the handshake. `name` is that of the labels."""
+        return {(name, "rows"): len(self.rows), (name, "type"): label_type(self.metadata["labels"])}
 
 
 class GlobalSet(NamedTuple):
-    """Of rows that repeat an id, or that a data loader has repeated, only the first is left."""
+    """Of rows with the same id, or that a data loader has repeated, only the first is kept."""
 
     rows: Tensor  # this rank's, as they were given
-    kept: Tensor  # the places among them of those that are left
-    metadata: dict[str, Tensor]  # of every rank's that are left
-    local: slice  # where this rank's lie among those
-    counts: list[int]  # how many are left on each rank
+    kept: Tensor  # the indices into `rows` of the kept ones
+    metadata: dict[str, Tensor]  # of all ranks' kept rows
+    local: slice  # this rank's position in `metadata`
+    counts: list[int]  # the number of kept rows on each rank
 
     @property
     def size(self) -> int:
@@ -65,36 +67,33 @@ def read_set(
 
 
 def gather_set(
-    comm: Communicator, name: str, own: LocalSet, counts: list[int], types: Sequence[int]
+    comm: Communicator, name: str, local_set: LocalSet, sizes: Mapping[Hashable, list[int]]
 ) -> GlobalSet:
-    """`name` is that of the labels, and `types` are theirs on each rank. Collectives: one gather."""
-    sent = own.metadata | {"labels": unify_label_dtype(comm, name, own.metadata["labels"], types)}
-    metadata = dict(
-        zip(sent, gather_rows(comm, [LocalRows(each, counts) for each in sent.values()]), strict=True)
-    )
+    """Gathers the metadata and drops repeats. `sizes` holds every rank's `LocalSet.sizes(name)`."""
+    counts, types = sizes[name, "rows"], sizes[name, "type"]
+    sent = local_set.metadata | {"labels": unify_label_dtype(comm, name, local_set.metadata["labels"], types)}
+    gathered = gather_rows(comm, [LocalRows(each, counts) for each in sent.values()])
+    metadata = dict(zip(sent, gathered, strict=True))
     if "ids" in metadata:
         kept = _first_of_each(metadata["ids"], metadata["labels"])
     else:
-        kept = rows_to_keep(comm, own.rows, metadata["labels"], counts)
+        kept = rows_to_keep(comm, local_set.rows, metadata["labels"], counts)
     edges = torch.searchsorted(kept, kept.new_tensor([0, *accumulate(counts)]))
     start, stop = edges[comm.rank : comm.rank + 2].tolist()
     if len(kept) < sum(counts):
         metadata = {role: each[kept] for role, each in metadata.items()}
     local = kept[start:stop] - sum(counts[: comm.rank])
-    return GlobalSet(own.rows, local, metadata, slice(start, stop), edges.diff().tolist())
+    return GlobalSet(local_set.rows, local, metadata, slice(start, stop), edges.diff().tolist())
 
 
 def are_the_same(comm: Communicator, queries: GlobalSet, references: GlobalSet) -> bool:
     """Whether the references are the queries again. Collectives: two gathers, if their labels are equal."""
     shared = queries.metadata.keys() & references.metadata.keys()
-    if queries.size == 0 or not all(
-        torch.equal(queries.metadata[key], references.metadata[key]) for key in shared
-    ):
+    has_same_metadata = all(torch.equal(queries.metadata[key], references.metadata[key]) for key in shared)
+    if queries.size == 0 or not has_same_metadata:
         return False
-    sets = queries, references
-    return are_copies(
-        *(gather_projections(comm, rows_set.rows, rows_set.kept, rows_set.counts) for rows_set in sets)
-    )
+    projections = [gather_projections(comm, s.rows, s.kept, s.counts) for s in (queries, references)]
+    return are_copies(*projections)
 
 
 def _first_of_each(ids: Tensor, labels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A loss's class weights, of which each rank keeps a run of columns."""
+"""Shards a loss's class weights `W`: each rank keeps a contiguous slice of the columns."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -24,9 +24,7 @@ from .state_tensor import GROUP, SHARD_SPEC, is_shard, local_part
 
 SCORE_ALL_CLASSES = ("get_logits", "get_cosine", "get_outliers")
 
-loaded_shards: WeakSet[nn.Module] = (
-    WeakSet()
-)  # the losses that were loaded since the ranks last compared them
+loaded_shards: WeakSet[nn.Module] = WeakSet()  # the losses loaded since the ranks last synchronised
 _hooked: WeakSet[nn.Module] = WeakSet()
 _overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
 
@@ -41,7 +39,7 @@ def sub_centers_of(loss: Any) -> int:
 
 
 def scatter_classes(comm: Communicator, loss: Any, group: Group) -> None:
-    """Keep this rank's columns of the first rank's `W`, unless that is done. The Parameter stays the same."""
+    """Slices `W` down to this rank's columns of rank 0's, if it is not a shard yet. The Parameter is kept."""
     if shard_spec(loss) is not None or comm.size == 1:
         register_shard(loss, group)
         return
@@ -51,11 +49,14 @@ def scatter_classes(comm: Communicator, loss: Any, group: Group) -> None:
     loss.W.grad = None
     vars(loss)[SHARD_SPEC] = specs[comm.rank]
     register_shard(loss, group)
-    fit_live_optimizers()  # one may hold state for the whole already
+    fit_live_optimizers()  # an optimizer may already hold full-size state
 
 
 def allocate_classes(comm: Communicator, loss: Any, classes: int, group: Group) -> None:
-    """Make `W` this rank's columns for that many classes, newly initialised. Collectives: one header."""
+    """Replaces `W` by this rank's newly initialised columns of `classes` classes.
+
+    Collectives: one handshake.
+    """
     spec = _class_spec(loss, classes, comm.rank, comm.size)
     with handshake(comm, "(allocating the classes)") as header:
         header.must_match["class weights"] = (len(loss.W), spec.length), loss.W.dtype
@@ -71,7 +72,7 @@ def allocate_classes(comm: Communicator, loss: Any, classes: int, group: Group) 
 
 
 def register_shard(loss: Any, group: Group) -> None:
-    """Let whoever holds only the loss, or only its `W`, know that it is a shard."""
+    """Marks the loss and its `W` as sharded, and installs the hooks that save and load a shard."""
     if shard_spec(loss) is None:
         return
     vars(loss)[GROUP] = save_group(group)
@@ -86,7 +87,7 @@ def register_shard(loss: Any, group: Group) -> None:
 
 
 def tag_weights(loss: Any) -> None:
-    """`W` forgets that it is a shard when it is copied or replaced, and may when it is moved."""
+    """Marks `W` again, since copying, replacing or moving a Parameter can drop its attributes."""
     if shard_spec(loss) is not None:
         vars(loss.W).update({SHARD_SPEC: vars(loss)[SHARD_SPEC], GROUP: vars(loss)[GROUP]})
 
@@ -119,9 +120,8 @@ def _require_own_columns(loss: Any, spec: ShardSpec) -> None:
     if loss.W.shape[1] != spec.local_size:
         raise InputError(
             f"loss.W has {loss.W.shape[1]} columns, but this rank's shard has {spec.local_size} of "
-            f"{spec.length}. To "
-            'load whole class weights, call wrapper.load_state_dict({"loss.W": whole}) on every rank, on a '
-            "new wrapper; or assign them before you wrap the loss."
+            f"{spec.length}. To load whole class weights, assign them before you wrap the loss, or call "
+            'load_state_dict({"loss.W": whole}) on a new wrapper, on every rank.'
         )
 
 
@@ -129,7 +129,7 @@ def _mark_saved_weights(loss: Any, state: dict[str, Any], prefix: str, _: object
     spec, group = vars(loss)[SHARD_SPEC], restore_group(vars(loss)[GROUP])
     _require_own_columns(loss, spec)
     tag_weights(loss)
-    fit_live_optimizers()  # whose state dicts are likely to be taken next
+    fit_live_optimizers()  # their state dicts are likely to be taken next
     state[f"{prefix}W"] = for_state_dict(state[f"{prefix}W"].detach(), spec, group)
 
 
@@ -167,8 +167,8 @@ def _is_reduced_by_ddp(loss: nn.Module) -> bool:
 
 
 def _scatter_columns(comm: Communicator, matrix: Tensor, specs: Sequence[ShardSpec]) -> Tensor:
-    """This rank's run of the first rank's columns. Collectives: one header and one all-to-all."""
-    with handshake(comm, "(dealing out the classes)") as header:
+    """This rank's slice of rank 0's columns. Collectives: one handshake and one all-to-all."""
+    with handshake(comm, "(scattering the classes)") as header:
         header.must_match["class weights"] = tuple(matrix.shape), matrix.dtype, matrix.device.type
     send = [spec.local_size * (comm.rank == 0) for spec in specs]
     receive = [specs[comm.rank].local_size, *[0] * (comm.size - 1)]

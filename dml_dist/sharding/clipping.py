@@ -29,7 +29,7 @@ def clip_grad_norm_(
     """torch's `clip_grad_norm_`, for any mix of replicated weights, FSDP2's, and sharded class weights.
 
     Returns the 2-norm that all the gradients have in one process, a scalar, on every rank. `group` is the
-    sharded heads'. Collectives: one header, and on a GPU one all-reduce.
+    sharded heads'. Collectives: one handshake, and on a GPU one all-reduce.
     """
     weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     with Communicator("clip_grad_norm_", group, timeout, next(iter(weights), None)) as comm:
@@ -42,8 +42,8 @@ def clip_grad_norm_(
             shards = [weight for weight in weights if is_shard(weight)]
             header.must_match |= {"max_norm": float(max_norm), "sharded parameters": len(shards)}
             local = [_squared_norm(shards, comm.device)]
-            header.per_rank = encode_for_header(local)
-        (of_shards,) = add_up(comm, local, header.by_rank) if comm.size > 1 else local
+            header.vector = encode_for_header(local)
+        (of_shards,) = add_up(comm, local, header.gathered_vectors()) if comm.size > 1 else local
     others = [weight for weight in weights if not is_shard(weight)]
     dtype = reduce(torch.promote_types, (weight.dtype for weight in weights), torch.float32)
     norm = (_squared_norm(others, comm.device) + of_shards).sqrt().to(dtype)
@@ -53,7 +53,9 @@ def clip_grad_norm_(
 
 
 def _by_kind(weights: Sequence[Tensor]) -> list[list[Tensor]]:
-    """The weights with a gradient: plain ones, and FSDP2's for each mesh. torch's functions take no mix."""
+    """Groups the weights that have a gradient into plain ones and each mesh's DTensors, which torch cannot
+    mix.
+    """
     kinds: dict[object, list[Tensor]] = {}
     for weight in weights:
         if weight.grad is not None:
@@ -62,7 +64,7 @@ def _by_kind(weights: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 def _squared_norm(weights: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Of their gradients, in float64. Collectives: for FSDP2's weights, one all-reduce."""
+    """The squared norm of the gradients, in float64. Collectives: one all-reduce for FSDP2's weights."""
     total = torch.zeros((), dtype=torch.float64, device=device)
     for kind in _by_kind(weights):
         norm = get_total_norm([weight.grad for weight in kind if weight.grad is not None])

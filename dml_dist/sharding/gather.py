@@ -1,4 +1,4 @@
-"""The whole state of sharded modules, on one rank."""
+"""Gathers the state of sharded modules on one rank."""
 
 from typing import Any
 
@@ -18,17 +18,16 @@ def gather_state(state: Any, *, group: ProcessGroup | None = None, timeout: floa
     `state` is the state dict of a module or an optimizer, or dicts and lists that hold some. Call this on
     every rank. What the first rank gets can go to `torch.save`, and loads at any number of ranks.
 
-    Collectives: one header; then for each sharded tensor, one header and one all-to-all for each other rank.
+    Collectives: one handshake; then for each sharded tensor, one handshake and one all-to-all for each other
+    rank.
     """
     fit_live_optimizers()
     leaves, structure = tree_flatten(state, is_leaf=lambda entry: unpack_state(entry)[0] is not None)
-    leaves = [
-        leaf if spec is None else ShardedStateTensor(leaf, spec) for spec, leaf in map(unpack_state, leaves)
-    ]
+    unpacked = map(unpack_state, leaves)
+    leaves = [leaf if spec is None else ShardedStateTensor(leaf, spec) for spec, leaf in unpacked]
     with Communicator("gather_state", group, timeout) as comm:
-        require_same(
-            comm, "", {"sharded tensors": sum(isinstance(leaf, ShardedStateTensor) for leaf in leaves)}
-        )
+        count = sum(isinstance(leaf, ShardedStateTensor) for leaf in leaves)
+        require_same(comm, "", {"sharded tensors": count})
         result = [
             gather_to_first_rank(comm, leaf) if isinstance(leaf, ShardedStateTensor) else leaf
             for leaf in leaves

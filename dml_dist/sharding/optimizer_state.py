@@ -1,7 +1,7 @@
-"""An optimizer's state for sharded class weights.
+"""Keeps an optimizer's state for sharded class weights sharded too.
 
-A checkpoint would take the ranks' states for copies of one, and keep only that. So each such tensor says
-which part it is, which survives copying, and stands in the optimizer's state dict as a ShardedStateTensor.
+A checkpoint would mistake the ranks' states for replicas, and save only one. So each such tensor is tagged
+with its ShardSpec, and appears in the optimizer's state dict as a ShardedStateTensor.
 """
 
 import gc
@@ -21,7 +21,9 @@ from .state_tensor import SHARD_SPEC, group_of, is_shard, local_part, tag_with_s
 
 @cache
 def watch_optimizers() -> None:
-    """From now on, fit each optimizer's state to its shards: as it is built, loaded and stepped."""
+    """Installs global hooks that fit each optimizer's state to its shards when it is built, loaded or
+    stepped.
+    """
     register_optimizer_step_pre_hook(_fit)
     register_optimizer_step_post_hook(_fit)
     add_param_group = Optimizer.add_param_group
@@ -36,10 +38,7 @@ def watch_optimizers() -> None:
 
 
 def fit_live_optimizers() -> None:
-    """For those that were built or copied earlier.
-
-    A parameter does not know them, so this searches the heap.
-    """
+    """Fits the optimizers that exist already. A parameter does not know them, so this searches the heap."""
     has_shards = watch_optimizers.cache_info().currsize > 0
     for optimizer in gc.get_objects() if has_shards else ():
         if issubclass(type(optimizer), Optimizer):
@@ -88,7 +87,8 @@ def _local_state(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
 def _mark_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     for number, weight in _sharded(optimizer):
         if number in saved["state"]:
-            state = saved["state"][number] = dict(saved["state"][number])  # a copy of the optimizer's own
+            # Copy it, since it is the optimizer's live dict.
+            state = saved["state"][number] = dict(saved["state"][number])
             for name, value in state.items():
                 spec, local = unpack_state(value)
                 if spec is not None or _has_a_value_for_each_column(value, weight):

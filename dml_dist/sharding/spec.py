@@ -11,7 +11,7 @@ COLLECT = "Use torch.distributed.checkpoint, or collect the whole with dml_dist.
 
 
 class ShardSpec(NamedTuple):
-    """Runs of (start, length) along one axis of `length`, which lie side by side in the rank's tensor."""
+    """A rank holds these `ranges` of (start, length) along `dim`, concatenated. `length` is the full size."""
 
     dim: int
     length: int
@@ -19,12 +19,12 @@ class ShardSpec(NamedTuple):
 
     @classmethod
     def even_split(cls, dim: int, start: int, stop: int, rank: int, ranks: int) -> "ShardSpec":
-        """Of the range from `start` to `stop`, as `tensor_split` cuts."""
+        """A rank's share of the range from `start` to `stop`, as `tensor_split` divides it."""
         least, more = divmod(stop - start, ranks)
         return cls(dim, stop, ((start + rank * least + min(rank, more), least + (rank < more)),))
 
     def repeat_entries(self, factor: int) -> "ShardSpec":
-        """The same cut, where each entry has become `factor` consecutive ones."""
+        """The same shard, after each entry along `dim` has become `factor` consecutive ones."""
         ranges = tuple((start * factor, length * factor) for start, length in self.ranges)
         return ShardSpec(self.dim, self.length * factor, ranges)
 
@@ -37,11 +37,9 @@ class ShardSpec(NamedTuple):
         return self.ranges == ((0, self.length),)
 
     def take_local(self, whole: Tensor) -> Tensor:
-        return (
-            whole
-            if self.is_whole
-            else torch.cat([whole.narrow(self.dim, *run) for run in self.ranges], self.dim)
-        )
+        if self.is_whole:
+            return whole
+        return torch.cat([whole.narrow(self.dim, start, length) for start, length in self.ranges], self.dim)
 
     def require_whole(self, what: str) -> None:
         if not self.is_whole:

@@ -1,4 +1,4 @@
-"""Moving whole tensors to and from the first rank."""
+"""Puts a shard into a state dict, as a ShardedStateTensor or gathered whole."""
 
 import inspect
 from traceback import walk_stack
@@ -16,13 +16,16 @@ from .state_tensor import ShardedStateTensor
 
 
 def gather_to_first_rank(comm: Communicator, shard: ShardedStateTensor) -> Tensor | None:
-    """The whole, on the first rank's CPU. Collectives: one header, and one all-to-all for each rank."""
+    """The full tensor on rank 0's CPU, and None elsewhere.
+
+    Collectives: one handshake, one all-to-all per rank.
+    """
     with handshake(comm, "(a tensor)") as header:
         header.must_match["tensor"] = tuple(shard.shape), shard.dtype
-        header.per_rank = [number for run in shard.spec.ranges for number in run]
+        header.vector = [number for block in shard.spec.ranges for number in block]
         whole = torch.empty(shard.shape, dtype=shard.dtype, device="cpu") if comm.rank == 0 else None
     rows = shard.local.movedim(shard.spec.dim, 0).cpu()
-    for sender, numbers in enumerate(header.by_rank):
+    for sender, numbers in enumerate(header.gathered_vectors()):
         starts, lengths = ([int(number) for number in numbers[first::2]] for first in (0, 1))
         received, sends = rows, comm.rank == sender
         if sender:
@@ -30,13 +33,13 @@ def gather_to_first_rank(comm: Communicator, shard: ShardedStateTensor) -> Tenso
             receive = [sum(lengths) * (whole is not None and rank == sender) for rank in range(comm.size)]
             received = send_rows(comm, rows[: sum(send)], send, receive)
         if whole is not None:
-            for start, run in zip(starts, received.split(lengths), strict=True):
-                whole.movedim(shard.spec.dim, 0)[start : start + len(run)] = run
+            for start, block in zip(starts, received.split(lengths), strict=True):
+                whole.movedim(shard.spec.dim, 0)[start : start + len(block)] = block
     return whole
 
 
 def for_state_dict(local: Tensor, spec: ShardSpec, group: Group) -> Tensor:
-    """A Piece; or the whole, for `get_state_dict` with `full_state_dict=True`, which every rank calls."""
+    """A ShardedStateTensor, or the full tensor under `get_state_dict` with `full_state_dict=True`."""
     shard, options = ShardedStateTensor(local, spec), _full_state_options()
     if options is None:
         return shard

@@ -1,4 +1,4 @@
-"""One rank's piece of a sharded tensor, as it stands in a state dict."""
+"""The tensor subclass that stands for one rank's shard in a state dict."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -14,12 +14,11 @@ from ..errors import CheckpointError
 from .spec import COLLECT, ShardSpec
 
 SAVED = "dml_dist piece"
-# Attributes of a sharded parameter.
+# Attributes of a sharded parameter. Like the keys here, their names are part of the saved format.
 SHARD_SPEC = "_dml_dist_cut"
 GROUP = "_dml_dist_group"
-LABEL = (
-    "_dml_dist_part"  # of a plain tensor: a ShardSpec as a plain tuple, which loads with weights_only=True
-)
+# An attribute of an optimizer's tensors: a ShardSpec as a plain tuple, which loads with weights_only=True.
+LABEL = "_dml_dist_part"
 
 
 def is_shard(weight: Tensor) -> bool:
@@ -35,21 +34,21 @@ def tag_with_spec(local: Tensor, spec: ShardSpec) -> None:
 
 
 def local_part(spec: ShardSpec, saved: Any, key: str) -> Tensor:
-    """Of a state dict's entry, which must be the whole tensor or this very piece."""
-    result, tensor = unpack_state(saved)
-    if result is not None and result != spec:
+    """This rank's shard of a state dict's entry, which must be the full tensor or exactly that shard."""
+    saved_spec, tensor = unpack_state(saved)
+    if saved_spec is not None and saved_spec != spec:
         raise CheckpointError(
             f"{key} holds only one rank's part of a sharded tensor, not what is needed here. {COLLECT}"
         )
-    if result is None and tensor.shape[spec.dim : spec.dim + 1] != (spec.length,):
+    if saved_spec is None and tensor.shape[spec.dim : spec.dim + 1] != (spec.length,):
         raise CheckpointError(
             f"{key} has shape {tuple(tensor.shape)}, but its axis {spec.dim} is {spec.length} here"
         )
-    return tensor if result is not None else spec.take_local(tensor)
+    return tensor if saved_spec is not None else spec.take_local(tensor)
 
 
 def unpack_state(saved: Any) -> tuple[ShardSpec | None, Any]:
-    """Which part of a sharded tensor a state dict's entry is, if any, and its values."""
+    """Returns the ShardSpec of a state dict's entry (None unless it is a shard), and its values."""
     if isinstance(saved, ShardedStateTensor):
         return saved.spec, saved.local
     if isinstance(saved, Tensor) and hasattr(saved, LABEL):
@@ -60,8 +59,9 @@ def unpack_state(saved: Any) -> tuple[ShardSpec | None, Any]:
 
 
 class ShardedStateTensor(Tensor):
-    """It has the whole tensor's shape, so torch.distributed.checkpoint saves it, and loads it at any number
-    of ranks. It can be copied and moved, and nothing else. Pickled, it is a dict that says what it holds.
+    """A shard with the full tensor's shape, which torch.distributed.checkpoint saves and reshards.
+
+    It supports only copying and moving. It pickles as a dict that says which shard it holds.
     """
 
     local: Tensor
@@ -92,7 +92,7 @@ class ShardedStateTensor(Tensor):
         raise CheckpointError(f"{func} was given one rank's part of a sharded tensor. {COLLECT}")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Piece({tuple(self.local.shape)} of {tuple(self.shape)})"
+        return f"ShardedStateTensor({tuple(self.local.shape)} of {tuple(self.shape)})"
 
     def __deepcopy__(self, memo: Any) -> "ShardedStateTensor":
         return ShardedStateTensor(self.local.clone(), self.spec)
@@ -107,7 +107,7 @@ class ShardedStateTensor(Tensor):
         return OrderedDict, (), None, None, iter(saved.items())
 
     def blocks(self) -> dict[torch.Size, Tensor]:
-        """Views of the runs, by their offsets in the whole."""
+        """Views of the local ranges, keyed by their offsets in the full tensor."""
         dim, ranges = self.spec.dim, self.spec.ranges
         parts = self.local.split([length for _, length in ranges], dim)
         offsets = (torch.Size(start * (axis == dim) for axis in range(self.ndim)) for start, _ in ranges)
@@ -131,5 +131,5 @@ class ShardedStateTensor(Tensor):
         return self.blocks()[index.offset]
 
 
-# An asynchronous save may hand its state dict to another process, where a piece must still be one.
+# An asynchronous save may send the state dict to another process, where a shard must keep its type.
 ForkingPickler.register(ShardedStateTensor, lambda shard: (ShardedStateTensor, (shard.local, shard.spec)))

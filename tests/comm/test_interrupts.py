@@ -187,7 +187,7 @@ class TestConnections(RankTestCase):
         def event(_):
             return types.SimpleNamespace(query=lambda answer=next(done): answer)  # noqa: B008
 
-        with mock.patch.object(channels, "_recorded", event), self.assertWarns(errors.SlowRankWarning):
+        with mock.patch.object(channels, "_record_event", event), self.assertWarns(errors.SlowRankWarning):
             channel.mark_device()
             self.assertRaisesRegex(
                 errors.RankTimeoutError, "on the device.* for rank 1", channel.wait_for_device

@@ -54,7 +54,7 @@ class Scattered(miners.BaseMiner):
 
 
 def lookups(dense):
-    return mock.patch.object(listed, "CELLS_PER_LOOKUP", 10**6 if dense else 0)
+    return mock.patch.object(listed, "LOOKUP_COST", 10**6 if dense else 0)
 
 
 def kinds(**options):
@@ -211,7 +211,7 @@ class TestListed(RankTestCase):
             self.assertFalse(batch["embeddings"].grad.isfinite().all(), loss)
 
     def test_a_pair_on_both_sides_is_refused_as_in_pml(self):
-        with self.assertRaisesRegex(AssertionError, "positive or negative"):
+        with self.assertRaisesRegex(AssertionError, "both positive and negative"):
             DistributedLossWrapper(losses.SupConLoss())(**labelled(), indices_tuple=([0, 1], [1, 0], [1, 3]))
 
     def test_the_work_follows_the_tuples(self):

@@ -239,7 +239,7 @@ class TestKernels(RankTestCase):
         )
         self.assertEqual(run.returncode, 0, run.stderr[-4000:])
         for capability in (80, 90):
-            for kernel in (*(f"sweep_forward kind {kind}" for kind in range(5)), "gradient_kernel"):
+            for kernel in (*(f"forward_kernel kind {kind}" for kind in range(5)), "gradient_kernel"):
                 self.assertIn(f"sm_{capability} {kernel}", run.stdout)
 
     @needs_gpu

@@ -134,7 +134,7 @@ def tiny_blocks(cells=40, kept_cells=0, indexed=False, tile=None):
     limits = tiles.Limits(rows=5, columns=7, numel=400 if indexed else 35, saved_weights=kept_cells, dense=0)
     limits = limits if tile is None else limits._replace(rows=tile, columns=tile, cells=tile * tile)
     with (
-        mock.patch.multiple(by_rows, CPU_CELLS=cells, GPU_CELLS=cells),
+        mock.patch.multiple(by_rows, CPU_CHUNK_SIZE=cells, GPU_CHUNK_SIZE=cells),
         mock.patch.multiple(tiles, CPU_LIMITS=limits, GPU_LIMITS=limits),
         mock.patch.object(positives, "INDEXED_SHARE", 1 if indexed else 1000),
     ):

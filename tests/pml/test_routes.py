@@ -238,6 +238,15 @@ class TestChanges(RankTestCase):
         ours.loss = losses.SupConLoss()
         self.assertEqual(ours.state_dict(), {})
 
+    def test_a_queue_added_inside_the_loss_is_refused_until_it_is_registered(self):
+        wrapper = DistributedLossWrapper(losses.MultipleLosses([losses.SupConLoss()]))
+        wrapper.loss.losses[0] = queues(losses.SupConLoss())[1]
+        for use in (wrapper.state_dict, lambda: wrapper(**labelled())):
+            self.assertRaisesRegex(errors.UnsupportedError, "wrapper.loss = wrapper.loss", use)
+        wrapper.loss = wrapper.loss
+        wrapper(**labelled())
+        self.assertEqual(wrapper.state_dict()["queue0._extra_state"][1], len(labelled()["labels"]))
+
     @on_ranks(2)
     def test_the_group_of_a_wrapped_queue_is_used_or_refused(self):
         group = [dist.new_group([rank]) for rank in range(self.size)][self.rank]

@@ -209,7 +209,7 @@ class TestRetrieval(RankTestCase):
 
     def test_one_large_class_deepens_only_its_own_searches(self):
         labels = torch.cat([torch.zeros(200), 1 + torch.arange(1800) // 2]).long()
-        with mock.patch.object(rounds, "nearest_here", side_effect=rounds.nearest_here) as search:
+        with mock.patch.object(rounds, "nearest_local", side_effect=rounds.nearest_local) as search:
             evaluate_retrieval(randn(2000, 6), labels)
         self.assertEqual(
             sum(len(call.args[0].rows) * call.args[2] for call in search.mock_calls), 200 * 200 + 1800 * 10

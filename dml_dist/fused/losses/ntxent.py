@@ -22,6 +22,5 @@ def ntxent(pairs: Pairs, temperature: Number) -> FusedTerms:
     pairs = pairs.times(scale)
     (negatives,) = pairs.reduce(LogSumExp(PairType.NEGATIVES))
     (positives,) = pairs.reduce(Softplus(PairType.POSITIVES, -1.0, negatives.value, cap))
-    return FusedTerms(
-        {"loss": SubLoss(positives.value, positives.num_pairs)}, positives.num_pairs, negatives.num_pairs
-    )
+    loss = SubLoss(positives.value, positives.num_pairs)
+    return FusedTerms({"loss": loss}, positives.num_pairs, negatives.num_pairs)

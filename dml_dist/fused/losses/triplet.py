@@ -34,9 +34,10 @@ def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Fu
     positives = pairs.positives()
     # Negating twice sorts the masked entries last, where no negative violates them.
     ascending, order = positives.logits(-1.0).detach().neg().sort(1)
-    (negatives,) = pairs.reduce(
-        Violations(PairType.NEGATIVES, positives=ascending, margin=detach_number(margin), window=window)
+    violations = Violations(
+        PairType.NEGATIVES, positives=ascending, margin=detach_number(margin), window=window
     )
+    (negatives,) = pairs.reduce(violations)
     assert negatives.counts is not None
     violators, in_window = negatives.counts[:, :-1], negatives.counts[:, -1]
 

@@ -108,9 +108,8 @@ class Accumulator:
 
     def add_grad_anchor(self, anchors: slice, grad_anchor: Tensor, factor: Tensor | None) -> None:
         sums = self.blocks[anchors.start]
-        sums.grad_anchor = _plus(
-            sums.grad_anchor, grad_anchor, None if factor is None else factor.unsqueeze(1)
-        )
+        column = None if factor is None else factor.unsqueeze(1)
+        sums.grad_anchor = _plus(sums.grad_anchor, grad_anchor, column)
 
     def finalize(self) -> None:
         self.sums = RunningSums.concatenated([self.blocks[start] for start in sorted(self.blocks)])

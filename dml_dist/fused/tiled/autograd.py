@@ -150,9 +150,8 @@ class _Value(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             grad_scale = (grad_total * accumulator.sums.grad_scale).sum()
         if ctx.needs_input_grad[4]:
-            grad_bias = (grad_total * accumulator.sums.grad_bias).sum_to_size(
-                accumulator.reduction.bias.shape
-            )
+            by_anchor = grad_total * accumulator.sums.grad_bias
+            grad_bias = by_anchor.sum_to_size(accumulator.reduction.bias.shape)
         return None, None, None, grad_scale, grad_bias
 
 

@@ -108,9 +108,8 @@ class PartnerIndex(PositiveIndex):
         rows = torch.arange(start, stop, device=device)
         if self.matrix.layout is not Layout.BOTH:
             return TileEntries(in_tile, rows)
-        return TileEntries(
-            torch.cat([in_tile, in_tile]), torch.cat([rows, rows + (self.matrix.shape[0] + first)])
-        )
+        columns = rows + (self.matrix.shape[0] + first)
+        return TileEntries(torch.cat([in_tile, in_tile]), torch.cat([rows, columns]))
 
 
 class Matches:
@@ -160,9 +159,8 @@ class LabelIndex(PositiveIndex):
             return
         order = numbers.argsort(stable=True)
         sizes = numbers.bincount().tolist()
-        for number, entries in enumerate(
-            zip(in_tile[order].split(sizes), in_narrow[order].split(sizes), strict=True)
-        ):
+        by_tile = zip(in_tile[order].split(sizes), in_narrow[order].split(sizes), strict=True)
+        for number, entries in enumerate(by_tile):
             if sizes[number]:
                 self.entries[number] = TileEntries(*entries)
 

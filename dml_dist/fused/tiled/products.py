@@ -156,9 +156,8 @@ class Products:
         assert anchors.squares is not None and references.squares is not None
         squared = (anchors.squares + references.squares.T).addmm_(anchors.rows, references.rows.T, alpha=-2)
         self.matrix.relation.add_to_self_pairs(squared, rows, columns, FAR)
-        close = recompute_close_entries(
-            squared, anchors.squares, Operands(anchors.rows, references.rows, self.score.normalized)
-        )
+        operands = Operands(anchors.rows, references.rows, self.score.normalized)
+        close = recompute_close_entries(squared, anchors.squares, operands)
         distances = squared.sqrt_() if self.score.power == 1 else squared
         return TileScores(distances.neg_(), close)
 

@@ -68,6 +68,5 @@ class ScoredTile:
         if miner is not None and miner not in self._miner_scores:
             self._miner_scores[miner] = miner.scores(self.tile.rows, self.tile.columns)
         scores = self.computed.scores if miner is None else self._miner_scores[miner]
-        return view._replace(
-            masked=score_filter.apply(pair_type, view.masked, view.oriented(scores), view.anchors)
-        )
+        masked = score_filter.apply(pair_type, view.masked, view.oriented(scores), view.anchors)
+        return view._replace(masked=masked)

@@ -79,13 +79,12 @@ class TritonBackend(TiledBackend):
         if self.mode is GradientMode.IN_FORWARD or not has_kernels:
             return super().backward(upstream)
         grad_rows, grad_columns = (
-            torch.zeros_like(operand.rows, dtype=torch.float32) for operand in self._operands
+            torch.zeros_like(each.rows, dtype=torch.float32) for each in self._operands
         )
         for accumulator, factors in upstream.factors.items():
             gradients = [(grad_rows, grad_columns), (grad_columns, grad_rows)]
-            for inputs, (grad_anchors, grad_references) in zip(
-                self._directions(accumulator), gradients, strict=False
-            ):
+            directions = zip(self._directions(accumulator), gradients, strict=False)
+            for inputs, (grad_anchors, grad_references) in directions:
                 grad_anchors[inputs.order] += self._gradient(accumulator, inputs, factors, holds_anchors=True)
                 grad_references += self._gradient(accumulator, inputs, factors, holds_anchors=False)
         rows, columns = self._operands
@@ -147,17 +146,14 @@ class TritonBackend(TiledBackend):
     @cached_property
     def _partner_labels(self) -> SameLabel:
         assert isinstance(self.matrix.relation, Partners)
-        rows, columns = (
-            torch.arange(count, device=self.matrix.anchors.device) for count in self.matrix.shape
-        )
+        rows, columns = (torch.arange(n, device=self.matrix.anchors.device) for n in self.matrix.shape)
         return SameLabel(rows + self.matrix.relation.first, columns)
 
     def _reduce(self, accumulator: Accumulator) -> None:
         needs_grad_anchor = self.mode is GradientMode.IN_FORWARD
         for inputs in self._directions(accumulator):
-            accumulator.blocks[inputs.span.start] = self._sums(
-                accumulator, inputs, needs_grad_anchor and self.is_narrow
-            )
+            sums = self._sums(accumulator, inputs, needs_grad_anchor and self.is_narrow)
+            accumulator.blocks[inputs.span.start] = sums
         accumulator.finalize()
         if needs_grad_anchor and not self.is_narrow:
             ones = self.matrix.anchors.new_ones(self.matrix.size)

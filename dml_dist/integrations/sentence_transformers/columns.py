@@ -1,4 +1,4 @@
-"""A sentence-transformers column of features: its chunks, and an id for each of its rows."""
+"""Splits a sentence-transformers column of features into chunks, and hashes its rows into ids."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ...base.ids import id_number
 from ...base.slices import split_range
-from ...caching.chunks import cut_by_rows
+from ...caching.chunks import split_by_rows
 
 Features = dict[str, Any]
-# These say how rows are padded or packed, and nothing of what they are.
+# These features describe how rows are padded or packed, not their content.
 LAYOUT = (
     "attention_mask",
     "offsets",
@@ -20,7 +20,7 @@ LAYOUT = (
     "position_ids",
     "prompt_length",
 )
-# Odd multipliers that scatter a value and its place over 64 bits.
+# Odd multipliers that spread a value and its position over 64 bits.
 SCATTER = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F
 
 
@@ -31,22 +31,20 @@ def count_rows(features: Features) -> int:
 
 
 def split_column(features: Features, chunk_size: int) -> list[Features]:
-    """As their cached losses cut it: packed tokens and image patches too, and without trailing padding."""
+    """Splits as sentence-transformers' cached losses do, which also drops each chunk's trailing padding."""
     from sentence_transformers.base.losses.gradcache import _create_minibatch
 
-    runs = split_range(count_rows(features), chunk_size)
-    if not runs:
+    spans = split_range(count_rows(features), chunk_size)
+    if not spans:
         return [features]
     lists = {name: value for name, value in features.items() if isinstance(value, list)}
-    scalars = {
-        name: value for name, value in features.items() if isinstance(value, Tensor) and not value.ndim
-    }
+    scalars = {name: each for name, each in features.items() if isinstance(each, Tensor) and not each.ndim}
     others = {name: value for name, value in features.items() if name not in lists and name not in scalars}
     if "offsets" in features:
-        chunks = _split_bags(others, runs)
+        chunks = _split_bags(others, spans)
     else:
-        chunks = [_create_minibatch(others, run.start, run.stop) for run in runs]
-    return [chunk | scalars | local for chunk, local in zip(chunks, cut_by_rows(lists, runs), strict=True)]
+        chunks = [_create_minibatch(others, span.start, span.stop) for span in spans]
+    return [chunk | scalars | local for chunk, local in zip(chunks, split_by_rows(lists, spans), strict=True)]
 
 
 def row_ids(features: Features, rows: int) -> Tensor | None:
@@ -55,9 +53,8 @@ def row_ids(features: Features, rows: int) -> Tensor | None:
     ids = None
     others = []
     for name, value in features.items():
-        is_per_row = (isinstance(value, Tensor) and value.ndim) or (
-            isinstance(value, list) and len(value) == rows
-        )
+        is_list_of_rows = isinstance(value, list) and len(value) == rows
+        is_per_row = is_list_of_rows or (isinstance(value, Tensor) and value.ndim)
         if name in LAYOUT or not is_per_row:
             continue
         if tokens is not None and isinstance(value, Tensor) and value.shape == tokens.shape:
@@ -71,36 +68,36 @@ def row_ids(features: Features, rows: int) -> Tensor | None:
     return of_others if of_others is None or ids is None else ids + of_others.to(ids.device)
 
 
-def _split_bags(features: Features, runs: list[slice]) -> list[Features]:
+def _split_bags(features: Features, spans: list[slice]) -> list[Features]:
     """StaticEmbedding's layout: all the tokens in one vector, and where each row starts."""
     tokens, offsets = features["input_ids"], features["offsets"]
     starts = [*offsets.tolist(), len(tokens)]
     return [
         features
         | {
-            "input_ids": tokens[starts[run.start] : starts[run.stop]],
-            "offsets": offsets[run] - starts[run.start],
+            "input_ids": tokens[starts[span.start] : starts[span.stop]],
+            "offsets": offsets[span] - starts[span.start],
         }
-        for run in runs
+        for span in spans
     ]
 
 
 def _hash_tokens(features: Features, name: str, rows: int) -> Tensor:
-    """Of a feature with one entry for each token. Beside the tokens themselves, zeros add nothing."""
+    """Hashes a feature with one entry per token. Zeros are ignored, except in the token ids."""
     values = features[name]
     starts = features.get("offsets", features.get("cu_seq_lens_q"))
     if starts is None:
         mask = features.get("attention_mask", torch.ones_like(values)).long()
-        return (_scattered(name, values, mask.cumsum(1)) * mask).sum(1)
+        return (_mix_bits(name, values, mask.cumsum(1)) * mask).sum(1)
     indices = torch.arange(values.numel(), device=values.device)
     starts = starts[:rows].long()
     owners = torch.searchsorted(starts, indices, right=True) - 1
-    hashes = _scattered(name, values.flatten(), indices - starts[owners] + 1)
+    hashes = _mix_bits(name, values.flatten(), indices - starts[owners] + 1)
     return indices.new_zeros(rows).index_add_(0, owners, hashes)
 
 
 def _hash_row_by_row(features: Features, names: list[str]) -> Tensor | None:
-    """Of images and the like, which may be packed. None unless the rows' parts make up each feature."""
+    """Hashes features such as images, which may be packed. None if they cannot be split into rows."""
     rows = split_column(features, 1)
     total: Any = 0
     for name in names:
@@ -118,10 +115,10 @@ def _hash_row_by_row(features: Features, names: list[str]) -> Tensor | None:
 
 
 def _hash_tensor(name: str, values: Tensor) -> Tensor:
-    return _scattered(name, values.flatten(), torch.arange(values.numel(), device=values.device)).sum()
+    return _mix_bits(name, values.flatten(), torch.arange(values.numel(), device=values.device)).sum()
 
 
-def _scattered(name: str, values: Tensor, indices: Tensor) -> Tensor:
+def _mix_bits(name: str, values: Tensor, indices: Tensor) -> Tensor:
     whole = values.detach().float().view(torch.int32).long() if values.is_floating_point() else values.long()
     bits = whole * SCATTER[0] + indices * SCATTER[1]
     if name != "input_ids":

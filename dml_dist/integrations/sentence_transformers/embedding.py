@@ -13,15 +13,15 @@ POOLED = ("sentence_embedding",)
 TOKENS = ("token_embeddings", "attention_mask")
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
+def unwrap_model(model: nn.Module) -> nn.Module:
     """The model inside DDP, FSDP and torch.compile."""
     children = dict(model.named_children())
     inner = [children[name] for name in ("module", "_fsdp_wrapped_module", "_orig_mod") if name in children]
-    return unwrapped(inner[0]) if inner else model
+    return unwrap_model(inner[0]) if inner else model
 
 
 def is_multi_vector(model: nn.Module) -> bool:
-    return any(kind.__name__ == "MultiVectorEncoder" for kind in type(unwrapped(model)).__mro__)
+    return any(kind.__name__ == "MultiVectorEncoder" for kind in type(unwrap_model(model)).__mro__)
 
 
 def embed(

@@ -1,4 +1,4 @@
-"""sentence-transformers' trainers: dense, sparse and multi-vector."""
+"""The `Loss` adapter for sentence-transformers' dense, sparse and multi-vector trainers."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -18,11 +18,11 @@ from ...queues.storage import QueueStorage
 from ..transformers.evaluation import count_real_rows
 from ..transformers.trainer import prepared_losses
 from .columns import Features, split_column
-from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrapped
+from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrap_model
 from .our_losses import OURS, call_ours
 from .their_losses import TheirLoss, is_theirs
 
-SIGLIP = {"scale": 10.0, "bias": -10.0}  # where the paper starts
+SIGLIP = {"scale": 10.0, "bias": -10.0}  # the paper's initial values
 
 
 class Loss(Migrating, nn.Module):
@@ -42,7 +42,7 @@ class Loss(Migrating, nn.Module):
         shared: keyword arguments for each call of `loss_fn`. Parameters among them are trained. A
             SigLIPLoss learns whichever of `scale` and `bias` is not given.
 
-    Collectives: those of `loss_fn`. For one of theirs: a header, and those of `all_gather` for the labels
+    Collectives: those of `loss_fn`. For one of theirs: a handshake, and those of `all_gather` for the labels
     and for each column.
     """
 
@@ -92,7 +92,7 @@ class Loss(Migrating, nn.Module):
         if self._theirs is not None:
             return self._theirs(self.model, columns, labels, self.chunk_size)
         # The Trainer puts its DDP wrapper in the model's place, and that stays in training mode.
-        self.loss_fn.train(unwrapped(self.model).training)
+        self.loss_fn.train(unwrap_model(self.model).training)
         shared = {**self.constants, **getattr(self, "shared", {})}
         return call_ours(self.loss_fn, columns, labels, lambda number: self._embed(columns, number), shared)
 
@@ -122,8 +122,8 @@ class Loss(Migrating, nn.Module):
         return [local, self.shared] if hasattr(self, "shared") else [local]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Loss":
-        # The trainer's constructor moves its loss to the device. That is all that a loss hears of its
-        # trainer before the data loader is built.
+        # The trainer's constructor moves its loss to the device. That is the loss's only contact with its
+        # trainer before the data loader is built, so we find the trainer here.
         for frame, _ in walk_stack(inspect.currentframe()):
             is_theirs = frame.f_globals.get("__name__", "").startswith("sentence_transformers.")
             if is_theirs and frame.f_code.co_name == "prepare_loss":
@@ -131,7 +131,7 @@ class Loss(Migrating, nn.Module):
         return super()._apply(fn, recurse)
 
     def _join(self, trainer: Any) -> None:
-        """Do what a user would otherwise have to call `prepare` for."""
+        """Prepares the trainer, so that the user need not call `prepare`."""
         prepared = prepared_losses(trainer)
         if self._stateful_modules()[0] not in prepared.found:
             prepared.found += self._stateful_modules()
@@ -140,8 +140,8 @@ class Loss(Migrating, nn.Module):
                 trainer.prepare_loss(self.loss_fn, trainer.model)
 
     def _refuse_modifiers(self) -> None:
-        """Their modifiers replace the model's forward, and call the loss inside several times in a step."""
-        replaced = (vars(part).get("forward") for part in (self.model, unwrapped(self.model)))
+        """Modifiers such as MatryoshkaLoss replace the model's forward, and call us many times per step."""
+        replaced = (vars(part).get("forward") for part in (self.model, unwrap_model(self.model)))
         homes = {type(forward).__module__.rpartition(".losses.")[2] for forward in replaced}
         if "adaptive_layer" in homes:
             raise UnsupportedError(
@@ -156,13 +156,3 @@ class Loss(Migrating, nn.Module):
                 "MatryoshkaLoss cannot stand around a Loss with chunk_size, a queue or one of their losses. "
                 "Use Loss(model, InfoNCELoss(dims=...)), or put the MatryoshkaLoss inside the Loss."
             )
-
-
-def _add_their_callbacks(trainer: Any, loss_fn: nn.Module) -> None:
-    """The trainer adds some for the losses that it knows, such as the warm-up of SPLADE's weights."""
-    before = list(trainer.callback_handler.callbacks)
-    trainer.prepare_loss(loss_fn, trainer.model)
-    for callback in trainer.callback_handler.callbacks:
-        if callback not in before and trainer.is_in_train:
-            callback.on_train_begin(trainer.args, trainer.state, trainer.control)
-            callback.on_step_begin(trainer.args, trainer.state, trainer.control)

@@ -1,4 +1,4 @@
-"""Which of a sentence-transformers batch's columns each of our losses is given, and as which argument."""
+"""Maps the columns of a sentence-transformers batch to the arguments of each of our losses."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

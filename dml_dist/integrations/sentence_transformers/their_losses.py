@@ -1,4 +1,4 @@
-"""sentence-transformers' own losses, run on every rank with a model that returns the global batch."""
+"""Runs sentence-transformers' own losses on every rank, with a model that returns the global batch."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from ...comm.randomness import shared_rng
 from ...errors import InputError, UnsupportedError
 from ...pipeline.state_sync import StateVersion, state_version, sync_state
 from .columns import Features
-from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrapped
+from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrap_model
 
 # These read nothing of a batch but the labels, and the embeddings that the model returns.
 EXACT = frozenset(
@@ -42,7 +42,7 @@ REFUSED = {
     "CSRReconstructionLoss": "its autoencoder counts dead neurons on each rank's own rows",
 }
 ENCODERS = ("model", "sentence_embedder", "guide")  # the attributes under which they keep a model
-# Their own ways to gather and to embed in parts, which would see the global rows as local ones.
+# Their own gathering and mini-batching would treat the global rows as local ones.
 TURNED_OFF = {"gather_across_devices": False, "mini_batch_size": None}
 
 
@@ -51,7 +51,7 @@ def is_theirs(loss: object) -> bool:
 
 
 class TheirLoss(Migrating):
-    """Calls `loss`. Its weights, beside the encoders', are in `state`, and start equal on all ranks."""
+    """Calls `loss` on the global batch. `state` holds its own weights, which start equal on all ranks."""
 
     def __init__(self, loss: nn.Module, model: nn.Module, chunk_size: int | None) -> None:
         self.loss = loss
@@ -66,7 +66,8 @@ class TheirLoss(Migrating):
     ) -> Any:
         """`model` is the one to run, which may be in DDP by now.
 
-        Collectives: one header, and those of `all_gather` for the labels and for each output of an encoder.
+        Collectives: one handshake, and those of `all_gather` for the labels and for each output of an
+        encoder.
         """
         from sentence_transformers.base.losses.merged_forward import column_merging_disabled
 
@@ -78,18 +79,17 @@ class TheirLoss(Migrating):
                     "has labels": labels is not None,
                 }
                 for number, part in enumerate(self.parts):
-                    header.must_match |= without_tensor_values(
-                        _settings(f"{type(part).__name__} {number}", part)
-                    )
-                header.per_rank = [self.synced_version != state_version(self.state)]
-            if comm.size > 1 and any(changed for (changed,) in header.by_rank):
+                    settings = _settings(f"{type(part).__name__} {number}", part)
+                    header.must_match |= without_tensor_values(settings)
+                header.per_rank = {"changed": self.synced_version != state_version(self.state)}
+            if comm.size > 1 and any(header.gathered()["changed"]):
                 self.synced_version = sync_state(comm, self.state, {})
             choices = _first_ranks_choices(comm) if self._chooses else nullcontext()
             with choices:
                 comm.is_halfway = False
                 labels = None if labels is None else all_gather(labels)
                 # Merged columns would come back rank by rank, and not column by column.
-                with override_attributes(self._stand_ins(model, chunk_size)), column_merging_disabled():
+                with override_attributes(self._overrides(model, chunk_size)), column_merging_disabled():
                     return self.loss(list(columns), labels)
 
     @property
@@ -101,29 +101,26 @@ class TheirLoss(Migrating):
             for name, value in vars(part).items()
         )
 
-    def _stand_ins(self, model: nn.Module, chunk_size: int | None) -> dict[tuple[nn.Module, str], Any]:
-        encoders = {unwrapped(model): GlobalEncoder(model, chunk_size)}
-        stand_ins: dict[tuple[nn.Module, str], Any] = {}
+    def _overrides(self, model: nn.Module, chunk_size: int | None) -> dict[tuple[nn.Module, str], Any]:
+        encoders = {unwrap_model(model): GlobalEncoder(model, chunk_size)}
+        overrides: dict[tuple[nn.Module, str], Any] = {}
         for part in self.parts:
             for name, child in _encoders_of(part):
-                stand_ins[part, name] = encoders.setdefault(
-                    unwrapped(child), GlobalEncoder(child, chunk_size)
-                )
-            stand_ins |= {
-                (part, name): value for name, value in TURNED_OFF.items() if getattr(part, name, None)
-            }
-        return stand_ins
+                proxy = encoders.setdefault(unwrap_model(child), GlobalEncoder(child, chunk_size))
+                overrides[part, name] = proxy
+            overrides |= {(part, name): off for name, off in TURNED_OFF.items() if getattr(part, name, None)}
+        return overrides
 
 
 class GlobalEncoder:
-    """Stands for a model, but returns every rank's embeddings, and nothing that is this rank's alone.
+    """A proxy for a model that returns only the gathered embeddings of all ranks.
 
-    It passes for the model's class, so that their modifiers decorate its `forward`, and see global rows.
+    It reports the model's class, so that loss modifiers wrap its `forward` and see global rows.
     """
 
     def __init__(self, model: nn.Module, chunk_size: int | None) -> None:
         self._wrapped = model
-        self._model: Any = unwrapped(model)
+        self._model: Any = unwrap_model(model)
         self._chunk_size = chunk_size
 
     def forward(self, features: Features, **options: Any) -> dict[str, Tensor]:
@@ -154,13 +151,11 @@ def _settings(name: str, part: nn.Module) -> Settings:
 
 
 def _encoders_of(part: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [
-        (name, getattr(part, name)) for name in ENCODERS if isinstance(getattr(part, name, None), nn.Module)
-    ]
+    return [(name, child) for name in ENCODERS if isinstance(child := getattr(part, name, None), nn.Module)]
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    """A loss and all that is inside it, but for its encoders."""
+    """A loss and its submodules, except for its encoders."""
     yield module
     for name, child in module.named_children():
         if name not in ENCODERS:
@@ -179,13 +174,14 @@ def _check(part: nn.Module, model: nn.Module, chunk_size: int | None) -> None:
         reason = "it keeps every layer's output for all the rows, and so takes no chunk_size"
     if reason is not None:
         raise UnsupportedError(f"Loss cannot serve {name}: {reason}.")
-    if any(unwrapped(each) is not unwrapped(model) for role, each in encoders.items() if role != "guide"):
+    trained = [unwrap_model(each) for role, each in encoders.items() if role != "guide"]
+    if any(each is not unwrap_model(model) for each in trained):
         raise InputError(f"{name} holds another model than the one that Loss was given")
 
 
 @contextmanager
 def _first_ranks_choices(comm: Communicator) -> Iterator[None]:
-    """Python's generator draws what rank 0's does, but torch's stay apart. Collectives: one broadcast."""
+    """Shares rank 0's Python generator, but not torch's, so dropout differs. Collectives: one broadcast."""
     local = random.getstate()
     with shared_rng(comm):
         shared = random.getstate()

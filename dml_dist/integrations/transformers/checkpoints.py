@@ -14,7 +14,7 @@ from ...sharding.state_tensor import ShardedStateTensor
 
 
 def save_losses(losses: nn.ModuleList, folder: str, should_save: bool) -> None:
-    """`should_save` is the Trainer's word on this rank. Collectives: none, unless a loss is sharded."""
+    """`should_save` is the Trainer's flag for this rank. Collectives: none, unless a loss is sharded."""
     by_file: dict[Path, dict[str, Any]] = {}
     for number, loss in enumerate(losses):
         group, state = _group_of(loss), loss.state_dict(prefix=f"{number}.")

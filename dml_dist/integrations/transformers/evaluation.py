@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 from ...base.padding import padding_only
-from ...caching.chunks import cut_by_rows
+from ...caching.chunks import split_by_rows
 
 
 def count_real_rows(trainer: Any) -> int | None:
@@ -32,9 +32,9 @@ def leave_padding_out_of_eval_loss(trainer: Any) -> None:
         outputs = [None, None]
         if not prediction_loss_only:  # the Trainer gathers these, and needs them equally long on all ranks
             _, *outputs = predict(model, dict(inputs), False, *args, **kwargs)
-        if not hasattr(trainer, "collect_features"):  # sentence-transformers' columns are cut by `Loss`
+        if not hasattr(trainer, "collect_features"):  # sentence-transformers' columns are trimmed by `Loss`
             edge = max(1, rows)
-            inputs, _ = cut_by_rows(dict(inputs), [slice(0, edge), slice(edge, _rows_per_rank(trainer))])
+            inputs, _ = split_by_rows(dict(inputs), [slice(0, edge), slice(edge, _rows_per_rank(trainer))])
         with nullcontext() if rows else padding_only():
             loss, *_ = predict(model, inputs, True, *args, **kwargs)
         return loss, *outputs

@@ -1,7 +1,7 @@
-"""Making all ranks of a sentence-transformers trainer draw from the same dataset in each step.
+"""Makes all ranks of a sentence-transformers trainer draw from the same dataset in each step.
 
-Accelerate deals consecutive batches to the ranks. So the trainer's multi-dataset sampler is given global
-batches to choose from, and each of its choices is then split into one batch for each rank.
+Accelerate hands consecutive batches to different ranks. So the trainer's multi-dataset sampler chooses among
+global batches, and each one is then split into one batch per rank.
 """
 
 from collections.abc import Iterator

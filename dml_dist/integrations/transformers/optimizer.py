@@ -50,7 +50,7 @@ def _untrained(optimizer: Any, losses: nn.ModuleList) -> dict[str, Tensor]:
 
 
 def serve_sharded_heads(trainer: Any, losses: nn.ModuleList) -> None:
-    """The Trainer saves one rank's optimizer, and clips by one rank's norm."""
+    """Fixes the Trainer's optimizer saving and clipping, which would each see only one rank's shard."""
     save_optimizer, clip = trainer._save_optimizer_and_scheduler, trainer.accelerator.clip_grad_norm_
 
     def save_whole_optimizer(output_dir: str) -> None:

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer."""
+"""`prepare`: adapts a Hugging Face Trainer to losses that span ranks."""
 
 from functools import partial, wraps
 from typing import Any
@@ -44,7 +44,7 @@ class PreparedLosses:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self.given = nn.ModuleList()  # to `prepare`
+        self.given = nn.ModuleList()  # passed to `prepare`
         self.found: list[nn.Module] = []  # in the trainer's sentence-transformers `Loss` modules
         self.all = nn.ModuleList()  # in the order that numbers them in a checkpoint
         self.stats = StatsLog()
@@ -58,7 +58,7 @@ class PreparedLosses:
         self.stats.watch([*self.trainer.model.modules(), *self.all.modules()])
 
     def covers(self, loss: nn.Module) -> bool:
-        """Whether all of the loss's state, if it has any, is in the Trainer's care."""
+        """Whether the Trainer trains and saves all of the loss's state, if it has any."""
         if loss not in self._covered:
             known = {id(part) for owner in (self.trainer.model, self.all) for part in _state_of(owner)}
             if not known.issuperset(map(id, _state_of(loss))):

@@ -1,4 +1,4 @@
-"""Cutting a comparison into chunks of anchors, and handing those to the by-rows engine."""
+"""Splits a Comparison into chunks of anchors, and sums a function over them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -7,9 +7,8 @@ from itertools import repeat
 from pytorch_metric_learning import distances, miners
 from torch import Tensor, nn
 
-from ...base.autograd import Number
-from ...base.chunked import cell_budget, sum_over_chunks
-from ...base.partial_loss import PartialLoss
+from ...base.chunked import chunk_budget, sum_over_chunks
+from ...base.partial_loss import PartialLoss, Scalars
 from ...base.slices import split_range
 from ...base.tuples import Indices, split_by_anchor
 from ...fused.score_matrix import References
@@ -22,17 +21,17 @@ from .comparison import Comparison
 class Chunk:
     rows: slice  # of the comparison's anchors
     indices: Indices | None = None  # with anchors counted from the first of `rows`
-    counts: dict[str, Number] = field(default_factory=dict)  # to be added to its tally
+    counts: Scalars = field(default_factory=dict)  # added to the counts of the chunk's PartialLoss
 
 
 def split_into_chunks(comparison: Comparison, *workers: nn.Module | None) -> Iterator[Chunk]:
-    """Runs of anchors that keep each loss or miner in `workers` within the budget, with the user's tuples."""
-    budget = cell_budget(comparison.anchors)
+    """Chunks small enough for each loss or miner in `workers`, with their share of the user's tuples."""
+    budget = chunk_budget(comparison.anchors)
     is_given = comparison.indices is not None and not comparison.is_queue
     if is_given or isinstance(workers[0], AnchorLoss):
-        budget *= 4  # no list of all pairs is made, which takes several times the room of their scores
-    cells_per_anchor = len(comparison.refs) * max(_cells_per_pair(worker, comparison) for worker in workers)
-    step = max(1, budget // max(cells_per_anchor, 1))
+        budget *= 4  # all pairs are not listed, which would take several times the memory of their scores
+    numel_per_anchor = len(comparison.refs) * max(_numel_per_pair(worker, comparison) for worker in workers)
+    step = max(1, budget // max(numel_per_anchor, 1))
 
     tuples: Iterable[Indices | None] = repeat(comparison.indices)
     if comparison.indices is not None and step < len(comparison):
@@ -49,30 +48,30 @@ def sum_over_anchor_chunks(
     name: str,
     other_ranks_add: bool,
 ) -> PartialLoss:
-    """The sum of `function(the chunk's part of the comparison, the chunk, parameters)` over the chunks."""
+    """The sum of `function(comparison.part(chunk.rows), chunk, parameters)` over the chunks."""
 
-    def of_chunk(chunk: Chunk, inputs: tuple[Tensor, References, Parameters]) -> PartialLoss:
-        anchors, refs, stand_ins = inputs
+    def compute_chunk(chunk: Chunk, inputs: tuple[Tensor, References, Parameters]) -> PartialLoss:
+        anchors, refs, overrides = inputs
         part = replace(comparison, anchors=anchors, refs=refs).part(chunk.rows)
-        partial_loss = function(part, chunk, stand_ins)
+        partial_loss = function(part, chunk, overrides)
         partial_loss.counts |= chunk.counts
         return partial_loss
 
     inputs = comparison.anchors, comparison.refs, parameters
     is_constant = not comparison.is_queue  # a queue is overwritten before backward
     return sum_over_chunks(
-        of_chunk, chunks, inputs, name=name, other_ranks_add=other_ranks_add, may_keep_graph=is_constant
+        compute_chunk, chunks, inputs, name=name, other_ranks_add=other_ranks_add, may_keep_graph=is_constant
     )
 
 
-def _cells_per_pair(worker: nn.Module | None, comparison: Comparison) -> int:
+def _numel_per_pair(worker: nn.Module | None, comparison: Comparison) -> int:
     references = len(comparison.refs)
     if isinstance(worker, miners.AngularMiner):
         return references
     if isinstance(worker, miners.TripletMarginMiner):
-        return references // 16 + 1  # pml's anchors x references x references mask takes a byte a cell
+        return references // 16 + 1  # pml builds an (anchors, references, references) byte mask
     distance = getattr(worker, "distance", None)
-    # CUDA's cdist, where it is no matrix product, holds every pair's difference in backward.
+    # For p != 2, CUDA's cdist holds every pair's difference vector in backward.
     is_other_norm = isinstance(distance, distances.LpDistance) and distance.p != 2
     is_direct = is_other_norm and not comparison.anchors.is_cpu
     return comparison.anchors.shape[1] if is_direct or isinstance(distance, distances.SNRDistance) else 1

@@ -13,11 +13,12 @@ from ..anchor_loss import LossDict
 from .chunking import Chunk, sum_over_anchor_chunks
 from .comparison import Comparison
 from .objective import SplitLoss
-from .partial_sums import mined_counts, reduce_terms
+from .partial_sums import mined_counts
+from .reduce_terms import reduce_terms
 
 
 class Classifier(SplitLoss):
-    """Index tuples only give each row a weight: how often they use it, over the largest such count."""
+    """Index tuples only weight each row, by its number of uses over the largest such number."""
 
     def all_tuples(self, batch: Batch) -> Indices | None:
         if self.miner is None:
@@ -25,18 +26,15 @@ class Classifier(SplitLoss):
         return self.mine_whole(self.compare(batch.whole()))
 
     def weighted(self, result: LossDict, batch: Batch, tuples: Indices | None) -> LossDict:
-        """`result`, for the rows of `batch.local`, with their weights."""
+        """`result`, with each of the rows of `batch.local` weighted by `tuples`."""
         if tuples is None:
             return result
-        all_labels = batch.local["labels"].new_empty(
-            sum(batch.counts["labels"])
-        )  # pml reads only their number
+        all_labels = batch.local["labels"].new_empty(sum(batch.counts["labels"]))  # pml reads only the length
         anchors_only = isinstance(self.loss, losses.ProxyNCALoss)
         weights = lmu.convert_to_weights(tuples, all_labels, batch.dtype, using_ref=anchors_only)
         entry = result["loss"]
-        return result | {
-            "loss": entry | {"losses": entry["losses"] * weights[batch.starts["labels"] + entry["indices"]]}
-        }
+        terms = entry["losses"] * weights[batch.starts["labels"] + entry["indices"]]
+        return result | {"loss": entry | {"losses": terms}}
 
     def with_mined_counts(
         self, partial_loss: PartialLoss, batch: Batch, tuples: Indices | None
@@ -47,7 +45,7 @@ class Classifier(SplitLoss):
 
 
 class ClassifierByRows(Classifier):
-    """The loss's own code, on this rank's rows as one chunk. Only a miner needs the other ranks' rows."""
+    """Runs the loss's own code on this rank's rows. Only a miner needs the other ranks' rows."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,16 +56,15 @@ class ClassifierByRows(Classifier):
         rows, labels = batch.local["embeddings"], batch.local["labels"]
         tuples = self.all_tuples(batch)
 
-        def of_rows(part: Comparison, _: Chunk, parameters: Parameters) -> PartialLoss:
+        def compute_rows(part: Comparison, _: Chunk, parameters: Parameters) -> PartialLoss:
             with override_attributes(parameters):
                 result = self.loss.compute_loss(part.anchors, labels, None, part.anchors, labels)
-                return reduce_terms(
-                    self.loss, self.description, self.weighted(result, batch, tuples), rows, labels
-                )
+                result = self.weighted(result, batch, tuples)
+                return reduce_terms(self.loss, self.description, result, rows, labels)
 
         local = Comparison(rows, labels, rows, labels, torch.arange(len(rows), device=rows.device))
         chunks = [Chunk(slice(0, len(rows)))] if len(rows) else []
         partial_loss = sum_over_anchor_chunks(
-            of_rows, chunks, local, parameters, name=self.name, other_ranks_add=batch.is_split
+            compute_rows, chunks, local, parameters, name=self.name, other_ranks_add=batch.is_split
         )
         return self.with_mined_counts(partial_loss, batch, tuples)

@@ -1,6 +1,11 @@
-"""Some anchors against all the references, taken from a batch as a pml loss would be called."""
+"""The anchors and references of a pml loss, selected from a batch.
+
+pml's result depends on object identity: it leaves out the diagonal if `ref_labels is labels`. A Comparison
+keeps that as booleans, so its tensors can be sliced or cast freely. `pml_arguments` recreates the identities.
+"""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
@@ -14,18 +19,21 @@ from ..arguments import PairingMode
 
 @dataclass
 class Comparison:
+    """Some or all of the anchors, against all the references."""
+
     anchors: Tensor
     labels: Tensor | None
     refs: References
     ref_labels: Tensor | None
-    positions: Tensor  # the anchors' places in the global batch, ascending
-    self_index: Tensor | None = None  # for each anchor, the reference that is its own copy
-    indices: Indices | None = None  # the user's tuples, with anchors counted from the first one here
-    start: int | None = None  # the first of `positions`, if the others follow without a gap
-    has_partners: bool = False  # True if, in place of labels, an anchor's position is its only positive
-    is_queue: bool = (
-        False  # True if `refs` is a queue: without a gradient, of any dtype, and soon overwritten
-    )
+    positions: Tensor  # the anchors' indices in the global batch, ascending
+    self_index: Tensor | None = None  # the index of each anchor's own copy in `refs`
+    indices: Indices | None = None  # the user's tuples, with these anchors numbered from 0
+    # If set, anchor i is aligned with reference start + i, which is its own copy or its partner.
+    start: int | None = None
+    same_rows: bool = False  # the references are exactly the anchors
+    same_labels: bool = False  # the reference labels are exactly the labels
+    has_partners: bool = False  # there are no labels, and an anchor's only positive is its partner
+    is_queue: bool = False  # `refs` has no gradient, may have any dtype, and is overwritten after the call
 
     def __len__(self) -> int:
         return self.anchors.shape[0]
@@ -36,7 +44,7 @@ class Comparison:
 
     @property
     def ref_rows(self) -> Tensor:
-        """`refs`, once they are a tensor."""
+        """`refs`, where they are known to be a tensor, as after `for_pml`."""
         assert isinstance(self.refs, Tensor)
         return self.refs
 
@@ -49,30 +57,35 @@ class Comparison:
             return replace(self, labels=self.positions, ref_labels=ref_labels, has_partners=False)
         return self
 
+    def pml_arguments(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+        """pml's (embeddings, labels, ref_emb, ref_labels), identical exactly where the booleans say so."""
+        refs = self.anchors if self.same_rows else _distinct_from(self.anchors, self.ref_rows)
+        ref_labels = self.labels if self.same_labels else _distinct_from(self.labels, self.ref_labels)
+        return self.anchors, self.labels, refs, ref_labels
+
     def part(self, rows: slice) -> "Comparison":
-        """Those anchors, without the user's tuples."""
+        """A slice of the anchors, without the user's tuples."""
         if rows.start == 0 and rows.stop >= len(self):
-            return replace(self, indices=None)  # not sliced: pml asks whether labels is ref_labels
-        positions = self.positions[rows]
-        self_index = None if self.self_index is None else self.self_index[rows]
+            return replace(self, indices=None)
         return replace(
             self,
             anchors=self.anchors[rows],
             labels=None if self.labels is None else self.labels[rows],
-            positions=positions,
-            self_index=positions if self.self_index is self.positions else self_index,
+            positions=self.positions[rows],
+            self_index=None if self.self_index is None else self.self_index[rows],
             indices=None,
             start=None if self.start is None else self.start + rows.start,
+            same_rows=False,
+            same_labels=False,
         )
 
     def all_pairs(self) -> Indices:
-        return self.drop_self_pairs(lmu.get_all_pairs_indices(self.labels, self.ref_labels))
+        _, labels, _, ref_labels = self.pml_arguments()
+        return self.drop_self_pairs(lmu.get_all_pairs_indices(labels, ref_labels))
 
     def drop_self_pairs(self, indices: Indices) -> Indices:
-        """`indices` without the tuples whose positive is the anchor's own copy."""
-        if (
-            self.self_index is None or self.labels is self.ref_labels
-        ):  # pml knows that it is the diagonal then
+        """Removes, from tuples that pml made, those whose positive is the anchor's own copy."""
+        if self.self_index is None or self.same_labels:  # with the same labels, pml has left them out
             return indices
         with_positives = aligned_groups(indices)[0]
         (keep,) = torch.where(self.self_index[with_positives[0]] != with_positives[1])
@@ -80,7 +93,7 @@ class Comparison:
         return kept + indices[len(kept) :]
 
     def select_local_tuples(self, whole: "Comparison", indices: Indices) -> Indices:
-        """Of tuples over the anchors of `whole`, those over these anchors, renumbered."""
+        """Of the tuples of `whole`, returns those of this comparison's anchors, renumbered from 0."""
         kept: list[Tensor] = []
         for anchors, *others in aligned_groups(indices):
             positions = whole.positions[anchors]
@@ -90,48 +103,47 @@ class Comparison:
 
 
 def compare(mode: PairingMode, batch: Batch, names: tuple[str, ...], same_labels: bool) -> Comparison:
-    """`names` are those of the call's embeddings. `same_labels` says that they share one set of labels."""
+    """`names` are those of the call's embeddings, and `same_labels` is its CallSignature's."""
     first, second = (names[-1], names[0]) if mode is PairingMode.BACKWARD else (names[0], names[-1])
-    anchors = batch.local[first]
-    labels = batch.local.get("labels")
-    start = batch.starts[first]
+    anchors, labels, start = batch.local[first], batch.local.get("labels"), batch.starts[first]
     positions = torch.arange(start, start + len(anchors), device=anchors.device)
     if mode is PairingMode.QUEUE:
-        return _with_queue(batch, anchors, positions)
+        return _compare_with_queue(batch, anchors, positions)
     if mode is PairingMode.STACKED:
-        return _stacked(batch, first, second, positions)
-    refs = batch.gathered[second]
+        return _compare_stacked(batch, first, second, positions)
+
+    ref_labels = batch.gathered.get("labels" if same_labels else "ref_labels")
+    comparison = Comparison(anchors, labels, batch.gathered[second], ref_labels, positions, start=start)
+    comparison.same_rows = batch.has_all_anchors and first == second
     if mode is PairingMode.GIVEN:
-        ref_labels = batch.gathered.get("labels" if same_labels else "ref_labels")
-        self_index = positions if same_labels and labels is not None else None
-        return Comparison(anchors, labels, refs, ref_labels, positions, self_index, batch.indices, start)
-    if labels is None:
-        return Comparison(anchors, None, refs, None, positions, start=start, has_partners=True)
-    # A view, or pml would take the same labels for the same rows, and drop each anchor's partner.
-    return Comparison(anchors, labels, refs, batch.gathered["labels"][:], positions)
+        comparison.indices = batch.indices
+        comparison.same_labels = batch.has_all_anchors and same_labels
+        comparison.self_index = positions if same_labels and labels is not None else None
+    else:  # two aligned inputs: an anchor's partner is a positive, not its own copy
+        comparison.ref_labels = batch.gathered.get("labels")
+        comparison.has_partners = labels is None
+    return comparison
 
 
 def anchors_of(mode: PairingMode, batch: Batch, names: tuple[str, ...]) -> Tensor:
+    """`compare(...).anchors`, without reading the references."""
     if mode is PairingMode.STACKED:
         return torch.cat([batch.local[names[0]], batch.local[names[-1]]])
     rows = batch.local[names[-1] if mode is PairingMode.BACKWARD else names[0]]
-    return (
-        rows[~batch.local["enqueue_mask"]]
-        if mode is PairingMode.QUEUE and "enqueue_mask" in batch.local
-        else rows
-    )
+    if mode is PairingMode.QUEUE and "enqueue_mask" in batch.local:
+        return rows[~batch.local["enqueue_mask"]]
+    return rows
 
 
 def append_tuples(mined: Indices, given: Indices | None) -> Indices:
-    """The given tuples added to the mined ones in their form, as pml's queue does."""
+    """Appends the given tuples to the mined ones, converted to their form, as pml's queue does."""
     if given is None:
         return mined
-    return concatenate_tuples(
-        [mined, as_triplets(given) if len(mined) == 3 else lmu.convert_to_pairs(given, None)]
-    )
+    converted = as_triplets(given) if len(mined) == 3 else lmu.convert_to_pairs(given, None)
+    return concatenate_tuples([mined, converted])
 
 
-def _with_queue(batch: Batch, rows: Tensor, positions: Tensor) -> Comparison:
+def _compare_with_queue(batch: Batch, rows: Tensor, positions: Tensor) -> Comparison:
     queue, labels = batch.queue, batch.local["labels"]
     assert queue is not None
     refs, ref_labels = queue.columns["rows"], queue.columns["labels"][:]
@@ -142,13 +154,20 @@ def _with_queue(batch: Batch, rows: Tensor, positions: Tensor) -> Comparison:
     return Comparison(rows, labels, refs, ref_labels, positions, self_index, batch.indices, is_queue=True)
 
 
-def _stacked(batch: Batch, first: str, second: str, positions: Tensor) -> Comparison:
-    """Both views of a row share a label, which is the row's number unless labels are given."""
+def _compare_stacked(batch: Batch, first: str, second: str, positions: Tensor) -> Comparison:
+    """Both views of a row share a label, which is the row's index unless labels are given."""
     count = len(batch.gathered[first])
     refs = torch.cat([batch.gathered[first], batch.gathered[second]])
-    ref_labels = batch.gathered.get("labels", torch.arange(count, device=refs.device)).repeat(2)
+    labels = batch.gathered.get("labels", torch.arange(count, device=refs.device)).repeat(2)
     positions = torch.cat([positions, positions + count])
-    if batch.local[first] is batch.gathered[first]:
-        return Comparison(refs, ref_labels, refs, ref_labels, positions, self_index=positions, start=0)
+    if batch.has_all_anchors:
+        return Comparison(
+            refs, labels, refs, labels, positions, positions, start=0, same_rows=True, same_labels=True
+        )
     anchors = torch.cat([batch.local[first], batch.local[second]])
-    return Comparison(anchors, ref_labels[positions], refs, ref_labels, positions, self_index=positions)
+    return Comparison(anchors, labels[positions], refs, labels, positions, self_index=positions)
+
+
+def _distinct_from(other: Tensor | None, tensor: Any) -> Any:
+    """`tensor`, or a view of it if it is the same object as `other`."""
+    return tensor[:] if tensor is other and tensor is not None else tensor

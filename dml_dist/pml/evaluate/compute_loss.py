@@ -1,4 +1,4 @@
-"""A loss's own `compute_loss`, on chunks of anchors with their tuples."""
+"""Runs a loss's own `compute_loss` on chunks of anchors."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from pytorch_metric_learning import losses
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...base.chunked import cell_budget
+from ...base.chunked import chunk_budget
 from ...base.overrides import Attributes, override_attributes, uses_method
 from ...base.partial_loss import PartialLoss
 from ...base.tuples import Indices, as_pairs, as_triplets, select_anchors
@@ -21,12 +21,13 @@ from ..routing.reducers import reduces_per_anchor
 from .chunking import Chunk, split_into_chunks, sum_over_anchor_chunks
 from .comparison import Comparison, append_tuples
 from .mining import mine
-from .partial_sums import mined_counts, reduce_terms
+from .partial_sums import mined_counts, pair_counts
+from .reduce_terms import reduce_terms
 
 
 @dataclass
 class ComputeLoss:
-    """The tuples are `mined` already, or come from the row-wise `miner`, or from the user, or the labels."""
+    """The tuples are the first that exist of: `mined`, the `miner`'s, the user's, and all pairs."""
 
     loss: Loss
     description: LossDescription
@@ -47,27 +48,27 @@ class ComputeLoss:
             )
 
     def _chunks(self) -> Iterator[Chunk]:
-        """The tuples are listed for one chunk at a time."""
+        """Lists the tuples of one chunk at a time."""
         for chunk in split_into_chunks(self.comparison, self.loss, self.miner):
             if self._takes_labels(chunk):
                 yield chunk
                 continue
-            chosen = self._chosen(chunk)
+            chosen = self._tuples_of(chunk)
             counts = mined_counts(chosen)
             indices = append_tuples(chosen, chunk.indices) if self.comparison.is_queue else chosen
             if self.description.info.term_type is not TermType.TRIPLET:
                 indices = as_pairs(indices)
-                counts |= {"positives": len(indices[0]), "negatives": len(indices[2])}
+                counts |= pair_counts(len(indices[0]), len(indices[2]))
             for rows, tuples in self._within_budget(chunk.rows, indices):
                 yield Chunk(rows, tuples, counts)
                 counts = {}
 
     def _takes_labels(self, chunk: Chunk) -> bool:
-        """An AnchorLoss makes its masks from the labels, and needs no list of all pairs."""
+        """An AnchorLoss builds its masks from the labels, and needs no list of all pairs."""
         has_tuples = self.miner is not None or self.mined is not None or chunk.indices is not None
         return not has_tuples and uses_method(self.loss, AnchorLoss.compute_loss)
 
-    def _chosen(self, chunk: Chunk) -> Indices:
+    def _tuples_of(self, chunk: Chunk) -> Indices:
         if self.mined is not None:
             return select_anchors(self.mined, chunk.rows.start, chunk.rows.stop)
         if self.miner is not None:
@@ -77,15 +78,14 @@ class ComputeLoss:
         return self.comparison.part(chunk.rows).all_pairs()
 
     def _within_budget(self, rows: slice, indices: Indices) -> Iterator[tuple[slice, Indices]]:
-        """Halve the tuples while positives times negatives are too many: by anchor, then by positive."""
-        fits = self._cells(indices) <= cell_budget(self.comparison.anchors)
+        """Splits the tuples until positives x negatives fits the budget: by anchor, then by positive."""
+        fits = self._pair_matrix_numel(indices) <= chunk_budget(self.comparison.anchors)
         count = rows.stop - rows.start
         if not fits and count > 1:
             middle = rows.start + count // 2
             yield from self._within_budget(slice(rows.start, middle), select_anchors(indices, 0, count // 2))
-            yield from self._within_budget(
-                slice(middle, rows.stop), select_anchors(indices, count // 2, count)
-            )
+            second_half = select_anchors(indices, count // 2, count)
+            yield from self._within_budget(slice(middle, rows.stop), second_half)
         elif not fits and len(indices[0]) > 1 and not reduces_per_anchor(self.loss):
             a1, p, a2, n = indices
             for anchors, positives in zip(a1.chunk(2), p.chunk(2), strict=True):
@@ -93,7 +93,7 @@ class ComputeLoss:
         else:
             yield rows, indices
 
-    def _cells(self, indices: Indices) -> int:
+    def _pair_matrix_numel(self, indices: Indices) -> int:
         """The size of the positives x negatives matrix that pml makes for these pairs, if it makes one."""
         term_type = self.description.info.term_type
         if len(indices) == 3 or term_type not in (TermType.POSITIVE, TermType.TRIPLET):
@@ -106,28 +106,27 @@ class ComputeLoss:
 
     def _compute_chunk(self, part: Comparison, chunk: Chunk, parameters: Parameters) -> PartialLoss:
         indices = chunk.indices
+        anchors, labels, refs, ref_labels = part.pml_arguments()
         padded = False
         with override_attributes(parameters):
             if indices is None:
-                result = self.loss.of_labels(
-                    part.anchors, part.labels, part.refs, part.ref_labels, part.self_index
-                )
+                result = self.loss.of_labels(anchors, labels, refs, ref_labels, part.self_index)
             else:
                 of_triplets = self.description.info.term_type is TermType.TRIPLET
-                shown = part.anchors, part.labels, as_triplets(indices) if of_triplets else indices
+                shown = anchors, labels, as_triplets(indices) if of_triplets else indices
                 padded = self.description.info.zero_rule is not ZeroLossRule.NEVER and len(indices[2]) < 2
                 if padded:
                     shown = _with_padding_anchor(*shown)
-                result = self.loss.compute_loss(*shown, part.refs, part.ref_labels)
-            return reduce_terms(self.loss, self.description, result, part.anchors, part.labels, padded)
+                result = self.loss.compute_loss(*shown, refs, ref_labels)
+            return reduce_terms(self.loss, self.description, result, anchors, labels, padded)
 
     def _distances_in_blocks(self) -> Attributes:
-        """pml's distances normalise a copy of all the references, and keep it for backward.
+        """Overrides that make the distances process a large queue block by block, under checkpointing.
 
-        For a large queue, they are given one block at a time, and backward normalises it again.
+        pml's distances would normalise a copy of all the references, and keep it for backward.
         """
         comparison = self.comparison
-        rows = max(1, cell_budget(comparison.anchors) // comparison.anchors.shape[1])
+        rows = max(1, chunk_budget(comparison.anchors) // comparison.anchors.shape[1])
         if not comparison.is_queue or len(comparison.refs) <= 2 * rows:
             return {}
         distances = [owner.distance for owner in (self.loss, self.miner) if owner is not None]
@@ -138,9 +137,9 @@ class ComputeLoss:
 def _with_padding_anchor(
     anchors: Tensor, labels: Tensor | None, pairs: Indices
 ) -> tuple[Tensor, Tensor | None, Indices]:
-    """One more anchor with two negative pairs, whose terms are to be dropped.
+    """Appends an anchor with two negative pairs, whose terms the caller drops.
 
-    pml returns zero when it sees too few negative pairs, but that is for the global batch to decide.
+    pml returns zero when it sees too few negative pairs, but only the global batch may decide that.
     """
     a1, p, a2, n = pairs
     more_pairs = a1, p, torch.cat([a2, a2.new_full((2,), len(anchors))]), torch.cat([n, n.new_zeros(2)])

@@ -1,4 +1,4 @@
-"""The fused way: a pml loss and its miner, by their formulas in fused/."""
+"""The fused routes: a pml loss and its miner, computed by their formulas in fused/."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...base.autograd import Number, as_scalar
 from ...base.devices import move_to
-from ...base.partial_loss import PartialLoss
+from ...base.partial_loss import PartialLoss, Scalars
 from ...base.slices import split_range
 from ...fused import backends
 from ...fused import miners as fused_miners
@@ -26,7 +26,7 @@ from ..routing.catalog import Loss, Miner, formula_of, score_of
 from .chunking import Chunk, sum_over_anchor_chunks
 from .comparison import Comparison
 from .objective import SplitLoss
-from .partial_sums import reduce_fused_terms
+from .partial_sums import pair_counts, reduce_fused_terms
 
 
 class FusedLoss(SplitLoss):
@@ -44,7 +44,7 @@ class FusedLoss(SplitLoss):
         return self._compute_pairs(pairs, parameters)
 
     def _has_nothing_to_merge(self, comparison: Comparison) -> bool:
-        """A rank without rows on one side must still take part if the other side's are shared anchors."""
+        """Whether this rank may skip the loss. It may not if it has to join a merge across ranks."""
         if self.mode is PairingMode.BOTH:
             return len(comparison.refs) == 0
         if self.route.placement is Placement.LOCAL_REFERENCES:
@@ -54,13 +54,12 @@ class FusedLoss(SplitLoss):
     def _layout(self, comparison: Comparison) -> Layout:
         if self.mode is PairingMode.BOTH:
             return Layout.BOTH
-        same_labels = comparison.labels is not None and comparison.ref_labels is comparison.labels
-        return Layout.SYMMETRIC if same_labels and comparison.refs is comparison.anchors else Layout.ROWS
+        return Layout.SYMMETRIC if comparison.same_rows and comparison.same_labels else Layout.ROWS
 
     def _compute_in_chunks(
         self, batch: Batch, comparison: Comparison, matrix: ScoreMatrix, parameters: Parameters
     ) -> PartialLoss:
-        """For classes so large that the positives of only some anchors can be held at once."""
+        """For classes so large that only some anchors' positives fit in memory at once."""
         chunks = map(Chunk, split_range(len(comparison), anchors_that_fit(matrix)))
         function = partial(self._compute_chunk, matrix)
         return sum_over_anchor_chunks(
@@ -83,15 +82,18 @@ class FusedLoss(SplitLoss):
         formula = formula_of(self.loss).function
         arguments = arguments_of(self.loss, parameters, pairs.matrix.anchors)
         if isinstance(self.miner, miners.TripletMarginMiner):
-            outcome = formula(pairs, *arguments, _window(self.miner))
+            fused_terms = formula(pairs, *arguments, _window(self.miner))
         else:
-            outcome = formula(_mined(pairs, self.miner), *arguments)
+            fused_terms = formula(_mined(pairs, self.miner), *arguments)
         directions = pairs.directions
-        partial_loss = reduce_fused_terms(outcome, directions, self.description)
-        partial_loss.counts["positives"] = directions[0].count(outcome.positives)
-        partial_loss.counts["negatives"] = directions[0].count(outcome.negatives)
+        partial_loss = reduce_fused_terms(fused_terms, directions, self.description)
+        positives, negatives = (
+            directions[0].count(fused_terms.positives),
+            directions[0].count(fused_terms.negatives),
+        )
+        partial_loss.counts |= pair_counts(positives, negatives)
         if self.miner is not None:
-            partial_loss.counts |= _mined_counts(self.miner, pairs, outcome, partial_loss)
+            partial_loss.counts |= _mined_counts(self.miner, pairs, fused_terms, positives, negatives)
         return partial_loss
 
 
@@ -111,7 +113,7 @@ def _relation(comparison: Comparison) -> Relation:
         assert comparison.start is not None
         return Partners(comparison.start)
     assert comparison.labels is not None and comparison.ref_labels is not None
-    is_diagonal = comparison.self_index is comparison.positions and comparison.start is not None
+    is_diagonal = comparison.self_index is not None and comparison.start is not None
     self_index = comparison.start if is_diagonal else comparison.self_index
     return SameLabel(comparison.labels, comparison.ref_labels, self_index)
 
@@ -137,14 +139,11 @@ def _window(miner: Miner) -> Window:
 
 
 def _mined_counts(
-    miner: Miner, pairs: Pairs, outcome: FusedTerms, partial_loss: PartialLoss
-) -> dict[str, Number]:
-    """What the miner would have recorded."""
+    miner: Miner, pairs: Pairs, fused_terms: FusedTerms, positives: Number, negatives: Number
+) -> Scalars:
+    """The counts that the miner would have recorded."""
     if isinstance(miner, miners.TripletMarginMiner):
-        return {"num_triplets": pairs.directions[0].count(outcome.sub_losses["loss"].size)}
+        return {"num_triplets": pairs.directions[0].count(fused_terms.sub_losses["loss"].size)}
     if isinstance(miner, miners.BatchHardMiner):
-        return {"num_triplets": partial_loss.counts["positives"]}
-    return {
-        "num_pos_pairs": partial_loss.counts["positives"],
-        "num_neg_pairs": partial_loss.counts["negatives"],
-    }
+        return {"num_triplets": positives}
+    return {"num_pos_pairs": positives, "num_neg_pairs": negatives}

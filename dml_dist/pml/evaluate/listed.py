@@ -1,4 +1,4 @@
-"""The listed way: a loss that has a fused formula, on the tuples that its call was given."""
+"""The "listed" route: a fused formula on the index tuples that the call was given."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from .chunking import Chunk, split_into_chunks, sum_over_anchor_chunks
 from .comparison import Comparison
 from .fused import arguments_of
 from .objective import SplitLoss
-from .partial_sums import reduce_fused_terms
+from .partial_sums import SubLossKey, pair_counts, reduce_fused_terms
 
 
 class ListedLoss(SplitLoss):
@@ -25,17 +25,17 @@ class ListedLoss(SplitLoss):
         assert indices is not None
         _, positives, _, negatives = map(len, as_pairs(indices))
         is_alone = not batch.is_split
-        # pml returns zero for too few tuples, as a miner often gives late in training.
+        # pml returns zero for too few tuples, which a miner often gives late in training.
         has_enough_pairs = self.description.info.zero_rule.has_enough_pairs(positives, negatives)
-        gives_up = positives + negatives == 0 or not has_enough_pairs
-        if comparison.is_empty or (is_alone and gives_up):
+        pml_returns_zero = positives + negatives == 0 or not has_enough_pairs
+        if comparison.is_empty or (is_alone and pml_returns_zero):
             return PartialLoss()
 
         formula = formula_of(self.loss).listed
         if formula is None:
             chunks = split_into_chunks(comparison, self.loss)
             partial_loss = sum_over_anchor_chunks(
-                self._through_masks,
+                self._compute_with_masks,
                 chunks,
                 comparison,
                 parameters,
@@ -43,11 +43,11 @@ class ListedLoss(SplitLoss):
                 other_ranks_add=not is_alone,
             )
         else:
-            partial_loss = self._term_by_term(formula, comparison, indices, parameters)
-        partial_loss.counts |= {"positives": positives, "negatives": negatives}
+            partial_loss = self._compute_per_tuple(formula, comparison, indices, parameters)
+        partial_loss.counts |= pair_counts(positives, negatives)
         return partial_loss
 
-    def _term_by_term(
+    def _compute_per_tuple(
         self,
         formula: Callable[..., dict[str, Tensor]],
         comparison: Comparison,
@@ -58,12 +58,13 @@ class ListedLoss(SplitLoss):
         partial_loss = PartialLoss()
         for name, terms in formula(scores, *arguments_of(self.loss, parameters, comparison.anchors)).items():
             skips_zeros = self.description.sub_losses[name] is reducers.AvgNonZeroReducer
-            partial_loss.sums[name] = terms.sum()
-            partial_loss.counts[name] = terms.count_nonzero() if skips_zeros else len(terms)
+            partial_loss.sums[SubLossKey(name)] = terms.sum()
+            partial_loss.counts[SubLossKey(name)] = terms.count_nonzero() if skips_zeros else len(terms)
         return partial_loss
 
-    def _through_masks(self, part: Comparison, chunk: Chunk, parameters: Parameters) -> PartialLoss:
+    def _compute_with_masks(self, part: Comparison, chunk: Chunk, parameters: Parameters) -> PartialLoss:
         assert chunk.indices is not None
         pairs = listed_pairs(score_of(self.loss), part.anchors, part.ref_rows, chunk.indices)
-        outcome = formula_of(self.loss).function(pairs, *arguments_of(self.loss, parameters, part.anchors))
-        return reduce_fused_terms(outcome, pairs.directions, self.description)
+        arguments = arguments_of(self.loss, parameters, part.anchors)
+        fused_terms = formula_of(self.loss).function(pairs, *arguments)
+        return reduce_fused_terms(fused_terms, pairs.directions, self.description)

@@ -1,7 +1,7 @@
-"""Labels that hide each anchor's own copy from a miner whose insides are unknown.
+"""A stand-in for `ref_labels` that hides each anchor's own copy from a user's miner.
 
-They offer just what it takes to make masks of positives and negatives. A miner that wants more of them fails,
-or never tells the two sides apart through them, and must then be called anchor by anchor.
+It supports only the operations that build masks of positives and negatives. If a miner does more with the
+labels, or never derives both masks from them, it has to be called anchor by anchor instead.
 """
 
 from functools import partial, partialmethod
@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# By the names of torch's functions, without underscores at either end.
+# Names of torch functions, without leading and trailing underscores, that invert or keep a mask.
 INVERTING = {"invert", "logical_not", "bitwise_not", "xor", "rsub", "eq"}
 KEEPING = {"and", "or", "logical_and", "logical_or", "bool", "byte", "float", "long", "int", "to", "clone"}
 
 
 class MaskingLabels:
-    """Stands in for `ref_labels`. `was_understood` tells whether both sides were found through it."""
+    """Acts as a row of labels. `was_understood` becomes True once the miner derives both masks from it."""
 
     def __init__(self, labels: Tensor, self_index: Tensor) -> None:
         self._labels = labels
@@ -40,7 +40,7 @@ class MaskingLabels:
 
     def __getitem__(self, index: Any) -> "MaskingLabels":
         if index is not None and not (isinstance(index, tuple) and index == (None, slice(None))):
-            raise TypeError("only a row of all the labels can hide a cell")
+            raise TypeError("only a row of all the labels is supported")
         return self
 
     def __eq__(self, column: Any) -> Any:
@@ -69,14 +69,14 @@ class MaskingLabels:
 
     def _compared(self, compare: Any, column: Any) -> "_Mask":
         if getattr(column, "shape", None) != (len(self._self_index), 1):
-            raise TypeError("only a column of all the anchors' labels can hide a cell")
+            raise TypeError("only a column of all the anchors' labels is supported")
         return _Mask(self, compare(column, self._labels))
 
 
 class _Mask:
-    """The own copies are in neither it nor its complement, yet whichever blanks out cells blanks them too.
+    """A mask that leaves out the own copies, and so does its inverse. `masked_fill` with it fills them too.
 
-    In any other use it is a plain tensor.
+    In any other use it acts as a plain tensor.
     """
 
     def __init__(self, labels: MaskingLabels, mask: Tensor) -> None:
@@ -99,7 +99,7 @@ class _Mask:
         first = next(each for each in tree_leaves((given, named)) if isinstance(each, cls))
         name = _name(function)
         labels = first._labels
-        index = _place_of_blanking_mask(function, given)
+        index = _position_of_fill_mask(function, given)
         args, kwargs = tree_map_only(cls, lambda mask: mask._mask, (list(given), named))
         if index is not None:
             args[index] = labels.with_self_pairs(args[index], True)
@@ -117,8 +117,8 @@ def _name(function: Any) -> str:
     return function.__name__.strip("_")
 
 
-def _place_of_blanking_mask(function: Any, args: Any) -> int | None:
-    """Among the arguments of a call that puts one number wherever that mask is set."""
+def _position_of_fill_mask(function: Any, args: Any) -> int | None:
+    """The position of the mask in `args`, if the call fills the masked entries with one number."""
     if len(args) != 3 or (function is not torch.where and _name(function) not in ("masked_fill", "setitem")):
         return None
     index = 0 if function is torch.where else 1

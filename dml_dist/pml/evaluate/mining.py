@@ -20,14 +20,13 @@ def mine(miner: Miner, comparison: Comparison) -> Indices:
     """The miner's tuples for all the anchors of `comparison`, in one call where possible."""
     if comparison.is_empty:
         return no_tuples(comparison.anchors.device)
-    same_labels = comparison.labels is comparison.ref_labels
-    same_rows = comparison.refs is comparison.anchors
-    # pml treats a call differently where only one of the rows and the labels are the same objects.
+    same_rows, same_labels = comparison.same_rows, comparison.same_labels
+    # Where only one of the two is the same object, pml's own code must decide.
     if uses_method(miner, miners.MultiSimilarityMiner.mine) and same_labels == same_rows:
         with override_attributes({(miner, "mine"): partial(_by_masks, miner, comparison.self_index)}):
             return _call(miner, comparison)
     if comparison.self_index is None or same_labels:
-        return _call(miner, comparison)  # there is no own copy, or pml knows that it is the diagonal
+        return _call(miner, comparison)  # there is no own copy, or pml leaves out the diagonal itself
     indices = _mine_without(comparison.self_index, miner, comparison)
     miner.output_assertion(indices)
     return indices
@@ -40,30 +39,28 @@ def mine_in_chunks(miner: Miner, comparison: Comparison) -> Indices:
         for chunk in split_into_chunks(comparison, miner)
     ]
     indices = concatenate_tuples(mined) if mined else no_tuples(comparison.anchors.device)
-    miner.output_assertion(indices)  # sets num_triplets and its kin, which training loops print
+    miner.output_assertion(indices)  # sets num_triplets and the pair counts, which training loops print
     return indices
 
 
 def _call(miner: Miner, comparison: Comparison) -> Indices:
-    mined = miner(comparison.anchors, comparison.labels, comparison.refs, comparison.ref_labels)
+    mined = miner(*comparison.pml_arguments())
     return tuple(part.to(comparison.anchors.device) for part in mined)
 
 
 def _mine_without(self_index: Tensor, miner: Miner, comparison: Comparison) -> Indices:
     known: Miner = pml_ancestor(miner)
     if known not in MINERS or not uses_method(miner, known.mine) or MINERS[known].selects_in == "mine":
-        return _mine_with_masking_labels(self_index, miner, comparison) or _mine_one_by_one(
-            self_index, miner, comparison
-        )
+        indices = _mine_with_masking_labels(self_index, miner, comparison)
+        return indices or _mine_one_by_one(self_index, miner, comparison)
     name = MINERS[known].selects_in
-    with override_attributes(
-        {} if name is None else {(miner, name): _without_self_pairs(miner, name, self_index)}
-    ):
+    overrides = {} if name is None else {(miner, name): _without_self_pairs(miner, name, self_index)}
+    with override_attributes(overrides):
         return comparison.drop_self_pairs(_call(miner, comparison))
 
 
 def _without_self_pairs(miner: Miner, name: str, self_index: Tensor) -> Callable[..., object]:
-    """A stand-in for the miner's method `name`, which drops each anchor's pair with its own copy."""
+    """A replacement for the miner's method `name` that drops each anchor's pair with its own copy."""
     method = getattr(miner, name)
 
     def get_positives(matrix: Tensor, a: Tensor, p: Tensor, *thresholds: Tensor) -> object:
@@ -79,21 +76,21 @@ def _without_self_pairs(miner: Miner, name: str, self_index: Tensor) -> Callable
         keep = self_index[a] != others
         return method(values[keep], a[keep], others[keep], count) if keep.any() else (a[keep], others[keep])
 
-    stand_ins: dict[str, Callable[..., object]] = {"get_positives": get_positives, "set_idx": set_idx}
-    return stand_ins.get(name, draw_pairs)
+    overrides: dict[str, Callable[..., object]] = {"get_positives": get_positives, "set_idx": set_idx}
+    return overrides.get(name, draw_pairs)
 
 
 def _mine_with_masking_labels(self_index: Tensor, miner: Miner, comparison: Comparison) -> Indices | None:
-    """For a miner whose insides are unknown. None unless it is seen to have left the own copies out."""
+    """For a user's miner. Returns None unless the miner provably left the own copies out."""
     assert comparison.ref_labels is not None
     labels = MaskingLabels(comparison.ref_labels, self_index)
     try:
         indices = _call(miner, replace(comparison, ref_labels=labels))  # type: ignore[arg-type]
-    except (AttributeError, IndexError, TypeError):  # if the error is its own, the next way raises it again
+    # If the miner itself is at fault, the fallback raises again.
+    except (AttributeError, IndexError, TypeError):
         return None
-    chose_itself = [
-        (self_index[anchors] == part).any() for anchors, *others in aligned_groups(indices) for part in others
-    ]
+    groups = aligned_groups(indices)
+    chose_itself = [(self_index[anchors] == part).any() for anchors, *others in groups for part in others]
     return indices if labels.was_understood and not torch.stack(chose_itself).any() else None
 
 
@@ -105,9 +102,8 @@ def _mine_one_by_one(self_index: Tensor, miner: Miner, comparison: Comparison) -
         slots = torch.arange(len(comparison.refs) - 1, device=self_index.device)
         slots[self_slot:] += 1
         single = comparison.part(slice(row, row + 1))
-        single = replace(
-            single, refs=comparison.refs[slots], ref_labels=comparison.ref_labels[slots], self_index=None
-        )
+        single.refs, single.ref_labels = comparison.refs[slots], comparison.ref_labels[slots]
+        single.self_index, single.same_rows = None, False
         renumbered: list[Tensor] = []
         for anchors, *others in aligned_groups(mine(miner, single)):
             renumbered += [anchors + row, *(slots[part] for part in others)]

@@ -1,4 +1,4 @@
-"""What the objectives of a pml loss share, whichever way it is evaluated."""
+"""The base classes of the objectives that evaluate a pml loss."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class PmlLoss(Objective):
     description: LossDescription
     route: Route
     parameters: Parameters
-    sample_rate: float  # the share of its classes that a sharded head takes in this call
+    sample_rate: float  # the fraction of its classes that a sharded head uses in this call
 
     def __post_init__(self) -> None:
         description = self.description
@@ -46,7 +46,7 @@ class PmlLoss(Objective):
         return settings_of("loss", self.loss) | settings_of("miner", self.miner)
 
     def check_labels(self, batch: Batch) -> None:
-        # Tuples that the user has chosen stand in for the labels, except in a queue, which adds its own.
+        # The user's own tuples replace the labels, except in a queue, which adds all pairs to them.
         has_queue = self.mode is PairingMode.QUEUE or isinstance(self.loss, losses.CrossBatchMemory)
         compares_labels = has_queue or not self.signature.indices or batch.flags[MINED]
         if compares_labels and not takes_class_indices(self.loss):
@@ -54,9 +54,8 @@ class PmlLoss(Objective):
 
     def find_likely_mistake(self, batch: Batch) -> str | None:
         signature = self.signature
-        drops_partners = (
-            signature.labels and not signature.indices and signature.same_labels and not signature.same_rows
-        )
+        uses_labels = signature.labels and not signature.indices
+        drops_partners = uses_labels and signature.same_labels and not signature.same_rows
         labels = batch.gathered.get("labels")
         if self.mode is not PairingMode.GIVEN or not drops_partners or labels is None:
             return None
@@ -76,21 +75,19 @@ class PmlLoss(Objective):
 
 
 class SplitLoss(PmlLoss):
-    """A loss whose reducers are sums over counts, so that it can be added up over parts of the anchors."""
+    """A loss whose reducers are a sum over a count, so that it adds up over subsets of the anchors."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.directions = 2 if self.mode is PairingMode.BOTH else 1
         first, last = self.names[0], self.names[-1]
-        rows = {PairingMode.QUEUE: (), PairingMode.BACKWARD: (first,), PairingMode.STACKED: self.names}.get(
-            self.mode, (last,)
-        )
-        self.references = (*rows, "labels", "ref_labels")
+        by_mode = {PairingMode.QUEUE: (), PairingMode.BACKWARD: (first,), PairingMode.STACKED: self.names}
+        self.references = (*by_mode.get(self.mode, (last,)), "labels", "ref_labels")
         if self.mines_whole or samples_triplets(self.loss) or self.description.keeps_statistics:
             self.constants = (*self.names, "labels", "ref_labels", TUPLES)
 
     def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
-        """The part of `batch.local`, with whichever sums and counts it has."""
+        """The sums and counts of the anchors in `batch.local`. Missing entries count as 0."""
         raise NotImplementedError
 
     def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
@@ -104,6 +101,6 @@ class SplitLoss(PmlLoss):
         if self.miner is not None:
             for name in MINED_COUNTS:  # training loops print them
                 count = partial_loss.counts[name]
-                is_on_gpu = isinstance(count, Tensor) and not count.is_cpu  # the host would wait for it
+                is_on_gpu = isinstance(count, Tensor) and not count.is_cpu  # int() would sync the device
                 setattr(self.miner, name, count if is_on_gpu else int(count))
         return finalize_loss(partial_loss, self.description, self.directions)

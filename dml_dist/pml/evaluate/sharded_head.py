@@ -1,4 +1,4 @@
-"""A softmax over classes of which each rank holds a run."""
+"""A margin softmax whose class weights are sharded across ranks."""
 
 import math
 from dataclasses import replace
@@ -21,14 +21,14 @@ from ...pipeline.objective import Parameters
 from ...sharding.class_weights import shard_spec, sub_centers_of, tag_weights
 from ..anchor_loss import of_anchors
 from .classifiers import Classifier
-from .partial_sums import reduce_terms
+from .reduce_terms import reduce_terms
 
-# pml's cross-entropy in float64 rounds a smaller term to 0, which a reducer of non-zero terms leaves out.
+# pml's float64 cross-entropy rounds a smaller term to 0, which AvgNonZeroReducer does not count.
 SMALLEST_TERM = 2.0**-53
 
 
 class ShardedClassifier(Classifier):
-    """Every rank scores all the rows against its own columns of `W`, and the results are merged."""
+    """Each rank scores all rows against its columns of `W`, and the log-sum-exps are merged across ranks."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,34 +44,32 @@ class ShardedClassifier(Classifier):
         with override_attributes(parameters):
             result = self.weighted(of_anchors(self._cross_entropy(batch, rows, labels)), batch, tuples)
             whole = reduce_terms(self.loss, self.description, result, rows, labels)
-        # Every rank has all the terms. Each adds a share of them, and the first counts them.
+        # Every rank now has all terms. Each contributes 1 / world size of their sum, and rank 0 counts them.
         ranks = len(batch.counts["labels"])
         sums = {name: total / ranks for name, total in whole.sums.items()}
-        return self.with_mined_counts(
-            PartialLoss(sums, whole.counts if batch.rank == 0 else {}), batch, tuples
-        )
+        share = PartialLoss(sums, whole.counts if batch.rank == 0 else {})
+        return self.with_mined_counts(share, batch, tuples)
 
     def _cross_entropy(self, batch: Batch, rows: Tensor, labels: Tensor) -> Tensor:
         loss = self.loss
         has_margin = not isinstance(loss, losses.NormalizedSoftmaxLoss)
         scale = as_scalar(loss.scale) if has_margin else 1 / as_scalar(loss.temperature)
-        wrong, right = self._pairs(batch, rows, labels).reduce(
-            LogSumExp(PairType.NEGATIVES, scale), Sum(PairType.POSITIVES)
-        )
-        cosines = right.value
+        pairs = self._pairs(batch, rows, labels)
+        negatives, positive = pairs.reduce(LogSumExp(PairType.NEGATIVES, scale), Sum(PairType.POSITIVES))
+        cosines = positive.value
         if isinstance(loss, losses.ArcFaceLoss):  # at a cosine of 1 or -1, the angle's derivative is infinite
             cosines = cosines.where(cosines.abs() < 1, cosines.detach())
         if has_margin:
             cosines = loss.modify_cosine_of_target_classes(cosines)
-        terms = softplus(wrong.value - scale * cosines)
+        terms = softplus(negatives.value - scale * cosines)
         return terms.masked_fill(terms < SMALLEST_TERM, 0)
 
     def _pairs(self, batch: Batch, rows: Tensor, labels: Tensor) -> Pairs:
         weights, classes, centres = self.loss.W, self._local_classes(labels), sub_centers_of(self.loss)
         if self.sample_rate < 1:
-            drawn = _drawn(classes, labels, self.sample_rate)
-            columns = (drawn[:, None] * centres + torch.arange(centres, device=drawn.device)).flatten()
-            weights, classes = weights.gather(1, columns.expand(len(weights), -1)), classes[drawn]
+            sampled = _sample_classes(classes, labels, self.sample_rate)
+            columns = (sampled[:, None] * centres + torch.arange(centres, device=sampled.device)).flatten()
+            weights, classes = weights.gather(1, columns.expand(len(weights), -1)), classes[sampled]
         pairs = batch.pairs(rows, weights.T, COSINE, SameLabel(labels, classes), stored=True)
         if centres == 1:
             return pairs
@@ -79,7 +77,7 @@ class ShardedClassifier(Classifier):
         return replace(pairs, given=SubCenterBackend(rows, labels, groups, classes, COSINE))
 
     def _local_classes(self, labels: Tensor) -> Tensor:
-        """The labels of this rank's classes. Raises unless `labels` are all among some rank's."""
+        """The class labels of this rank's columns. Raises if a label is outside all ranks' classes."""
         spec, columns, centres = shard_spec(self.loss), self.loss.W.shape[1], sub_centers_of(self.loss)
         count = (columns if spec is None else spec.length) // centres
         lowest, highest = torch.stack(torch.aminmax(labels)).tolist()
@@ -89,8 +87,8 @@ class ShardedClassifier(Classifier):
         return torch.arange(first, first + columns // centres, device=labels.device)
 
 
-def _drawn(classes: Tensor, labels: Tensor, rate: float) -> Tensor:
-    """The places of the `classes` that are among `labels`, and of random others up to their share."""
+def _sample_classes(classes: Tensor, labels: Tensor, rate: float) -> Tensor:
+    """Indices into `classes`: those that occur in `labels`, and random others up to the fraction `rate`."""
     priorities = torch.rand(len(classes), device=classes.device)
     indices = labels - classes[0] if len(classes) else labels[:0]
     present = indices[(indices >= 0) & (indices < len(classes))].unique()

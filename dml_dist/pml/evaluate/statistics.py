@@ -1,7 +1,8 @@
-"""What `collect_stats=True` records, for the global batch. A pass of its own, so it changes no value."""
+"""Records what `collect_stats=True` asks for, on the global batch, in a separate pass without gradients."""
 
 import torch
 
+from ...fused.relations import PairType
 from ...pipeline.objective import Parameters
 from ..routing.catalog import Loss, Miner
 from ..routing.description import LossDescription
@@ -9,7 +10,7 @@ from ..routing.reducers import reducers_of
 from .comparison import Comparison
 from .compute_loss import ComputeLoss
 from .mining import mine
-from .partial_sums import statistic_key
+from .partial_sums import StatisticKey
 
 
 @torch.no_grad()
@@ -30,12 +31,11 @@ def record_statistics(
 
 def _record_in_reducers(code: ComputeLoss, parameters: Parameters) -> None:
     counts = code.compute_partial(parameters, other_ranks_add=False).counts
-    has_enough_pairs = code.description.info.zero_rule.has_enough_pairs(
-        counts.get("positives", 0), counts.get("negatives", 0)
-    )
+    positives, negatives = (counts.get(pair_type, 0) for pair_type in PairType)
+    has_enough_pairs = code.description.info.zero_rule.has_enough_pairs(positives, negatives)
     for name in code.description.sub_losses:
         for depth, reducer in enumerate(reducers_of(code.loss, name)):
             reducer.reset_stats()
             for statistic in getattr(reducer, "_record_these_stats", ()):
-                count = int(counts.get(statistic_key(name, depth, statistic), 0)) if has_enough_pairs else 0
+                count = int(counts.get(StatisticKey(name, depth, statistic), 0)) if has_enough_pairs else 0
                 setattr(reducer, statistic, max(count, 1) if statistic == "losses_size" else count)

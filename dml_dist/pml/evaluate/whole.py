@@ -1,4 +1,4 @@
-"""The whole way: pml's own `forward` on the global batch, on every rank."""
+"""The "whole" route: every rank runs pml's own `forward` on the global batch."""
 
 from dataclasses import dataclass
 
@@ -23,11 +23,11 @@ class WholeLoss(PmlLoss):
         comparison = self.compare(batch).for_pml()
         if comparison.is_empty:
             return PartialLoss(result=0)
-        stand_ins = dict(parameters)
+        overrides = dict(parameters)
         for part in self.loss.modules():
             if isinstance(part, losses.CrossBatchMemory) and not part.training:
-                stand_ins |= copy_of_state(part)  # a queue that runs its own code writes in eval mode too
-        with override_attributes(stand_ins):
+                overrides |= copy_of_state(part)  # pml's queue writes in eval mode too, so give it a copy
+        with override_attributes(overrides):
             result = self._forward(batch, comparison)
         for part in self.loss.modules():
             if isinstance(part, losses.DynamicSoftMarginLoss):
@@ -39,19 +39,17 @@ class WholeLoss(PmlLoss):
 
     def _forward(self, batch: Batch, comparison: Comparison) -> object:
         loss = self.loss
-        anchors = comparison.anchors
-        labels = comparison.labels
-        refs = comparison.ref_rows
+        anchors, labels, refs, ref_labels = comparison.pml_arguments()
         indices = self._tuples(batch, comparison)
         if isinstance(loss, losses.SelfSupervisedLoss):
             return loss(anchors, refs)
         if isinstance(loss, losses.CrossBatchMemory):
             return loss(anchors, labels, indices, batch.gathered.get("enqueue_mask"))
-        if refs is anchors and comparison.ref_labels is labels:
+        if comparison.same_rows and comparison.same_labels:
             return loss(anchors, labels, indices)
         if comparison.is_queue:
-            refs = refs.clone()  # the graph outlives this state of the queue
-        return loss(anchors, labels, indices, refs, comparison.ref_labels)
+            refs = refs.clone()  # the graph outlives the queue's current contents
+        return loss(anchors, labels, indices, refs, ref_labels)
 
     def _tuples(self, batch: Batch, comparison: Comparison) -> Indices | Tensor | None:
         mined = None if self.miner is None else self.mine_whole(comparison)
@@ -62,7 +60,7 @@ class WholeLoss(PmlLoss):
 
 @dataclass
 class Regularization(Objective):
-    """A loss's embedding regularizer. It may couple the rows, so every rank evaluates it on all of them."""
+    """A loss's embedding regularizer. It may couple the rows, so every rank evaluates it on all rows."""
 
     loss: Loss
     mode: PairingMode

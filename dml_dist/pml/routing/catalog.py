@@ -41,7 +41,7 @@ ROW_WISE_DISTANCES = (
 
 
 class ZeroLossRule(Enum):
-    """When pml returns zero without evaluating. It is decided by the pair counts of the global batch."""
+    """When pml returns zero without evaluating the loss. The pair counts of the global batch decide."""
 
     NEVER = auto()
     FEW_PAIRS = auto()  # at most one positive and at most one negative pair
@@ -49,7 +49,7 @@ class ZeroLossRule(Enum):
     EITHER = auto()  # both of those cases
 
     def has_enough_pairs(self, positives: Number, negatives: Number) -> bool | Tensor:
-        """A tensor if the counts are tensors, so that the host need not wait for them."""
+        """Returns a tensor if the counts are tensors, which avoids a device sync."""
         if self is ZeroLossRule.NEVER:
             return True
         if self is ZeroLossRule.FEW_PAIRS:
@@ -72,7 +72,7 @@ class Formula(NamedTuple):
 
     function: Callable[..., FusedTerms]
     arguments: tuple[str, ...]  # the attributes of the loss that it takes, in order
-    # For given tuples, if a repeated one counts again. Otherwise `function` serves, through masks.
+    # The formula for given tuples, if a repeated tuple counts each time. Otherwise `function` runs on masks.
     listed: Callable[..., dict[str, Tensor]] | None = None
     counts_nonzero: bool = True  # False if it cannot serve AvgNonZeroReducer
     takes_tensors: bool = True  # False if its arguments cannot be learned
@@ -85,9 +85,9 @@ class LossInfo(NamedTuple):
     term_type: TermType | None = None
     zero_rule: ZeroLossRule = ZeroLossRule.NEVER
     whole_because: str | None = None
-    column_terms: bool = False  # True if its terms have shape (n, 1)
+    column_terms: bool = False  # True if the terms have shape (n, 1)
     formula: Formula | None = None
-    is_shardable: bool = False  # by class
+    is_shardable: bool = False  # whether the class weights can be sharded
     has_temperature: bool = False
     uses_rng: bool = False
 
@@ -197,11 +197,8 @@ def loss_info(loss: Loss) -> LossInfo:
     base = LOSSES.get(ancestor or object, LossInfo())
     if type(loss) in LOSSES and is_pml_type(type(loss)):
         return base
-    if (
-        base.term_type is not None
-        and opted_in(loss)
-        and type(loss).forward is losses.BaseMetricLossFunction.forward
-    ):
+    keeps_forward = type(loss).forward is losses.BaseMetricLossFunction.forward
+    if base.term_type is not None and opted_in(loss) and keeps_forward:
         return LossInfo(base.term_type, base.zero_rule, column_terms=base.column_terms)
     return LossInfo(whole_because=f"it {NOT_OPTED_IN}")
 
@@ -215,9 +212,8 @@ def uses_rng(modules: Iterable[nn.Module]) -> bool:
     for module in modules:
         kind = type(module)
         info = LOSSES.get(kind) or MINERS.get(kind)
-        is_users = not (is_pml_type(kind) or kind.__module__.startswith("torch.nn.")) or replaced_methods(
-            module
-        )
+        is_known = is_pml_type(kind) or kind.__module__.startswith("torch.nn.")
+        is_users = not is_known or replaced_methods(module)
         if is_users or samples_triplets(module) or (info is not None and info.uses_rng):
             return True
     return False
@@ -266,7 +262,7 @@ def pml_ancestor(module: nn.Module) -> type | None:
 
 
 def replaced_methods(module: nn.Module) -> list[str]:
-    """The names under which this one object has been given code that its class does not have."""
+    """The names of the methods and functions that the user has replaced on this instance."""
     kind = type(module)
     names = []
     for name, value in vars(module).items():
@@ -296,7 +292,7 @@ def samples_triplets(loss: Loss) -> bool:
 
 
 def is_plain_queue(module: nn.Module) -> bool:
-    """Whether this is pml's CrossBatchMemory, or a subclass that leaves its step alone."""
+    """Whether this is pml's CrossBatchMemory, or a subclass that does not override its step."""
     queue = losses.CrossBatchMemory
     steps = ("forward", "add_to_memory", "create_indices_tuple")
     return isinstance(module, queue) and all(uses_method(module, getattr(queue, name)) for name in steps)

@@ -1,4 +1,4 @@
-"""What the choice of a route has to know of a pml loss and its miner, read again only if they change."""
+"""The properties of a pml loss and its miner that decide the route. They are cached by the settings."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ from .catalog import (
 )
 from .reducers import ADDITIVE_REDUCERS, reducers_of, reduces_per_anchor, sub_losses
 
-REMEMBERED = 256
+CACHE_SIZE = 256
 MUST_BE_POSITIVE = ("temperature", "beta", "gamma")  # among the arguments of a fused formula
 
 
@@ -43,14 +43,12 @@ class LossDescription:
     miner: str | None  # its name
     info: LossInfo
     sub_losses: dict[str, type]  # with the type of each one's innermost reducer
-    parameters: tuple[
-        tuple[str, str], ...
-    ]  # tensors that may be learned: the owner's path, and the attribute
+    parameters: tuple[tuple[str, str], ...]  # (submodule path, attribute) of each learnable tensor
     uses_rng: bool
     keeps_statistics: bool  # True if any part has collect_stats on
     records_in_forward: bool  # True if some of those statistics come only from the loss's own forward
-    fused_syncs_device: bool  # True if the fused loss makes the host wait for a GPU
-    # Reasons, each None where nothing is in the way.
+    fused_syncs_device: bool  # True if the fused loss syncs the device
+    # Why each route is unavailable, or None if it is available.
     whole_because: str | None
     mined_whole_because: str | None
     not_in_queue: str | None
@@ -67,25 +65,25 @@ class LossDescription:
 
 _PLAIN = {bool, float, int, str, type(None)}
 _NOT_SETTINGS = {*vars(nn.Module()), *MINED_COUNTS, "_record_these", "_record_these_stats"}
-_known: dict[tuple[object, ...], LossDescription] = {}
+_cache: dict[tuple[object, ...], LossDescription] = {}
 
 
 def describe(loss: Loss, miner: Miner | None) -> tuple[LossDescription, dict[tuple[nn.Module, str], Number]]:
-    """The description, and the tensors that the loss may learn, by their owner and attribute."""
+    """Returns the description, and the loss's learnable tensors by (owner, attribute)."""
     settings: list[object] = []
     _add_settings(loss, settings)
     if miner is not None:
         _add_settings(miner, settings)
-    if (description := _known.get(key := tuple(settings))) is None:
-        if len(_known) >= REMEMBERED:  # a scheduled margin makes a new one in every step
-            _known.clear()
-        description = _known[key] = _read(loss, miner)
+    if (description := _cache.get(key := tuple(settings))) is None:
+        if len(_cache) >= CACHE_SIZE:  # a scheduled margin makes a new one in every step
+            _cache.clear()
+        description = _cache[key] = _read(loss, miner)
     owners = [(loss.get_submodule(path), name) for path, name in description.parameters]
     return description, {(owner, name): getattr(owner, name) for owner, name in owners}
 
 
 def _add_settings(module: nn.Module, settings: list[object]) -> None:
-    """All that a description may depend on, as values. This runs in every call, so it is kept plain."""
+    """Appends everything that a description may depend on. It runs in every call, so it must be fast."""
     attributes = vars(module)
     settings += type(module), getattr(type(module), OPT_IN, None)
     recorded = attributes.get("_record_these_stats", ())
@@ -125,9 +123,7 @@ def _read(loss: Loss, miner: Miner | None) -> LossDescription:
     not_sharded_in_queue = not_fused
     if not not_fused and needs_whole_rows:
         not_triton = "it has no Triton kernel"
-        not_sharded_in_queue = (
-            "each negative is compared with all of its anchor's positives, which other ranks hold"
-        )
+        not_sharded_in_queue = "it needs all of an anchor's positives, which other ranks hold"
     elif not not_fused and miner is not None:
         not_triton = "the Triton kernels do not mine"
         if isinstance(miner, miners.BatchHardMiner):
@@ -141,7 +137,7 @@ def _read(loss: Loss, miner: Miner | None) -> LossDescription:
         uses_rng=uses_rng(parts),
         keeps_statistics=keeps_statistics,
         records_in_forward=keeps_statistics and has_own_statistics,
-        # To find the size of a class, or duplicate rows.
+        # Finding the size of the largest class, or duplicate rows, syncs the device.
         fused_syncs_device=needs_whole_rows or any(score_of(owner).euclidean for owner in owners),
         whole_because=whole_because,
         mined_whole_because=mined_whole_because,
@@ -154,7 +150,7 @@ def _read(loss: Loss, miner: Miner | None) -> LossDescription:
 
 
 def _learnable_tensors(loss: Loss, with_attributes: bool) -> tuple[tuple[str, str], ...]:
-    """A loss that is not known to split may keep last step's results in attributes, with their graphs."""
+    """Without `with_attributes`, only parameters: an unknown loss may keep old results in attributes."""
     result = []
     for path, part in loss.named_modules():
         candidates = vars(part)["_parameters"] | (vars(part) if with_attributes else {})
@@ -170,7 +166,7 @@ def why_mined_whole(miner: Miner) -> str | None:
 
 
 def _find_replaced_method(owner: nn.Module, allowed: tuple[str, ...] = ()) -> str | None:
-    """A method that was replaced on `owner`, or on a part of it, is as unknown as that of a subclass."""
+    """A method replaced on `owner` or a submodule is as unknown to us as a subclass's method."""
     for part in owner.modules():
         arguments = ["aggregation_func"] if isinstance(part, reducers.PerAnchorReducer) else []
         if names := sorted(set(replaced_methods(part)) - {*allowed, *arguments}):
@@ -195,9 +191,8 @@ def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
         *per_anchor, reducer = reducers_of(loss, name)
         if any(outer.aggregation_func is not aggregation_func for outer in per_anchor):
             return "its PerAnchorReducer has its own aggregation_func"
-        if per_anchor and (
-            info.term_type is TermType.TRIPLET or (info.term_type is TermType.POSITIVE and info.column_terms)
-        ):
+        has_column_of_positives = info.term_type is TermType.POSITIVE and info.column_terms
+        if per_anchor and (info.term_type is TermType.TRIPLET or has_column_of_positives):
             return "pml's PerAnchorReducer cannot reduce its terms"
         if type(reducer) not in ADDITIVE_REDUCERS:
             return f"its reducer {name_of(reducer)} is not a sum over a count"
@@ -218,9 +213,8 @@ def _why_not_fused(loss: Loss, formula: Formula | None, miner: Miner | None) -> 
         if owner is not None and fused_score(owner) is None:
             return f"the distance of {name_of(owner)} is not cosine, a dot product, or L2 with power 1 or 2"
     is_triplet_loss = type(loss) is losses.TripletMarginLoss
-    if type(miner) is miners.TripletMarginMiner and not (
-        is_triplet_loss and score_of(miner) == score_of(loss)
-    ):
+    is_triplet_miner = type(miner) is miners.TripletMarginMiner
+    if is_triplet_miner and not (is_triplet_loss and score_of(miner) == score_of(loss)):
         return "TripletMarginMiner is fused only with a TripletMarginLoss that has the same distance"
     served = [reducers.MeanReducer, reducers.SumReducer]
     if formula.counts_nonzero:
@@ -246,7 +240,7 @@ def _why_not_sharded_by_class(loss: Loss, info: LossInfo) -> str | None:
         return "its distance is not the cosine"
     if loss.weight_regularizer is not None:
         return "a weight_regularizer needs all the classes"
-    # The sharded softmax is ours. Of the loss's own code it calls only the margin.
+    # The sharded softmax calls none of the loss's own code except the margin.
     reason = _find_replaced_method(loss, allowed=("modify_cosine_of_target_classes",))
     entropy = loss.cross_entropy
     is_plain = isinstance(entropy, nn.CrossEntropyLoss) and entropy.weight is None

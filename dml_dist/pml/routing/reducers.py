@@ -1,4 +1,4 @@
-"""What is known of a loss's reducers: which of them are a sum over a count."""
+"""Inspects a loss's reducers. Those that are a sum over a count can be split across chunks and ranks."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def reducers_of(loss: Loss, name: str) -> list[Reducer]:
 
 
 def sub_losses(loss: Loss) -> dict[str, type]:
-    """The type of each sub-loss's innermost reducer, but for the embedding regularizer's, which is a term."""
+    """The type of each sub-loss's innermost reducer. The embedding regularizer is evaluated separately."""
     result = {}
     for name in loss.sub_loss_names():
         if name != "embedding_reg_loss":

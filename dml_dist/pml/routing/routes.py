@@ -1,4 +1,4 @@
-"""Choosing how a pml loss is evaluated. The choice depends on what all ranks agree on, and on no size."""
+"""Chooses how a pml loss is evaluated. The choice depends on no row count, so all ranks make the same."""
 
 from typing import NamedTuple
 
@@ -48,21 +48,16 @@ def choose_route(
     if sharded or backend in ("blockwise", "triton"):
         option = "sharded=True" if sharded else f"backend={backend!r}"
         raise UnsupportedError(f"{option} cannot serve {loss.name}: {not_fused}")
-    # The triplets that given pairs make may be too many to list at once.
+    # Joining given pairs into triplets may make too many to list at once.
     joins_pairs = loss.info.term_type is TermType.TRIPLET and signature.indices == 4
-    if (
-        backend == "auto"
-        and signature.indices
-        and mode is PairingMode.GIVEN
-        and not no_formula
-        and not joins_pairs
-    ):
+    has_listed_formula = mode is PairingMode.GIVEN and not no_formula and not joins_pairs
+    if backend == "auto" and signature.indices and has_listed_formula:
         return Route(Method.LISTED, placement, syncs_device=True)
     if cannot_split or (loss.is_classifier and not efficient):
-        return Route(
-            Method.WHOLE, Placement.ALL, True, _warning(efficient, "evaluates", loss.name, cannot_split)
-        )
-    return Route(Method.BY_ROWS, placement, True, _warning(efficient, "mines", loss.miner, mined_whole))
+        warning = _warning(efficient, "evaluates", loss.name, cannot_split)
+        return Route(Method.WHOLE, Placement.ALL, syncs_device=True, warning=warning)
+    warning = _warning(efficient, "mines", loss.miner, mined_whole)
+    return Route(Method.BY_ROWS, placement, syncs_device=True, warning=warning)
 
 
 def choose_miner_route(miner: Miner, efficient: bool, signature: CallSignature) -> Route:
@@ -75,10 +70,9 @@ def choose_miner_route(miner: Miner, efficient: bool, signature: CallSignature) 
 
 
 def why_call_is_mined_whole(loss: LossDescription, mode: PairingMode, signature: CallSignature) -> str | None:
-    has_arguments = loss.miner is not None and mode is PairingMode.GIVEN
-    return (
-        has_arguments and _why_arguments_are_mined_whole(loss.miner, signature)
-    ) or loss.mined_whole_because
+    if loss.miner is not None and mode is PairingMode.GIVEN:
+        return _why_arguments_are_mined_whole(loss.miner, signature) or loss.mined_whole_because
+    return loss.mined_whole_because
 
 
 def _why_arguments_are_mined_whole(miner: str | None, signature: CallSignature) -> str | None:
