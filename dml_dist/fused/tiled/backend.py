@@ -169,6 +169,7 @@ class TiledBackend:
         for scored in tiles:
             self.index.read(scored.tile, scored.computed.scores, positives)
             yield scored
+            del scored.computed  # or the caller would still hold this tile while the next is computed
         self._positive_scores = positives
 
     def _accumulate_tile(
