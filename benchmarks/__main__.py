@@ -25,6 +25,7 @@ def main():
         "large": batches.memory,
         "scaling": lambda: one_process.scaling(args.out / "scaling.png"),
         "ranks": across_ranks.speed,
+        "enqueue": across_ranks.queue,
         "caching": one_process.gradient_caching,
     }
     parser.add_argument("--only", choices=sections, help="print one section instead of writing the report")

@@ -10,7 +10,7 @@ from pytorch_metric_learning.utils import distributed as pml_distributed
 import dml_dist
 from dml_dist.comm.communicator import Communicator
 
-from .contenders import Shape
+from .contenders import Shape, hand_written_enqueue_and_read, our_enqueue_and_read
 from .measure import assert_agree, median_seconds, on_ranks
 from .report import ms, table
 
@@ -50,6 +50,24 @@ def speed():
             yield "Contrastive, 32 rows each", flag, ms(seconds), ms(pml), f"{pml / seconds:.2f}x"
 
     return table("Two ranks", ("Case", "efficient", "Ours", "pml's wrapper", "Peer's time over ours"), rows())
+
+
+def _race_queues(shape):
+    steps = [build(shape) for build in (our_enqueue_and_read, hand_written_enqueue_and_read)]
+    oldest_first, by_slot = (step() for step in steps)
+    if not oldest_first.roll(shape.anchors * dist.get_world_size(), 0).equal(by_slot):
+        raise AssertionError("the queue differs from the peer's")
+    return median_seconds(steps, 101, before=dist.barrier)
+
+
+def queue():
+    def rows():
+        for ranks in (1, 2):
+            ours, theirs = on_ranks(ranks, _race_queues, Shape(ROWS, 65536))[0]
+            yield ranks, ms(ours), ms(theirs), f"{theirs / ours:.2f}x"
+
+    header = "Ranks", "`Queue`", "Hand-written gather, write and `clone`", "Peer's time over ours"
+    return table(f"Enqueueing {ROWS} rows a rank, and reading all 65,536 x 128", header, rows())
 
 
 def _count_traffic():
@@ -92,7 +110,7 @@ def traffic():
         raise AssertionError("the traffic is not proportional to the global batch, so it cannot be projected")
     measured = table(
         f"Collectives of one step, forward and backward ({ROWS} float32 rows of width 128 a rank)",
-        ("Module", "Headers", "Payloads", "Bytes received for each rank in the batch"),
+        ("Module", "Handshakes", "Other collectives", "Bytes received for each rank in the batch"),
         ((name, headers, payloads, f"{size:,}") for name, (headers, payloads, size) in counts.items()),
     )
 

@@ -8,6 +8,7 @@ import itertools
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from pytorch_metric_learning import losses
 from torch.nn.functional import cross_entropy, normalize
 
@@ -126,6 +127,33 @@ def hand_written_moco(shape, enqueue_first=False, compiled=False):
         return formula(rows, keys, slots)
 
     return shape.stepper(loss)
+
+
+def our_enqueue_and_read(shape):
+    queue = dml_dist.Queue(shape.references, {"z": torch.empty(shape.width)})
+    rows = shape.draw(shape.anchors, 1 + dist.get_rank())[0]
+    queue.enqueue({"z": shape.draw(shape.references, 0)[0].chunk(dist.get_world_size())[dist.get_rank()]})
+
+    def step():
+        queue.enqueue({"z": rows})
+        return queue["z"]
+
+    return step
+
+
+def hand_written_enqueue_and_read(shape):
+    """It needs equal rows on all ranks, and returns them in slot order."""
+    queue, rows = shape.draw(shape.references, 0)[0], shape.draw(shape.anchors, 1 + dist.get_rank())[0]
+    gathered = rows.new_empty(shape.anchors * dist.get_world_size(), shape.width)
+    starts = itertools.cycle(range(0, shape.references, len(gathered)))
+
+    def step():
+        dist.all_gather(list(gathered.split(shape.anchors)), rows)
+        start = next(starts)
+        queue[start : start + len(gathered)] = gathered
+        return queue.clone()
+
+    return step
 
 
 def our_batch(shape, loss):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from dml_dist.comm.groups import local_group
+from dml_dist.comm.cpu_groups import local_group
 
 MIB = 2**20
 RACE_SECONDS = 6  # quick steps get more rounds

@@ -4,6 +4,7 @@ from . import errors, integrations
 from .base import migration
 from .caching.cached_loss import cached_backward, cached_loss
 from .comm.gather import all_gather, global_arange
+from .comm.reduce import all_mean, all_sum
 from .comm.shuffle import shuffle_batch
 from .losses.infonce import InfoNCELoss
 from .losses.maxsim import maxsim
@@ -15,6 +16,7 @@ from .pml.memory import CrossBatchMemory
 from .pml.miner import DistributedMinerWrapper
 from .pml.two_tower import TwoTowerLoss
 from .pml.wrapper import DistributedLossWrapper
+from .queues.queue import Queue
 from .retrieval.evaluate import evaluate_retrieval
 from .retrieval.sampler import DistributedMPerClassSampler
 from .retrieval.search import search
@@ -29,10 +31,13 @@ __all__ = [
     "DistributedMinerWrapper",
     "InfoNCELoss",
     "MoCoLoss",
+    "Queue",
     "RowLoss",
     "SigLIPLoss",
     "TwoTowerLoss",
     "all_gather",
+    "all_mean",
+    "all_sum",
     "cached_backward",
     "cached_loss",
     "clip_grad_norm_",

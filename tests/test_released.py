@@ -18,6 +18,12 @@ OPTIONS = f"backend='auto', {RANKS}"
 SIGNATURES = {
     "all_gather": f"tensor, *, pad=False, {RANKS}",
     "global_arange": f"count, *, device=None, {RANKS}",
+    "all_sum": f"tensor, *, {RANKS}",
+    "all_mean": f"rows, *, {RANKS}",
+    "Queue": f"memory_size, columns, *, {RANKS}",
+    "Queue.enqueue": "self, rows",
+    "Queue.reset_queue": "self",
+    "testing.assert_trains_as_single_process": "model, batches, *, world_size=2, tolerance=1e-9",
     "shuffle_batch": f"tensor, *, {RANKS}",
     "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, split=None, scaler=None",
     "evaluate_retrieval": (

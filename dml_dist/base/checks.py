@@ -142,7 +142,7 @@ def describe_presence(value: object) -> str:
     return "None" if value is None else "given"
 
 
-def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
+def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
     try:
         if isinstance(value, list | tuple):
             value = [item.item() if isinstance(item, Tensor) else item for item in value]
@@ -162,7 +162,7 @@ def _as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
 
 
 def _one_per_row(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:
-    tensor = _as_tensor(name, value, rows.device)
+    tensor = as_tensor(name, value, rows.device)
     if tensor.ndim != 1:
         raise InputError(f"{name} must have 1 axis, but has {tensor.ndim}: shape {tuple(tensor.shape)}")
     if tensor.shape[0] != rows.shape[0]:
@@ -173,7 +173,7 @@ def _one_per_row(name: str, value: Any, rows_name: str, rows: Tensor) -> Tensor:
 def read_indices(value: Any, device: torch.device) -> Indices:
     if not isinstance(value, tuple | list | Tensor | np.ndarray) or len(value) not in (3, 4):
         raise InputError("indices_tuple must be (anchors, positives, negatives) or (a1, p, a2, n)")
-    parts = tuple(_as_tensor("indices_tuple", part, device) for part in value)
+    parts = tuple(as_tensor("indices_tuple", part, device) for part in value)
     for part in parts:
         if part.numel() and (part.is_floating_point() or part.dtype == torch.bool):
             raise InputTypeError(f"indices_tuple must hold integers, not {part.dtype}")

@@ -91,6 +91,21 @@ def attach_summed_gradient(
     return outputs[:n], outputs[n:]
 
 
+def attach_all_reduce_gradient(comm: Communicator, local: Tensor, total: Tensor) -> Tensor:
+    """Connects `total`, the sum of all ranks' `local`, to this rank's. A sum over ranks is its own adjoint.
+
+    Collectives in backward: one handshake and one all-reduce.
+    """
+    stage = _stage(comm)
+
+    def all_reduce(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        with comm:
+            require_same(comm, stage)
+            return [comm.all_reduce(tensors[0].detach())]
+
+    return _LinearMap.apply([total], all_reduce, all_reduce, local)[0]
+
+
 def ensure_requires_grad(tensor: Tensor) -> Tensor:
     """A rank whose rows need no gradient (it may have none) must still take part in backward."""
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()

@@ -2,11 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 import torch.distributed as dist
@@ -95,12 +92,3 @@ def _warn_of_missing_group(world_size: str) -> None:
         "Call torch.distributed.init_process_group first, unless the processes are meant to be independent.",
         stacklevel=2,
     )
-
-
-@contextmanager
-def local_group(file: Path, rank: int, size: int) -> Iterator[None]:
-    dist.init_process_group("gloo", init_method=file.as_uri(), rank=rank, world_size=size)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()

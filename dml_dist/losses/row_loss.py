@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves
 
 from ..base.autograd import Number, needs_grad, widen_dtype
 from ..base.checks import require_axis_to_pad, require_positive_int, require_tensor
@@ -160,7 +161,9 @@ class RowFunction(Objective):
     def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
         first = batch.local[self.rows[0]]
         whole = {name: batch.gathered[name] for name in self.references}
-        size = self.chunk_size or _default_chunk_size(whole, first)
+        size = self.chunk_size or _default_chunk_size(
+            [*whole.values(), *tree_leaves(dict(self.shared))], first
+        )
         local = {name: batch.local[name].split(size) for name in self.rows}
         arguments = Arguments(local, whole, dict(parameters))
         chunks = split_range(len(first), size)
@@ -219,9 +222,10 @@ class RowFunction(Objective):
             return self.function(rows, dict(given.gathered), index, **shared)
 
 
-def _default_chunk_size(batch: Mapping[str, Tensor], like: Tensor) -> int:
-    """A quarter of the usual budget, since a function often compares its rows with several tensors."""
-    return max(MIN_CHUNK_ROWS, chunk_budget(like) // 4 // max(1, *map(len, batch.values())))
+def _default_chunk_size(others: Sequence[object], like: Tensor) -> int:
+    """The rows may be compared with any tensor among `others`, such as a queue, and often with several."""
+    longest = max(len(each) for each in others if isinstance(each, Tensor) and each.ndim)
+    return max(MIN_CHUNK_ROWS, chunk_budget(like) // 4 // max(1, longest))
 
 
 def _constant(value: Any, device: torch.device) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.padding import is_padding_only
+from ..comm.absence import name_ranks
 from ..comm.groups import rank_and_size
 from ..comm.handshake import handshake, require_same
 from ..comm.module import GroupModule
@@ -74,44 +75,51 @@ class QueueOwner(GroupModule):
             self.queue.assign(*rank_and_size(self.group))
         return self.queue
 
-    def _enqueue(self, like: object, read: Callable[[], dict[str, Tensor]]) -> None:
-        """Write every rank's rows, in rank order. `like` is one of this rank's tensors.
+    def _enqueue(self, like: object, read: Callable[[], dict[str, Tensor]], writes: bool = True) -> None:
+        """Writes every rank's rows, in rank order. The call's device is that of the tensor `like`.
 
-        `read` checks the arguments and returns them by column. If it raises on any rank, all ranks raise.
+        `read` validates the arguments and returns them by column. If it raises on any rank, all ranks raise.
+        Without `writes`, the call is only checked.
         """
         with self._communicator(like, ".enqueue") as comm:
             comm.wait_for_device()
             with handshake(comm) as header:
-                given = read()
-                refuse_recomputation()
-                storage = self._storage()
-                for name, values in given.items():
-                    storage.accept(name, name, values)
-                rows = {
-                    name: values.detach().to(storage.columns[name].dtype) for name, values in given.items()
-                }
-                count = 0 if is_padding_only() else len(next(iter(rows.values())))
-                is_finite = all(
-                    values.isfinite().all() for values in rows.values() if values.is_floating_point()
-                )
-                is_new = comm.size > 1 and storage not in comm.connection.first_calls
-                header.must_match |= storage.describe()
+                rows = self._in_stored_dtypes(read())
+                storage = self.queue
+                if writes:
+                    refuse_recomputation()
+                header.must_match |= storage.describe() | {"device": comm.device.type}
                 header.per_rank = {
-                    "rows": count,
-                    "finite": is_finite,
-                    "changed": is_new or storage.was_loaded,
+                    "rows": 0 if is_padding_only() else len(next(iter(rows.values()))),
+                    "finite": all(each.isfinite().all() for each in rows.values()),
+                    "unchecked": comm.size > 1
+                    and (storage.was_loaded or storage not in comm.connection.first_calls),
                 }
             by_rank = header.gathered()
-            counts = by_rank["rows"]
-            if comm.size > 1 and any(by_rank["changed"]):
+            if any(by_rank["unchecked"]):
                 require_same(comm, "(comparing state)", storage.describe_contents())
                 comm.connection.first_calls[storage], storage.was_loaded = comm.connection.collectives, False
-            if not all(by_rank["finite"]):
-                warnings.warn(f"{comm.call} wrote nothing: some rank has a non-finite row.", stacklevel=2)
+            if not writes:
                 return
+            if not all(by_rank["finite"]):
+                ranks = [
+                    rank for rank, finite in zip(comm.ranks, by_rank["finite"], strict=True) if not finite
+                ]
+                warnings.warn(
+                    f"{comm.call} wrote nothing: a row on {name_ranks(ranks)} is not finite.", stacklevel=2
+                )
+                return
+            counts = by_rank["rows"]
             storage.require_room(sum(counts))
-            gathered = gather_rows(comm, [LocalRows(values[:count], counts) for values in rows.values()])
-            storage.write(dict(zip(rows, gathered, strict=True)))
+            shards = [LocalRows(values[: counts[comm.rank]], counts) for values in rows.values()]
+            storage.write(dict(zip(rows, gather_rows(comm, shards), strict=True)))
+
+    def _in_stored_dtypes(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Raises unless the rows fit their columns."""
+        storage = self._storage()
+        for name, values in rows.items():
+            storage.accept(name, name, values)
+        return {name: values.detach().to(storage.columns[name].dtype) for name, values in rows.items()}
 
 
 def refuse_recomputation() -> None:

@@ -11,7 +11,6 @@ from pytorch_metric_learning import losses, miners
 
 import dml_dist
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, DistributedMinerWrapper, errors
-from dml_dist.testing import assert_matches_single_process
 from tests.helpers.oracle import (
     WIDTH,
     assert_close,
@@ -23,12 +22,8 @@ from tests.helpers.oracle import (
     sharded,
 )
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, join_group, on_ranks, starts_ranks
-from tests.helpers.zoo import CentredContrastive, ScaledPairs, make_loss
-
-
-class WronglySplit(CentredContrastive):
-    splits_by_anchor = True
+from tests.helpers.ranks import DEVICE, RankTestCase, join_group, on_ranks
+from tests.helpers.zoo import CentredContrastive, make_loss
 
 
 class TestArguments(RankTestCase):
@@ -169,24 +164,3 @@ class TestContexts(RankTestCase):
         for loss in (losses.NTXentLoss(), CentredContrastive()):
             DistributedLossWrapper(loss)(**sharded(self, labelled()))
         self.assertTrue(torch.equal(torch.get_rng_state(), before))
-
-
-class TestCheckingYourOwnLoss(RankTestCase):
-    @on_ranks(3)
-    def test_on_existing_ranks(self):
-        self.require_peers()
-        assert_matches_single_process(ScaledPairs())
-        assert_matches_single_process(CentredContrastive(), miner=miners.DistanceWeightedMiner())
-        assert_matches_single_process(make_loss("SelfSupervisedLoss"))
-        assert_matches_single_process(make_loss("CrossBatchMemory"))
-        assert_matches_single_process(make_loss("ArcFaceLoss"), embedding_size=WIDTH)
-        for efficient in (None, False):
-            with self.assertRaisesRegex(AssertionError, "efficient=True, rank 1: the gradient of embeddings"):
-                assert_matches_single_process(WronglySplit(), efficient=efficient)
-
-    @starts_ranks
-    def test_on_spawned_ranks(self):
-        with self.assertRaises(AssertionError) as raised:
-            assert_matches_single_process(WronglySplit())
-        self.assertIn("efficient=True, rank 0: the value", str(raised.exception))
-        self.assertNotIn("efficient=False", str(raised.exception))

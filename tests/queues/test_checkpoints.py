@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.nn.parallel import DistributedDataParallel
 
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, MoCoLoss, errors
-from dml_dist.comm.groups import local_group
+from dml_dist.comm.cpu_groups import local_group
 from tests.helpers.files import FIXTURES, through_a_file
 from tests.helpers.models import Model
 from tests.helpers.oracle import WIDTH, assert_close, assert_same_step, everyones, labelled, sharded

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...comm.groups import Group, first_rank, rank_and_size
-from ...pipeline.module import DistributedModule
+from ...comm.module import GroupModule
 from ...sharding.gather import gather_state
 from ...sharding.state_tensor import ShardedStateTensor
 
@@ -49,5 +49,5 @@ def _file(folder: str, first_of_group: int) -> Path:
 
 
 def _group_of(loss: nn.Module) -> Group:
-    groups = (part.group for part in loss.modules() if isinstance(part, DistributedModule))
+    groups = (part.group for part in loss.modules() if isinstance(part, GroupModule))
     return next((group for group in groups if group is not None), None)
