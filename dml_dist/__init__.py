@@ -20,6 +20,7 @@ from .queues.queue import Queue
 from .retrieval.evaluate import evaluate_retrieval
 from .retrieval.sampler import DistributedMPerClassSampler
 from .retrieval.search import search
+from .retrieval.verification import evaluate_verification
 from .sharding.clipping import clip_grad_norm_
 from .sharding.gather import gather_state
 
@@ -43,6 +44,7 @@ __all__ = [
     "clip_grad_norm_",
     "errors",
     "evaluate_retrieval",
+    "evaluate_verification",
     "gather_state",
     "global_arange",
     "integrations",

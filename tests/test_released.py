@@ -28,8 +28,12 @@ SIGNATURES = {
     "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, split=None, scaler=None",
     "evaluate_retrieval": (
         f"embeddings, labels=None, ref_emb=None, ref_labels=None, *, ids=None, ref_ids=None, "
-        "relevance=None, k=(1, 5, 10), normalize=True, skip_own_id=False, cameras=None, ref_cameras=None, "
-        f"full_ranking=False, {RANKS}"
+        "relevance=None, k=(1, 5, 10), normalize=True, metric='dot', skip_own_id=False, cameras=None, "
+        f"ref_cameras=None, full_ranking=False, progress=False, {RANKS}"
+    ),
+    "evaluate_verification": (
+        "embeddings, labels, ref_emb=None, ref_labels=None, *, ids=None, ref_ids=None, "
+        f"far=(1e-3, 1e-4, 1e-5), normalize=True, progress=False, {RANKS}"
     ),
     "DistributedMPerClassSampler": "labels, m, batch_size, *, seed=0, num_replicas=None, rank=None",
     "DistributedLossWrapper": (
@@ -80,7 +84,10 @@ SIGNATURES = {
     "RowLoss": f"function, *, chunk_size=None, pad=(), {RANKS}",
     "RowLoss.forward": "self, rows, references=None, **shared",
     "maxsim": "queries, documents, query_mask=None, document_mask=None",
-    "search": f"queries, references, k, *, ids=None, ref_ids=None, normalize=True, progress=False, {RANKS}",
+    "search": (
+        "queries, references, k, *, ids=None, ref_ids=None, normalize=True, metric='dot', progress=False, "
+        f"{RANKS}"
+    ),
     "clip_grad_norm_": f"parameters, max_norm, *, {RANKS}",
     "integrations.open_clip.ClipLoss": (
         "local_loss=False, gather_with_grad=False, cache_labels=False, rank=0, world_size=1, "

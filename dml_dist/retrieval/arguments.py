@@ -30,10 +30,6 @@ def require_same_width(names: Sequence[str], queries: Tensor, references: Tensor
         raise InputError(f"{names[1]} has width {references.shape[1]}, but {names[0]} {queries.shape[1]}")
 
 
-def score_dtype(queries: Tensor, references: Tensor) -> torch.dtype:
-    return torch.float64 if torch.float64 in (queries.dtype, references.dtype) else torch.float32
-
-
 def same_id_rule(ids: Tensor, ref_ids: Tensor) -> tuple[Tensor, Tensor]:
     """The keys, (rows, 2) for each side, of a rule that excludes references with the query's id."""
     return torch.stack([ids, (ids == NO_ID).long()], 1), torch.stack([ref_ids, torch.zeros_like(ref_ids)], 1)

@@ -12,11 +12,12 @@ from ..base.checks import LabelsLike, describe_presence, require_positive_int
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..errors import InputError
-from .arguments import Rows, require_same_width
+from .arguments import Rows
 from .evaluation import COUNTED, FOUND_THEMSELVES, Evaluation
+from .exact_scores import read_metric
 from .metrics import metric_names
 from .relevance import Grades, read_grades
-from .sets import QUERIES, REFERENCES, GlobalSet, LocalSet, are_the_same, gather_set, read_set
+from .sets import GlobalSet, LocalSet, gather_sets, read_sets
 
 Ids = LabelsLike | Sequence[str]
 
@@ -34,19 +35,21 @@ def evaluate_retrieval(
     relevance: Mapping[Any, Mapping[Any, float] | Collection[Any]] | None = None,
     k: int | Sequence[int] = (1, 5, 10),
     normalize: bool = True,
+    metric: str = "dot",
     skip_own_id: bool = False,
     cameras: Ids | None = None,
     ref_cameras: Ids | None = None,
     full_ranking: bool = False,
+    progress: bool = False,
     group: ProcessGroup | None = None,
     timeout: float | None = None,
 ) -> dict[str, float]:
     """Rank every rank's references for every rank's queries, as `search` does. All ranks get the same dict.
 
     It holds `precision_at_1`, `r_precision` and `mean_average_precision_at_r`, as pml's AccuracyCalculator
-    defines them; `recall_at_<k>`, the share of queries with a match among their k nearest; and `ndcg_at_<k>`,
-    `mrr_at_<k>` and `trec_recall_at_<k>`, as trec_eval has them. Queries without a match are left out; if
-    none remains, the values are NaN.
+    defines them; `recall_at_<k>`, the share of queries with a match among their k nearest; and
+    `precision_at_<k>`, `map_at_<k>`, `ndcg_at_<k>`, `mrr_at_<k>` and `trec_recall_at_<k>`, as trec_eval has
+    them. Queries without a match are left out; if none remains, the values are NaN.
 
     Args:
         embeddings, labels: this rank's queries, (rows, width) and (rows,).
@@ -57,7 +60,7 @@ def evaluate_retrieval(
         relevance: {query id: {reference id: grade}}, in place of labels, for at least this rank's queries.
             A grade above 0 is a match. A set or list of ids stands for grades of 1.
         k: the cut-offs.
-        normalize: scores are cosines, or else dot products.
+        normalize, metric, progress: as in `search`.
         skip_own_id: leave out a reference with the query's id, as BEIR does.
         cameras, ref_cameras: leave out a reference with both the query's label and its camera.
         full_ranking: add `mean_average_precision`, over the whole ranking.
@@ -68,36 +71,26 @@ def evaluate_retrieval(
     with Communicator("evaluate_retrieval", group, timeout, embeddings) as comm, torch.device("cpu"):
         comm.wait_for_device()
         with handshake(comm) as header:
-            cutoffs, must_match = _read_cutoffs(k), header.must_match
+            cutoffs = _read_cutoffs(k)
             grades = None if relevance is None else read_grades(relevance)
-            must_match |= {
+            header.must_match |= {
                 "k": cutoffs,
-                "ref_emb": describe_presence(ref_emb),
                 "relevance": describe_presence(relevance),
                 "normalize": bool(normalize),
+                "metric": metric,
                 "skip_own_id": bool(skip_own_id),
                 "full_ranking": bool(full_ranking),
             }
-            sets = [read_set(QUERIES, (embeddings, labels, ids, cameras), grades is not None, must_match)]
-            if ref_emb is embeddings and ref_labels is None:
-                ref_labels = labels
-            given = ref_emb, ref_labels, ref_ids, ref_cameras
+            given = (embeddings, labels, ids, cameras), (ref_emb, ref_labels, ref_ids, ref_cameras)
+            sets = read_sets(header, *given, graded=grades is not None)
+            scoring = read_metric(metric, normalize, sets[0].rows, sets[-1].rows)
             if ref_emb is not None:
-                sets.append(read_set(REFERENCES, given, grades is not None, must_match))
                 _check_pair(*sets, skip_own_id=skip_own_id)
-            elif any(each is not None for each in given):
-                raise InputError("ref_labels, ref_ids and ref_cameras need ref_emb")
-            for name, local in zip(("labels", "ref_labels"), sets, strict=False):
-                header.per_rank |= local.sizes(name)
-        queries = references = gather_set(comm, "labels", sets[0], header.gathered())
-        if ref_emb is not None:
-            references = gather_set(comm, "ref_labels", sets[1], header.gathered())
-            if are_the_same(comm, queries, references):
-                references = queries
+        queries, references = gather_sets(comm, header, sets)
         evaluation = Evaluation(
-            comm, queries, references, grades, cutoffs, normalize, skip_own_id, full_ranking
+            comm, queries, references, grades, cutoffs, scoring, skip_own_id, full_ranking
         )
-        sums = evaluation.sums()
+        sums = evaluation.sums(progress)
         names = metric_names(cutoffs, full_ranking)
         with handshake(comm, "(adding up the ranks' scores)") as header:
             known = _count_known(grades or {}, queries, references)
@@ -126,7 +119,6 @@ def _read_cutoffs(k: int | Sequence[int]) -> list[int]:
 
 
 def _check_pair(queries: LocalSet, references: LocalSet, *, skip_own_id: bool) -> None:
-    require_same_width(("embeddings", "ref_emb"), queries.rows, references.rows)
     if skip_own_id and not ("ids" in queries.metadata and "ids" in references.metadata):
         raise InputError("skip_own_id needs ids and ref_ids")
     if ("cameras" in queries.metadata) != ("cameras" in references.metadata):

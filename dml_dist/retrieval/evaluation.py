@@ -12,12 +12,13 @@ from ..base.checks import to_common_dtype
 from ..comm.communicator import Communicator
 from ..comm.connections import CPU
 from ..comm.handshake import handshake
-from .arguments import same_id_rule, score_dtype, stacked_rules
-from .corpus import Corpus, QueryBlock, is_excluded
+from .arguments import same_id_rule, stacked_rules
+from .corpus import QueryBlock, is_excluded
+from .exact_scores import Metric
 from .metrics import OVER_THE_WHOLE_RANKING, average_precision, metrics_of
 from .nearest import Neighbours
 from .relevance import GradedRelevance, Grades, LabelRelevance
-from .rounds import Round, plan_rounds
+from .rounds import Round, plan_rounds, progress_bar
 from .sets import GlobalSet
 
 COUNTED = "the queries with a match"
@@ -31,7 +32,7 @@ class Evaluation:
     references: GlobalSet  # the same object as `queries`, if each query searches the other queries
     grades: Grades | None
     cutoffs: Sequence[int]
-    normalize: bool
+    metric: Metric
     skip_own_id: bool
     full_ranking: bool
 
@@ -45,18 +46,17 @@ class Evaluation:
             self.relevance = LabelRelevance(*labels, self.keys, self.ref_keys)
         else:
             self.relevance = GradedRelevance(self.grades, *labels, in_references=queries is references)
-        rows = references.rows
-        kept = None if len(references.kept) == len(rows) else references.kept.to(rows.device)
-        local_keys = self.ref_keys[references.local].to(rows.device)
-        dtype = score_dtype(queries.rows, rows)
-        self.corpus = Corpus(rows, local_keys, references.local.start, self.normalize, dtype, kept)
+        self.corpus = references.corpus(self.ref_keys[references.local], self.metric)
 
-    def sums(self) -> Counter[str]:
+    def sums(self, progress: bool) -> Counter[str]:
         """The sum of each metric over this rank's queries. Collectives: one handshake, and the search's."""
         sums: Counter[str] = Counter()
-        for chosen, counts, depth in self._group_by_depth():
-            for each in plan_rounds(self.comm, counts, depth):
-                sums.update(self._evaluate_round(each, chosen[each.local]))
+        groups = list(self._group_by_depth())
+        with progress_bar(self.comm, sum(sum(counts) for _, counts, _ in groups), progress) as bar:
+            for chosen, counts, depth in groups:
+                for each in plan_rounds(self.comm, counts, depth):
+                    sums.update(self._evaluate_round(each, chosen[each.local]))
+                    bar.update(sum(each.counts))
         return sums
 
     def _rules(self) -> list[tuple[Tensor, Tensor]]:
@@ -92,7 +92,7 @@ class Evaluation:
             yield chosen, by_rank["queries", level], max(by_rank["depth", level])
 
     def _evaluate_round(self, each: Round, chosen: Tensor) -> dict[str, float]:
-        rows = self.queries.rows[self.queries.kept[chosen].to(self.queries.rows.device)]
+        rows = self.queries.take(chosen)
         gathered = each.gather(QueryBlock(rows, self.keys[chosen]), self.corpus)
         result = Neighbours(*(part.cpu() for part in each.nearest(gathered, self.corpus)))
         if len(chosen) == 0:
@@ -120,6 +120,6 @@ class Evaluation:
             return 0
         ids = self.queries.metadata["ids"][self.queries.local][chosen]
         has_own_id = self.references.metadata["ids"][result.indices] == ids[:, None]
-        with_itself = torch.ones(len(rows)) if self.normalize else rows.cpu().double().square().sum(1)
-        is_own_row = torch.isclose(result.scores.double(), with_itself.double()[:, None], rtol=1e-4)
+        with_itself = self.metric.per_query(self.metric.prepare(rows), self.metric.prepare(rows[:, None]))
+        is_own_row = torch.isclose(result.scores, with_itself.cpu(), rtol=1e-4)
         return int((has_own_id & is_own_row).sum())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from ..base.autograd import without_autocast
 from ..base.slices import local_slice
@@ -80,10 +81,15 @@ def plan_rounds(comm: Communicator, counts: Sequence[int], depth: int) -> Iterat
         yield Round(comm, slice(start, start + taken[comm.rank]), taken, depth)
 
 
+def progress_bar(comm: Communicator, queries: int, is_shown: bool) -> tqdm:
+    """A bar that only the first rank shows. Update it with each round's number of queries."""
+    return tqdm(desc=comm.call, total=queries, unit="query", disable=not is_shown or comm.rank > 0)
+
+
 def _local_scores_at(queries: QueryBlock, corpus: Corpus, indices: Tensor) -> Tensor:
     """The scores at `indices`, with zeros for the references of other ranks."""
     positions = indices - corpus.first
     is_held = (positions >= 0) & (positions < len(corpus))
     if len(corpus) == 0:
-        return torch.zeros(indices.shape, dtype=corpus.dtype, device=indices.device)
+        return torch.zeros(indices.shape, dtype=corpus.metric.dtype, device=indices.device)
     return corpus.scores_at(queries, positions.where(is_held, 0)).where(is_held, 0)

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from tqdm.auto import tqdm
 
 from ..base.checks import describe_presence, require_positive_int
 from ..base.ids import read_ids
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..errors import InputError
-from .arguments import Rows, read_rows, require_same_width, same_id_rule, score_dtype, stacked_rules
+from .arguments import Rows, read_rows, require_same_width, same_id_rule, stacked_rules
 from .corpus import Corpus, QueryBlock
+from .exact_scores import read_metric
 from .nearest import Neighbours
-from .rounds import plan_rounds
+from .rounds import plan_rounds, progress_bar
 
 Ids = Tensor | Sequence[Any]
 
@@ -31,6 +31,7 @@ def search(
     ids: Ids | None = None,
     ref_ids: Ids | None = None,
     normalize: bool = True,
+    metric: str = "dot",
     progress: bool = False,
     group: ProcessGroup | None = None,
     timeout: float | None = None,
@@ -43,7 +44,9 @@ def search(
 
     Args:
         ids, ref_ids: an integer or a string for each row. A reference with the query's id is left out.
-        normalize: scores are cosines, or else dot products.
+        normalize: scale each row to unit length first.
+        metric: "dot" for dot products, which are cosines with `normalize`; or "euclidean" for minus the
+            distance.
         progress: show a bar on the first rank.
 
     Collectives: one handshake; then for each round of up to 4,096 queries, a gather, a handshake
@@ -53,19 +56,20 @@ def search(
         comm.wait_for_device()
         with handshake(comm) as header:
             require_positive_int("k", k)
-            header.must_match |= {"k": int(k), "normalize": bool(normalize), "ids": describe_presence(ids)}
+            header.must_match |= {"k": int(k), "ids": describe_presence(ids)}
+            header.must_match |= {"normalize": bool(normalize), "metric": metric}
             local = read_rows("queries", queries, header.must_match)
             held = read_rows("references", references, header.must_match)
             require_same_width(("queries", "references"), local, held)
             keys, ref_keys = _keys(ids, ref_ids, local, held)
             device = queries.device if isinstance(queries, Tensor) else local.device
-            result = Neighbours.none(len(local), int(k), score_dtype(local, held), device)
+            scoring = read_metric(metric, normalize, local, held)
+            result = Neighbours.none(len(local), int(k), scoring.dtype, device)
             header.per_rank = {"queries": len(local), "references": len(held)}
         counts, sizes = header.gathered()["queries"], header.gathered()["references"]
-        corpus = Corpus(held, ref_keys, sum(sizes[: comm.rank]), normalize, result.scores.dtype)
+        corpus = Corpus(held, ref_keys, sum(sizes[: comm.rank]), scoring)
         depth = min(int(k), sum(sizes))
-        is_hidden = not progress or comm.rank > 0
-        with tqdm(desc="search", total=sum(counts), unit="query", disable=is_hidden) as bar:
+        with progress_bar(comm, sum(counts), progress) as bar:
             for each in plan_rounds(comm, counts, depth):
                 found = each.nearest(each.gather(QueryBlock(local, keys).part(each.local), corpus), corpus)
                 result.scores[each.local, :depth] = found.scores.to(device)

@@ -11,10 +11,13 @@ from ..base.checks import describe_presence, label_type, read_labels
 from ..base.ids import NO_ID, read_ids
 from ..comm.communicator import Communicator
 from ..comm.connections import CPU
+from ..comm.handshake import Header
 from ..comm.labels import unify_label_dtype
 from ..comm.payload import LocalRows, gather_rows
 from ..errors import InputError
-from .arguments import read_rows
+from .arguments import read_rows, require_same_width
+from .corpus import Corpus
+from .exact_scores import Metric
 from .repeats import are_copies, gather_projections, rows_to_keep
 
 QUERIES = "embeddings", "labels", "ids", "cameras"
@@ -43,8 +46,45 @@ class GlobalSet(NamedTuple):
     def size(self) -> int:
         return len(self.metadata["labels"])
 
+    def take(self, chosen: slice | Tensor) -> Tensor:
+        """Some of this rank's kept rows."""
+        return self.rows[self.kept[chosen].to(self.rows.device)]
 
-def read_set(
+    def corpus(self, keys: Tensor, metric: Metric) -> Corpus:
+        """This rank's kept rows as references, with their exclusion `keys`."""
+        kept = None if len(self.kept) == len(self.rows) else self.kept.to(self.rows.device)
+        return Corpus(self.rows, keys.to(self.rows.device), self.local.start, metric, kept)
+
+
+def read_sets(
+    header: Header, queries: Sequence[Any], references: Sequence[Any], graded: bool = False
+) -> list[LocalSet]:
+    """Validates the arguments called QUERIES and REFERENCES. Returns the queries, and any references."""
+    ref_emb, ref_labels, *others = references
+    header.must_match["ref_emb"] = describe_presence(ref_emb)
+    sets = [_read_set(QUERIES, queries, graded, header.must_match)]
+    if ref_emb is queries[0] and ref_labels is None:
+        ref_labels = queries[1]
+    if ref_emb is not None:
+        sets.append(_read_set(REFERENCES, (ref_emb, ref_labels, *others), graded, header.must_match))
+        require_same_width(("embeddings", "ref_emb"), sets[0].rows, sets[1].rows)
+    elif given := [name for name, each in zip(REFERENCES, references, strict=True) if each is not None]:
+        raise InputError(f"{given[0]} was given without ref_emb")
+    for name, local in zip(("labels", "ref_labels"), sets, strict=False):
+        header.per_rank |= local.sizes(name)
+    return sets
+
+
+def gather_sets(comm: Communicator, header: Header, sets: Sequence[LocalSet]) -> tuple[GlobalSet, GlobalSet]:
+    """The queries and the references, after the handshake of `read_sets`. Equal sets become one object."""
+    queries = _gather_set(comm, "labels", sets[0], header.gathered())
+    if len(sets) == 1:
+        return queries, queries
+    references = _gather_set(comm, "ref_labels", sets[1], header.gathered())
+    return queries, queries if _are_the_same(comm, queries, references) else references
+
+
+def _read_set(
     names: Sequence[str], given: Sequence[Any], graded: bool, must_match: dict[str, object]
 ) -> LocalSet:
     """`given` has the arguments called `names`. What must be equal on all ranks is added to `must_match`."""
@@ -62,11 +102,11 @@ def read_set(
     on_cpu = torch.empty(len(rows), 0, device=CPU)
     checked = metadata["ids"] if graded else read_labels(names[1], labels, names[0], on_cpu)
     if checked is None:
-        raise InputError(f"{names[1]} is None, but retrieval needs labels or relevance")
+        raise InputError(f"{names[1]} is None, but the metrics need labels, or for retrieval `relevance`")
     return LocalSet(rows, metadata | {"labels": checked})
 
 
-def gather_set(
+def _gather_set(
     comm: Communicator, name: str, local_set: LocalSet, sizes: Mapping[Hashable, list[int]]
 ) -> GlobalSet:
     """Gathers the metadata and drops repeats. `sizes` holds every rank's `LocalSet.sizes(name)`."""
@@ -86,7 +126,7 @@ def gather_set(
     return GlobalSet(local_set.rows, local, metadata, slice(start, stop), edges.diff().tolist())
 
 
-def are_the_same(comm: Communicator, queries: GlobalSet, references: GlobalSet) -> bool:
+def _are_the_same(comm: Communicator, queries: GlobalSet, references: GlobalSet) -> bool:
     """Whether the references are the queries again. Collectives: two gathers, if their labels are equal."""
     shared = queries.metadata.keys() & references.metadata.keys()
     has_same_metadata = all(torch.equal(queries.metadata[key], references.metadata[key]) for key in shared)

@@ -56,12 +56,14 @@ def plain_maxsim(queries, documents, query_mask=None, document_mask=None):
     return best.where(query_mask[:, None] & document_mask.any(-1)[..., None], 0).sum(2)
 
 
-def plain_ranking(queries, references, left_out=None, cosine=True):
+def plain_ranking(queries, references, left_out=None, cosine=True, metric="dot"):
     """Every reference for each query, best first. Rounding lets equal scores tie, and the lower index win."""
     queries, references = (
         normalize(rows.double()) if cosine else rows.double() for rows in (queries, references)
     )
     scores = (queries[:, None] * references).sum(2)
+    if metric == "euclidean":
+        scores = -(queries[:, None] - references).norm(dim=2)
     scores = scores if left_out is None else scores.masked_fill(left_out, -torch.inf)
     indices = scores.round(decimals=12).argsort(dim=1, descending=True, stable=True)
     scores = scores.gather(1, indices)

@@ -1,6 +1,8 @@
 """evaluate_retrieval against pml's AccuracyCalculator."""
 
+import contextlib
 import functools
+import io
 import itertools
 import math
 import warnings
@@ -47,7 +49,7 @@ def expected(queries, references=None):
 def by_trec_eval(scores, grades, cutoffs=(1, 5, 10)):
     evaluator = pytrec_eval.RelevanceEvaluator(
         {query: each for query, each in grades.items() if any(each.values())},
-        {"recip_rank", *(f"{name}.{k}" for name in ("ndcg_cut", "recall") for k in cutoffs)},
+        {"recip_rank", *(f"{name}.{k}" for name in ("ndcg_cut", "recall", "P", "map_cut") for k in cutoffs)},
     )
     metrics = {}
     for k in cutoffs:
@@ -59,6 +61,8 @@ def by_trec_eval(scores, grades, cutoffs=(1, 5, 10)):
         for ours, theirs in (
             ("ndcg", f"ndcg_cut_{k}"),
             ("mrr", "recip_rank"),
+            ("precision", f"P_{k}"),
+            ("map", f"map_cut_{k}"),
             ("trec_recall", f"recall_{k}"),
         ):
             metrics[f"{ours}_at_{k}"] = sum(query[theirs] for query in found) / len(found)
@@ -77,11 +81,30 @@ def by_a_plain_sort(queries, references, grades, left_out, cosine, cutoffs):
     names = {"mean_average_precision": "map", "r_precision": "Rprec", "precision_at_1": "P_1"}
     for k in cutoffs:
         names |= {f"ndcg_at_{k}": f"ndcg_cut_{k}", f"trec_recall_at_{k}": f"recall_{k}"}
+        names |= {f"precision_at_{k}": f"P_{k}", f"map_at_{k}": f"map_cut_{k}"}
     found = pytrec_eval.RelevanceEvaluator(judged, set(names.values())).evaluate(run).values()
     return {ours: sum(query[theirs] for query in found) / len(found) for ours, theirs in names.items()}
 
 
 class TestProtocols(RankTestCase):
+    @on_ranks(3)
+    def test_euclidean_distances_give_what_pml_s_calculator_does(self):
+        batch = data(60, 7)
+        batch["embeddings"] = (batch["embeddings"] * (1 + randint(3, 60, 4)[:, None])).float()
+        names = ("precision_at_1", "r_precision", "mean_average_precision_at_r", "mean_average_precision")
+        calculator = AccuracyCalculator(names, device=torch.device("cpu"))
+        wanted = calculator.get_accuracy(batch["embeddings"].cpu(), batch["labels"].cpu())
+        options = {"normalize": False, "full_ranking": True}
+        for progress in (False, True):
+            with contextlib.redirect_stderr(io.StringIO()) as shown:
+                metrics = evaluate_retrieval(
+                    **sharded(self, batch), metric="euclidean", progress=progress, **options
+                )
+            assert_close({name: metrics[name] for name in names}, wanted)
+            self.assertEqual("60/60" in shown.getvalue(), progress and self.rank == 0)
+        by_dot_products = evaluate_retrieval(**sharded(self, batch), **options)
+        self.assertNotEqual(by_dot_products["r_precision"], metrics["r_precision"])
+
     @on_ranks(1, 3)
     def test_ties_own_ids_cameras_and_the_full_ranking(self):
         places = itertools.cycle(layouts(60, self.size))
@@ -244,7 +267,9 @@ class TestRetrieval(RankTestCase):
 
     def test_edge_cases(self):
         rows = randn(1, 3).repeat(30, 1)
-        self.assertEqual(set(evaluate_retrieval(rows, [1] * 30, k=100).values()), {1.0})
+        metrics = evaluate_retrieval(rows, [1] * 30, k=100)
+        assert_close(metrics.pop("precision_at_100"), 0.29)
+        self.assertEqual(set(metrics.values()), {1.0})
         self.assertEqual(evaluate_retrieval(rows, list(range(15)) * 2, k=29)["recall_at_29"], 1)
         self.assertTrue(all(map(math.isnan, evaluate_retrieval(rows, range(30)).values())))
         self.assertRaises(errors.InputError, evaluate_retrieval, rows / 0, [1] * 30)

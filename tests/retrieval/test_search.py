@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, one_hot, pad
 
 from dml_dist import errors, evaluate_retrieval, search
 from dml_dist.comm.communicator import Communicator
-from dml_dist.retrieval import nearest, rounds
+from dml_dist.retrieval import candidates, nearest, rounds
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import plain_ranking
 from tests.helpers.launching import launch_with_folder
@@ -42,7 +42,8 @@ KINDS = {
 def small_steps():
     """Make a small corpus take faiss, in several blocks and rounds."""
     with (
-        mock.patch.multiple(nearest, SCAN_SHARE=2, BLOCK_VALUES=600),
+        mock.patch.object(nearest, "SCAN_SHARE", 2),
+        mock.patch.object(candidates, "BLOCK_VALUES", 600),
         mock.patch.object(rounds, "MAX_QUERIES", 9),
         tiny_blocks(8000),
     ):
@@ -54,8 +55,8 @@ class TestSearch(RankTestCase):
     def test_scores_and_the_order_of_ties(self):
         places = itertools.cycle(zip(layouts(17, self.size), layouts(260, self.size)[::-1], strict=True))
         dtypes = torch.float64, torch.float32, torch.bfloat16
-        for (kind, make), dtype, cosine, k in itertools.product(
-            KINDS.items(), dtypes, (True, False), (1, 7, 300)
+        for (kind, make), dtype, cosine, k, metric in itertools.product(
+            KINDS.items(), dtypes, (True, False), (1, 7, 300), ("dot", "euclidean")
         ):
             queries, references, (counts, sizes) = make(17, 0).to(dtype), make(260, 1).to(dtype), next(places)
             ids, ref_ids = randint(5, 17), randint(5, 260, 1)
@@ -71,18 +72,50 @@ class TestSearch(RankTestCase):
             }
             left_out = (ids[:, None] == ref_ids) & (ref_ids > 0) & has_ids
             scores, indices = (
-                shard(self, each, counts) for each in plain_ranking(queries, references, left_out, cosine)
+                shard(self, each, counts)
+                for each in plain_ranking(queries, references, left_out, cosine, metric)
             )
             own = shard(self, queries, counts), shard(self, references, sizes).T.contiguous().T
-            with self.case(kind, dtype, cosine, k), small_steps(), torch.autocast(DEVICE.type):
-                found = search(*own, k, normalize=cosine, **named)
+            with self.case(kind, dtype, cosine, k, metric), small_steps(), torch.autocast(DEVICE.type):
+                found = search(*own, k, normalize=cosine, metric=metric, **named)
                 assert_close(found[1], pad(indices, (0, 40), value=-1)[:, :k], tolerance=0)
                 tolerance = 1e-9 if dtype == torch.float64 else 1e-7
                 assert_close(found[0], pad(scores, (0, 40), value=-torch.inf)[:, :k], tolerance=tolerance)
 
+    @on_ranks(2)
+    def test_distances_far_from_the_origin(self):
+        for offsets, k in itertools.product(([1e5], [1e5, -3e5]), (5, 300)):
+            centers = torch.tensor(offsets, device=DEVICE)[randint(len(offsets), 260), None]
+            references = (centers + randn(260, 12, seed=1)).float()
+            queries = torch.cat([references[:9], (references[:9] + 0.1 * randn(9, 12)).float()])
+            distances = (queries.double()[:, None] - references).norm(dim=2).float()
+            scores, indices = (-distances).sort(dim=1, descending=True, stable=True)
+            local = shard(self, queries), shard(self, references)
+            with small_steps(), mock.patch.object(nearest, "_scan", side_effect=nearest._scan) as scan:
+                found = search(*local, k, normalize=False, metric="euclidean")
+            assert_close(found[1][:, :260], shard(self, indices)[:, :k], tolerance=0)
+            assert_close(found[0][:, :260], shard(self, scores)[:, :k], tolerance=0)
+            if k == 5 and len(offsets) == 1 and self.size <= 2:
+                scan.assert_not_called()
+
+    def test_tf32_s_error_sends_few_queries_to_the_scan(self):
+        queries, references = randn(50, 256).float(), randn(20000, 256, seed=1).float()
+        expected = search(queries, references, 100)
+        with (
+            mock.patch.object(candidates, "uses_tf32", return_value=True),
+            mock.patch.object(nearest, "uses_tf32", return_value=True),
+            mock.patch.object(nearest, "_scan", side_effect=AssertionError),
+        ):
+            assert_close(search(queries, references, 100), expected, tolerance=0)
+
+    def test_more_columns_than_a_float64_key_has_room_for(self):
+        scores = randint(3, 2**16 + 5).double()[None] - 1
+        best = nearest.Neighbours(scores, torch.arange(scores.shape[1], device=DEVICE)[None]).best(2**16)
+        assert_close(best.indices, scores.argsort(descending=True, stable=True)[:, : 2**16], tolerance=0)
+
     def test_only_queries_with_many_ties_are_scanned(self):
         queries, references = randn(20, 12), randn(900, 12, seed=1)
-        references[100:130] = queries[3]
+        references[100:160] = queries[3]
         queries[queries @ queries[3] > 0] *= -1
         queries[3] *= -1
         with mock.patch.object(nearest, "_scan", side_effect=nearest._scan) as scan:
@@ -103,7 +136,7 @@ class TestSearch(RankTestCase):
         for size in (2000, 20000):
             queries, references = randn(8, 32), randn(size, 32, seed=self.rank, dtype=torch.float32)
             with (
-                mock.patch.object(nearest, "BLOCK_VALUES", 32000),
+                mock.patch.object(candidates, "BLOCK_VALUES", 32000),
                 mock.patch.object(
                     Communicator, "_run", autospec=True, side_effect=Communicator._run
                 ) as collectives,
@@ -136,6 +169,8 @@ class TestSearch(RankTestCase):
             (errors.InputError, "references has a non-finite", {"references": rows.log()}),
             (errors.InputError, "queries has a non-finite", {"queries": -rows.abs() / 0}),
             (errors.InputError, "k must be a positive", {"k": 0}),
+            (errors.InputError, "metric must be 'dot' or 'euclidean'", {"metric": "l2"}),
+            (errors.RankMismatchError, "metric: euclidean on rank 0", {"metric": "euclidean"}),
             (errors.InputError, "references has width 2", {"references": rows[:, :2]}),
             (errors.InputError, "both or neither", {"ids": [1, 2, 3]}),
             (errors.RankMismatchError, "k: 3 on rank 0, but 2", {"k": 3}),
