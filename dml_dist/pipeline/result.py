@@ -13,8 +13,20 @@ from .local import LocalInputs
 from .totals import Totals
 
 
-def combine_terms(call: Call, totals: Totals, local: LocalInputs, collective: Sequence[Tensor]) -> object:
-    """The weighted sum of the terms. A single term may return something else, as a miner does."""
+def token_for(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A dummy scalar, if there are `tensors`, whose gradient backward passes on to every element of each.
+
+    Create it before computing the loss. Backward then reaches it last, and adds its zeros to the real
+    gradients in place, where the opposite order would allocate a copy of each.
+    """
+    return [_Token.apply(*tensors)] if tensors else []
+
+
+def combine_terms(call: Call, totals: Totals, local: LocalInputs, tokens: Sequence[Tensor]) -> object:
+    """The weighted sum of the terms. A single term may return something else, as a miner does.
+
+    Backward reaches the `tokens`, which come from `token_for`.
+    """
     value: Number | None = None
     for term, partial_loss in zip(call.terms, totals.partial_losses, strict=True):
         result = term.objective.finalize(partial_loss)
@@ -28,21 +40,20 @@ def combine_terms(call: Call, totals: Totals, local: LocalInputs, collective: Se
         weighted = result if is_unweighted else result * term.weight
         value = weighted if value is None else value + weighted
 
-    tied = [*local.leaves, *collective]
     if not needs_grad(value):  # any real term reaches the shards, and a zero gradient of their size is costly
-        tied += local.shards
+        tokens = [*tokens, *token_for(local.shards)]
     if not isinstance(value, Tensor):
         value = _scalar(call, value or 0)
-    if not tied and totals.finite_sum is None:
+    if not tokens and totals.finite_sum is None:
         return value
-    return _ConnectToInputs.apply(value, totals.finite_sum, *tied)
+    return _ConnectToInputs.apply(value, totals.finite_sum, *tokens)
 
 
 def non_finite_result(call: Call, local: LocalInputs) -> object:
     """NaN, with NaN gradients: the result when some rank has a non-finite row."""
     nan = _scalar(call, math.nan)
     weights = [term.weight for term in call.terms if needs_grad(term.weight)]
-    connected = _ConnectToInputs.apply(nan, nan, *local.leaves, *local.shards, *weights)
+    connected = _ConnectToInputs.apply(nan, nan, *token_for([*local.leaves, *local.shards, *weights]))
     return call.objectives[0].non_finite_result(connected)
 
 
@@ -64,20 +75,32 @@ def _scalar(call: Call, value: float) -> Tensor:
     return torch.full((), value, dtype=call.inputs.compute_dtype, device=call.inputs.type.device)
 
 
+class _Token(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, *tensors: Tensor) -> Tensor:
+        ctx.layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        return tensors[0].new_empty(())
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Context, zero: Tensor) -> tuple[Tensor, ...]:
+        return tuple(zero.to(device, dtype).expand(shape) for shape, dtype, device in ctx.layouts)
+
+
 class _ConnectToInputs(torch.autograd.Function):
-    """Returns `value`, with a zero gradient for the `tied` tensors, so that DDP and our collectives run.
+    """Returns `value`, with a zero gradient for the `tokens`, so that DDP and our collectives always run.
 
     If `finite_sum` is not finite, the value and all gradients are NaN, so GradScaler skips the step on all
     ranks.
     """
 
     @staticmethod
-    def forward(ctx: Context, value: Tensor, finite_sum: Tensor | None, *tied: Tensor) -> Tensor:
+    def forward(ctx: Context, value: Tensor, finite_sum: Tensor | None, *tokens: Tensor) -> Tensor:
         ctx.finite_sum = finite_sum
+        ctx.devices = [token.device for token in tokens]
         # An activation checkpoint reruns our forward when backward first reads a saved tensor. Reading one
         # here makes every rank do so at the same point, even a rank without rows.
         ctx.save_for_backward(value)
-        ctx.layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tied]
         return value.clone() if finite_sum is None else torch.add(value, finite_sum, alpha=0).to(value.dtype)
 
     @staticmethod
@@ -87,4 +110,4 @@ class _ConnectToInputs(torch.autograd.Function):
         if ctx.finite_sum is not None:
             upstream = torch.add(upstream, ctx.finite_sum, alpha=0)
         zero = (upstream.sum() if upstream.ndim else upstream) * 0
-        return upstream, None, *(zero.to(device, dtype).expand(shape) for shape, dtype, device in ctx.layouts)
+        return upstream, None, *map(zero.to, ctx.devices)

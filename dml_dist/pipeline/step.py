@@ -14,7 +14,7 @@ from .call import Call
 from .enqueueing import enqueue_transaction
 from .local import prepare_local
 from .placement import PlacedBatches, place_batches
-from .result import combine_terms, mean_stats, non_finite_result, non_finite_stats
+from .result import combine_terms, mean_stats, non_finite_result, non_finite_stats, token_for
 from .totals import compute_global_sums
 
 
@@ -43,13 +43,14 @@ def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) ->
             objective.check_labels(batch)
     warnings = _find_likely_mistakes(call, placed) if is_first else ()
 
+    tokens = token_for([*local.leaves, *placed.collective])
     uses_rng = any(objective.uses_rng for objective in call.objectives)
     with (
         enqueue_transaction(call.terms, placed.batches) as batches,
         shared_rng(comm) if uses_rng else nullcontext(),
     ):
         totals = compute_global_sums(comm, call, placed._replace(batches=batches))
-        result = combine_terms(call, totals, local, placed.collective)
+        result = combine_terms(call, totals, local, tokens)
     return Step(result, warnings, mean_stats(call, totals, info), checks_labels)
 
 
