@@ -7,8 +7,8 @@ from . import across_ranks, batches, one_process, report
 
 METHOD = """\
 Forward and backward in float32, one thread a process. Before a case is timed, its value and gradient must
-agree with the peer's; the contenders then take turns, and the median is shown. A hand-written peer
-normalises, scales the smaller operand, multiplies once and calls `cross_entropy` or its like. Queues are
+agree with the peer's; the contenders then take turns, and the median is shown. Hand-written peers
+here run eagerly; [another page](best_peer.md) has their fastest forms. Queues are
 full and of width 128, with labels from a quarter as many classes as they have rows unless a row says
 otherwise; their matmul floor is the step's two matrix products alone. Memory is the growth of the
 resident set's high-water mark in a fresh process."""

@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy, logsigmoid, normalize
 
 import dml_dist
 
+from .forms import CHUNKED, EAGER, OURS, in_form, softmax_loss
 from .measure import footprint, in_fresh_process, median_seconds, race
 from .report import ms, table
 
@@ -29,18 +30,21 @@ def stepper(loss, *shapes, dtype=torch.float32):
     return step
 
 
-def towers(ours, rows, dtype=torch.float32):
+def towers(form, rows, dtype=torch.float32):
     clip, partners = dml_dist.TwoTowerLoss(losses.NTXentLoss()), torch.arange(rows)
 
     def by_hand(a, b, temperature):
-        logits = ((normalize(a) / temperature) @ normalize(b).T).to(torch.promote_types(dtype, torch.float32))
+        a, b = normalize(a) / temperature, normalize(b)
+        if form in CHUNKED:
+            return (softmax_loss(form, a, b, partners) + softmax_loss(form, b, a, partners)) / 2
+        logits = (a @ b.T).to(torch.promote_types(dtype, torch.float32))
         return (cross_entropy(logits, partners) + cross_entropy(logits.T, partners)) / 2
 
-    loss = (lambda a, b, t: clip(a, b, temperature=t)) if ours else by_hand
+    loss = in_form(form, lambda a, b, t: clip(a, b, temperature=t), by_hand)
     return stepper(loss, (rows, 512), (rows, 512), dtype=dtype)
 
 
-def two_views(ours, rows):
+def two_views(form, rows):
     wrapper, partners = (
         dml_dist.DistributedLossWrapper(losses.NTXentLoss()),
         torch.arange(rows).roll(rows // 2),
@@ -51,19 +55,19 @@ def two_views(ours, rows):
         x = normalize(x)
         return cross_entropy(((x / 0.07) @ x.T).fill_diagonal_(-torch.inf), partners)
 
-    return stepper((lambda x, _: wrapper(x, labels)) if ours else by_hand, (rows, 128))
+    return stepper(in_form(form, lambda x, _: wrapper(x, labels), by_hand), (rows, 128))
 
 
-def documents(ours, queries, count):
+def documents(form, queries, count):
     wrapper, labels = (
         dml_dist.DistributedLossWrapper(losses.NTXentLoss()),
         (torch.arange(queries), torch.arange(count)),
     )
 
     def by_hand(q, d, _):
-        return cross_entropy((normalize(q) / 0.07) @ normalize(d).T, labels[0])
+        return softmax_loss(form, normalize(q) / 0.07, normalize(d), labels[0])
 
-    loss = (lambda q, d, _: wrapper(q, labels[0], None, d, labels[1])) if ours else by_hand
+    loss = in_form(form, lambda q, d, _: wrapper(q, labels[0], None, d, labels[1]), by_hand)
     return stepper(loss, (queries, 768), (count, 768))
 
 
@@ -83,7 +87,7 @@ def given_tuples(ours, loss, miner, rows):
     return stepper(lambda x, _: loss(x, labels, tuples), (rows, 128))
 
 
-def infonce(ours, queries, each, width, filtered=False, dims=None):
+def infonce(form, queries, each, width, filtered=False, dims=None):
     ids = torch.randint(4 * queries, (queries * (1 + each),), generator=torch.Generator().manual_seed(1))
     loss, rows = (
         dml_dist.InfoNCELoss(false_negative_margin=0.1 if filtered else None, dims=dims),
@@ -94,26 +98,30 @@ def infonce(ours, queries, each, width, filtered=False, dims=None):
     def by_hand(q, d, n, _):
         candidates, total = torch.cat([d, n]), 0
         for cut in dims or (width,):
-            logits = (normalize(q[:, :cut]) / 0.05) @ normalize(candidates[:, :cut]).T
-            if filtered:
-                left_out = (ids[:queries, None] == ids) | (logits > logits.diagonal()[:, None] + 0.1 / 0.05)
-                logits = logits.masked_fill(left_out.fill_diagonal_(False), -torch.inf)
-            total = total + cross_entropy(logits, rows)
+            total = total + softmax_loss(
+                form, normalize(q[:, :cut]) / 0.05, normalize(candidates[:, :cut]), rows
+            )
         return total
 
+    def filtered_by_hand(q, d, n, _):
+        logits = (normalize(q) / 0.05) @ normalize(torch.cat([d, n])).T
+        left_out = (ids[:queries, None] == ids) | (logits > logits.diagonal()[:, None] + 0.1 / 0.05)
+        return cross_entropy(logits.masked_fill(left_out.fill_diagonal_(False), -torch.inf), rows)
+
     shapes = (queries, width), (queries, width), (queries * each, width)
-    return stepper((lambda q, d, n, _: loss(q, d, n, **named)) if ours else by_hand, *shapes)
+    peer = filtered_by_hand if filtered else by_hand
+    return stepper(in_form(form, lambda q, d, n, _: loss(q, d, n, **named), peer), *shapes)
 
 
-def siglip(ours, rows):
+def siglip(form, rows):
     loss, bias = dml_dist.SigLIPLoss(), torch.tensor(-10.0, requires_grad=True)
-    signs = None if ours else 2 * torch.eye(rows) - 1
+    signs = None if form == OURS else 2 * torch.eye(rows) - 1
 
     def by_hand(a, b, t):
         return -logsigmoid(signs * torch.addmm(bias, normalize(a) / t, normalize(b).T)).sum() / rows
 
     return stepper(
-        (lambda a, b, t: loss(a, b, scale=1 / t, bias=bias)) if ours else by_hand, (rows, 512), (rows, 512)
+        in_form(form, lambda a, b, t: loss(a, b, scale=1 / t, bias=bias), by_hand), (rows, 512), (rows, 512)
     )
 
 
@@ -125,35 +133,14 @@ def cases():
     semihard = partial(
         of_pml, loss=losses.TripletMarginLoss(0.2), rows=512, miner=miners.TripletMarginMiner(0.2, "semihard")
     )
-    retrieval = partial(infonce, queries=1024, each=7, width=768)
     return [
-        *(
-            (f"TwoTowerLoss(NTXent), {n:,} x 512", "hand-written", partial(towers, rows=n))
-            for n in (4096, 256)
-        ),
-        *(
-            (f"NTXent, two views, {n:,} x 128", "hand-written", partial(two_views, rows=n))
-            for n in (512, 8192)
-        ),
-        *(
-            (
-                f"NTXent, {q:,} queries x {d:,} documents x 768",
-                "hand-written",
-                partial(documents, queries=q, count=d),
-            )
-            for q, d in ((64, 512), (1024, 8192))
-        ),
-        *(
-            (f"{n}, 128 x 128", "pml", partial(of_pml, loss=getattr(losses, f"{n}Loss")(), rows=128))
-            for n in fused
-        ),
-        ("MultiSimilarity with its wrapped miner, 2,048 x 512", "pml", partial(similarity, wrapped=True)),
-        ("MultiSimilarity with its `miner=`, 2,048 x 512", "pml", similarity),
-        ("TripletMargin with a semi-hard `miner=`, 512 x 128", "pml", semihard),
+        *((f"{n}, 128 x 128", partial(of_pml, loss=getattr(losses, f"{n}Loss")(), rows=128)) for n in fused),
+        ("MultiSimilarity with its wrapped miner, 2,048 x 512", partial(similarity, wrapped=True)),
+        ("MultiSimilarity with its `miner=`, 2,048 x 512", similarity),
+        ("TripletMargin with a semi-hard `miner=`, 512 x 128", semihard),
         *(
             (
                 f"{name} with an `indices_tuple` of {what}, {n:,} x 128",
-                "pml",
                 partial(given_tuples, loss=getattr(losses, f"{name}Loss")(), miner=miner, rows=n),
             )
             for name, what, miner in (
@@ -163,36 +150,23 @@ def cases():
             )
             for n in (128, 2048)
         ),
-        ("InfoNCELoss, 1,024 queries, 7 negatives each, width 768", "hand-written", retrieval),
-        ("The same with ids and a margin", "hand-written", partial(retrieval, filtered=True)),
-        (
-            "The same as Matryoshka, at 768, 512, 256, 128 and 64",
-            "hand-written",
-            partial(retrieval, dims=DIMS),
-        ),
-        (
-            "InfoNCELoss, 64 queries, 1 negative each, width 384",
-            "hand-written",
-            partial(infonce, queries=64, each=1, width=384),
-        ),
-        ("SigLIPLoss, 4,096 x 512", "hand-written", partial(siglip, rows=4096)),
     ]
 
 
 def speed(matching=""):
     def rows():
-        for name, peer, build in cases():
+        for name, build in cases():
             if matching in name:
                 ours, theirs = in_fresh_process(race, partial(build, True), partial(build, False), [], 5)
-                yield name, ms(ours), f"{peer}, {ms(theirs)}", f"{theirs / ours:.2f}x"
+                yield name, ms(ours), ms(theirs), f"{theirs / ours:.2f}x"
 
     return table(
-        "Speed on one batch (rows x width)", ("Case", "Ours", "Peer", "Peer's time over ours"), rows()
+        "Beside pml, on one batch (rows x width)", ("Case", "Ours", "pml", "pml's time over ours"), rows()
     )
 
 
 def _in_bfloat16(rows):
-    steps = [towers(ours, rows, torch.bfloat16) for ours in (True, False)]
+    steps = [towers(form, rows, torch.bfloat16) for form in (OURS, EAGER)]
     generator = torch.Generator().manual_seed(0)
     a, b = (
         torch.randn(rows, 512, generator=generator).bfloat16().double().requires_grad_() for _ in range(2)

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from pytorch_metric_learning import losses
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy, normalize, softplus
 
 import dml_dist
+
+from .forms import COMPILED, EAGER, softmax_loss
 
 TEMPERATURE = 0.07
 
@@ -98,14 +100,14 @@ def our_masked_moco(shape):
     return shape.stepper(loss)
 
 
-def hand_written_moco(shape, enqueue_first=False, compiled=False):
+def hand_written_moco(shape, enqueue_first=False, form=EAGER):
     """With `enqueue_first` a query's key is one of the queue's rows, as in pml's recipe."""
     queue = normalize(shape.draw(shape.references, 0)[0].float()).to(shape.dtype)
     places = torch.arange(shape.anchors, device=shape.device)
     starts = itertools.count(0, shape.anchors)
 
     def in_queue(rows, keys, slots):
-        return cross_entropy((normalize(rows) / TEMPERATURE) @ queue.T, slots)
+        return softmax_loss(form, normalize(rows) / TEMPERATURE, queue, slots)
 
     def beside_queue(rows, keys, slots):
         queries = normalize(rows) / TEMPERATURE
@@ -113,7 +115,7 @@ def hand_written_moco(shape, enqueue_first=False, compiled=False):
         return cross_entropy(logits, torch.zeros_like(slots))
 
     formula = in_queue if enqueue_first else beside_queue
-    formula = torch.compile(formula) if compiled else formula
+    formula = torch.compile(formula) if form == COMPILED else formula
     waiting = []
 
     def loss(rows, _, keys):
@@ -167,14 +169,45 @@ def soft_nearest(scores, positive, negative):
     return wrong - (logits * positive).sum(1) / positive.sum(1).clamp(min=1)
 
 
-def function_on_whole_queue(shape):
-    queue = losses.CrossBatchMemory(losses.NTXentLoss(), shape.width, shape.references)
-    queue.add_to_memory(*shape.draw(shape.references, 0), shape.references)
+def supcon(cosines, positive, negative):
+    logits, count = cosines / TEMPERATURE, positive.sum(1)
+    log_total = logits.masked_fill(~(positive | negative), -torch.inf).logsumexp(1)
+    terms = (log_total - (logits * positive).sum(1) / count.clamp(min=1)) * (count > 0)
+    return terms.sum() / (count > 0).sum()
 
-    def loss(rows, labels, _):
-        queue.add_to_memory(rows, labels, len(rows))
-        same = labels[:, None] == queue.label_memory
-        positive = same.scatter(1, queue.curr_batch_idx[:, None], False)
-        return soft_nearest(normalize(rows) @ normalize(queue.embedding_memory).T, positive, ~same).mean()
 
-    return shape.stepper(loss)
+def contrastive(cosines, positive, negative):
+    distances = (2 - 2 * cosines).clamp(min=1e-12).sqrt()
+    hinges = distances * positive, (1 - distances).relu() * negative
+    return sum(each.sum() / (each > 0).sum().clamp(min=1) for each in hinges)
+
+
+def multi_similarity(cosines, positive, negative):
+    pulls, pushes = (-2 * (cosines - 0.5)).exp() * positive, (50 * (cosines - 0.5)).exp() * negative
+    return (pulls.sum(1).log1p() / 2 + pushes.sum(1).log1p() / 50).mean()
+
+
+def circle(cosines, positive, negative):
+    pulls = (-80 * (1.4 - cosines.detach()).relu() * (cosines - 0.6)).masked_fill(~positive, -1e30)
+    pushes = (80 * (cosines.detach() + 0.4).relu() * (cosines - 0.4)).masked_fill(~negative, -1e30)
+    return softplus(pulls.logsumexp(1) + pushes.logsumexp(1)).sum() / positive.any(1).sum()
+
+
+def hand_written_queue(shape, loss, form):
+    """`loss(cosines, positive, negative)` on a queue that keeps its rows normalised."""
+    queue, queue_labels = shape.draw(shape.references, 0)
+    queue, columns = normalize(queue), torch.arange(shape.references)
+    starts = itertools.count(0, shape.anchors)
+
+    def formula(rows, labels, slots):
+        same = labels[:, None] == queue_labels
+        return loss(normalize(rows) @ queue.T, same & (slots[:, None] != columns), ~same)
+
+    formula = torch.compile(formula) if form == COMPILED else formula
+
+    def enqueue_and_score(rows, labels, _):
+        slots = (columns[: shape.anchors] + next(starts)) % shape.references
+        queue[slots], queue_labels[slots] = normalize(rows.detach()), labels
+        return formula(rows, labels, slots)
+
+    return shape.stepper(enqueue_and_score)

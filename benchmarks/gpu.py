@@ -14,6 +14,7 @@ import dml_dist
 
 from . import contenders as c
 from . import report
+from .forms import COMPILED
 from .measure import MIB, assert_agree, median_seconds
 
 # bfloat16 peers round their logits, which at this temperature moves a gradient by a few per cent.
@@ -93,7 +94,7 @@ class Bench:
 
 def cases(bench):
     eager = c.hand_written_moco
-    compiled = {} if bench.rehearsal else {"compiled": partial(eager, compiled=True)}
+    compiled = {} if bench.rehearsal else {"compiled": partial(eager, form=COMPILED)}
     yield from bench.rows("MoCoLoss", bench.shape(4096, 65536), c.our_moco, {"eager": eager} | compiled)
     huge = bench.shape(4096, 2**20)
     floor = 4 * huge.anchors * huge.references * huge.width / bench.peak_rate()

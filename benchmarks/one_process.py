@@ -32,18 +32,9 @@ def _name(*modules):
 def speed(matching=""):
     def against_pml(loss, shape, miner=None):
         builders = (partial(build, shape, loss, miner) for build in (c.our_queue, c.pml_queue))
-        return _name(loss, miner), shape, *builders, "pml"
+        return _name(loss, miner), shape, *builders
 
-    def by_hand(name, shape, ours, peer):
-        return name, shape, partial(ours, shape), partial(peer, shape), "hand-written"
-
-    function = partial(c.our_queue, loss=dml_dist.AnchorLoss(c.soft_nearest))
     cases = [
-        *(by_hand("MoCoLoss", shape, c.our_moco, c.hand_written_moco) for shape in (MOCO, Shape(32, 65536))),
-        by_hand(
-            "NTXent + enqueue_mask", MOCO, c.our_masked_moco, partial(c.hand_written_moco, enqueue_first=True)
-        ),
-        by_hand("AnchorLoss", Shape(128, 32768), function, c.function_on_whole_queue),
         *(against_pml(*case) for case in FUSED),
         against_pml(losses.ContrastiveLoss(), QUEUE, miners.PairMarginMiner(1.3, 1.3)),
         against_pml(losses.TripletMarginLoss(0.2), SMALL, miners.TripletMarginMiner(0.2, "semihard")),
@@ -54,13 +45,13 @@ def speed(matching=""):
             cases.append(against_pml(loss, Shape(*size, classes)))
 
     def rows():
-        for name, shape, ours, peer, peer_name in cases:
+        for name, shape, ours, peer in cases:
             if matching in f"{name}, {shape}":
                 mine, theirs, floor = in_fresh_process(race, ours, peer, [partial(c.matmul_floor, shape)], 5)
-                yield name, shape, ms(mine), ms(floor), f"{peer_name}, {ms(theirs)}", f"{theirs / mine:.2f}x"
+                yield name, shape, ms(mine), ms(floor), ms(theirs), f"{theirs / mine:.2f}x"
 
-    header = "Case", "Anchors x queue", "Ours", "Matmul floor", "Peer", "Peer's time over ours"
-    return table("Speed with a queue", header, rows())
+    header = "Case", "Anchors x queue", "Ours", "Matmul floor", "pml", "pml's time over ours"
+    return table("Beside pml, with a queue", header, rows())
 
 
 def memory():

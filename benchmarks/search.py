@@ -1,11 +1,13 @@
-"""`search` beside faiss's flat index, and the memory of `search` and `evaluate_retrieval`."""
+"""`search` beside faiss's flat index, and the time and memory of the metrics."""
 
 import os
+import time
 from functools import partial
 
 import faiss
 import torch
 import torch.distributed as dist
+from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 from torch.nn.functional import normalize
 
 import dml_dist
@@ -85,7 +87,51 @@ def memory():
     return table("A rank's peak above its references, at k=100", header, rows())
 
 
+def _large_classes():
+    faiss.omp_set_num_threads(1)
+    labels = torch.arange(12000) % 6
+    rows = normalize(0.3 * own_rows(6, 0)[labels, :100] + own_rows(12000, 1)[:, :100])
+    names = "precision_at_1", "r_precision", "mean_average_precision_at_r"
+    calculator, results = AccuracyCalculator(names, k="max_bin_count"), []
+    steps = [
+        lambda function=function: results.append(function(rows, labels))
+        for function in (dml_dist.evaluate_retrieval, calculator.get_accuracy)
+    ]
+    peaks = [peak_mib_of(step) for step in steps]
+    torch.testing.assert_close({name: results[0][name] for name in names}, results[1], rtol=1e-4, atol=0)
+    return median_seconds(steps, 3), peaks
+
+
+def large_classes():
+    (ours, theirs), peaks = on_ranks(1, _large_classes)[0]
+    header = "Ours", "pml's `AccuracyCalculator`", "pml's time over ours", "Our peak", "pml's peak"
+    row = ms(ours), ms(theirs), f"{theirs / ours:.2f}x", *(f"{peak:,.0f} MiB" for peak in peaks)
+    return table("`evaluate_retrieval` of 12,000 x 100 in 6 classes, on one rank", header, [row])
+
+
+def _verification(far):
+    rows = own_rows(30000, 0)
+    labels, start = dml_dist.global_arange(len(rows)) // 10, time.perf_counter()
+    peak = peak_mib_of(lambda: dml_dist.evaluate_verification(rows, labels, far=far))
+    return time.perf_counter() - start, peak
+
+
+def verification():
+    def rows():
+        for ranks, far in ((1, (1e-3, 1e-4, 1e-5)), (2, (1e-3, 1e-4, 1e-5)), (2, (0.5,))):
+            seconds, peak = map(max, zip(*on_ranks(ranks, _verification, far), strict=True))
+            yield ranks, ", ".join(f"{rate:g}" for rate in far), f"{seconds:.1f} s", f"{peak:.0f} MiB"
+
+    header = "Ranks", "`far`", "Time of one run", "A rank's peak"
+    return table("`evaluate_verification` of 30,000 rows, or 450 million pairs", header, rows())
+
+
 if __name__ == "__main__":
     kernels = os.environ.get("OPENBLAS_CORETYPE")
     command = f"OPENBLAS_CORETYPE={kernels} " * bool(kernels) + "python -m benchmarks.search"
-    report.write(report.DOCS / "search.md", "Search", command, [METHOD, speed(), memory()])
+    report.write(
+        report.DOCS / "search.md",
+        "Search and metrics",
+        command,
+        [METHOD, speed(), memory(), large_classes(), verification()],
+    )
