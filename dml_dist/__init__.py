@@ -24,6 +24,8 @@ from .retrieval.verification import evaluate_verification
 from .sharding.clipping import clip_grad_norm_
 from .sharding.gather import gather_state
 
+__version__ = "0.4.0"
+
 __all__ = [
     "AnchorLoss",
     "CrossBatchMemory",

@@ -8,7 +8,7 @@ from pytorch_metric_learning import losses, miners
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 from torch.nn.parallel import DistributedDataParallel
 
 import dml_dist
@@ -150,7 +150,7 @@ class TestRecipes(RankTestCase):
     @on_ranks(2)
     def test_losses_and_metrics(self):
         batch, (a, b, c) = labelled(), (randn(18, WIDTH, seed=seed) for seed in range(3))
-        made = run("losses", "def soft_nearest")
+        made = run("row-loss", "def soft_nearest")
         expected = by_hand(
             made.soft_nearest, *batch.values(), *batch.values(), torch.arange(18, device=DEVICE)
         )
@@ -195,6 +195,63 @@ class TestRecipes(RankTestCase):
         made.loss.backward()
         losses.TripletMarginLoss()(theirs(torch.cat([a, b])), labels.repeat(2), tuples).backward()
         assert_same_gradients(model, theirs)
+
+    @on_ranks(2)
+    def test_clip_and_a_row_loss(self):
+        a, b, partners = randn(18, WIDTH), randn(18, WIDTH, seed=1), torch.arange(18, device=DEVICE)
+        local_a, local_b, logits = shard(self, a), shard(self, b), normalize(a) @ normalize(b).T
+        towers = dict.fromkeys(("image_encoder", "text_encoder"), torch.nn.Identity())
+        model = types.SimpleNamespace(logit_scale=number(2.0))
+        learned = run("two-towers", "Parameter", images=local_a, texts=local_b, **towers)
+        given = run("two-towers", "-model", model=model, image_embeddings=local_a, text_embeddings=local_b)
+        for made, scale in ((learned, 1 / learned.temperature.double()), (given, model.logit_scale.exp())):
+            assert_close(
+                made.loss, sum(cross_entropy(scale * each, partners) for each in (logits, logits.T)) / 2
+            )
+        made = run("row-loss", "def infonce", queries=local_a, documents=local_b)
+        assert_close(made.loss, cross_entropy(20 * a @ b.T, partners))
+
+    @on_ranks(2)
+    def test_the_moco_loop(self):
+        ours, theirs, keys = (torch.nn.Linear(WIDTH, 128).to(DEVICE) for _ in range(3))
+        for other in (theirs, keys):
+            other.load_state_dict(ours.state_dict())
+        batches = [[randn(8, WIDTH, seed=seed + view).float() for view in (0, 9)] for seed in range(3)]
+        loader = [[shard(self, view) for view in views] for views in batches]
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (ours, theirs)]
+        run(
+            "moco", "in loader", encoder=DistributedDataParallel(ours), loader=loader, optimizer=optimizers[0]
+        )
+        loss = PlainMoCo(99, 0.07)
+        loss.keys = torch.empty(0, 128, device=DEVICE)
+        for step, (first, second) in enumerate(batches):
+            optimizers[1].zero_grad()
+            loss(theirs(first), keys(second).detach()).backward()
+            optimizers[1].step()
+            for key, weight in zip(keys.parameters(), theirs.parameters(), strict=True):
+                key.data.lerp_(weight.data, 0.001 if step else 1)
+        assert_close(ours.state_dict(), theirs.state_dict(), tolerance=1e-5)  # the recipe's queue is float32
+
+    @on_ranks(2)
+    def test_metrics_and_sharded_modules(self):
+        labels = torch.arange(60, device=DEVICE) % 6
+        rows = {"embeddings": shard(self, 9 * randn(6, WIDTH)[labels] + randn(60, WIDTH, seed=1) / 9)}
+        rows |= {"labels": shard(self, labels), "ids": shard(self, torch.arange(60))}
+        self.assertEqual(run("retrieval", "ids=ids", **rows).metrics["r_precision"], 1)
+        self.assertEqual(run("retrieval", "evaluate_verification", **rows).tar, 1)
+        made = run("sharding", "2**20")
+        self.assertEqual(sum(everyones(made.head.loss.W.shape[1])), 200_000)
+        self.assertEqual((made.queue.memory_size, made.queue.queue.columns["rows"].numel()), (2**20, 0))
+
+    @on_ranks(2)
+    def test_checking_a_model_and_a_subclass(self):
+        self.require_peers()
+        run("row-loss", "SquaredContrastive", __name__="__main__")
+        made = run("testing", "class Model", __name__="__main__")
+        model = made.Model()
+        model.encoder[1] = torch.nn.BatchNorm1d(8)
+        with self.assertRaisesRegex(AssertionError, "step 1, ranks 0, 1.*: the loss is off by"):
+            made.assert_trains_as_single_process(model, made.batches)
 
     @starts_ranks
     def test_moco_under_lightning(self):

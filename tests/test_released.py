@@ -145,7 +145,9 @@ class TestSavedModules(RankTestCase):
                     assert_close(
                         everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
                     )
-                    self.assertEqual("evaluation=" in repr(module), "theirs" not in name)
+                    self.assertEqual(
+                        "evaluation=" in repr(module), "theirs" not in name and name != "columns"
+                    )
                     found, expected = released.step(name, module, 2, own), saved["next"]
                     if name != "miner":
                         assert_close(found, [expected[0], self.size * expected[1][own]])

@@ -92,14 +92,15 @@ class TestExamples(RankTestCase):
 
     @starts_ranks
     def test_the_readme_s_snippets(self):
-        readme = ROOT.joinpath("README.md").read_text()
-        snippets = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-        self.assertTrue(snippets)
-        for snippet in snippets:
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "train.py").write_text(snippet)
+        *scripts, test = re.findall(r"```python\n(.*?)```", ROOT.joinpath("README.md").read_text(), re.DOTALL)
+        self.assertEqual(len(scripts), 2)
+        with tempfile.TemporaryDirectory() as folder:
+            for script in scripts:
+                Path(folder, "train.py").write_text(script)
                 values = re.findall(r"loss (\d+\.\d{4})", launch(f"{folder}/train.py"))
-            self.assertEqual((len(values), len(set(values))), (2, 1))  # both ranks print the global loss
+                self.assertEqual((len(values), len(set(values))), (2, 1))  # both ranks print the global loss
+            Path(folder, "test_loss.py").write_text(f"{test}        print('checked')\n")
+            self.assertEqual(torchrun("-m", "unittest", "test_loss", cwd=folder).count("checked"), 2)
 
     @starts_ranks
     def test_a_failure_on_one_of_torchrun_s_ranks_fails_the_run(self):

@@ -132,7 +132,7 @@ def assert_wraps(case, loss, batch, counts=None, *, miner=None, modes=(False, Tr
 def tiny_blocks(cells=40, kept_cells=0, indexed=False, tile=None):
     """Make a batch of a few rows span several chunks and tiles, with positives masked or `indexed`."""
     limits = tiles.Limits(rows=5, columns=7, numel=400 if indexed else 35, saved_weights=kept_cells, dense=0)
-    limits = limits if tile is None else limits._replace(rows=tile, columns=tile, cells=tile * tile)
+    limits = limits if tile is None else limits._replace(rows=tile, columns=tile, numel=tile * tile)
     with (
         mock.patch.multiple(by_rows, CPU_CHUNK_SIZE=cells, GPU_CHUNK_SIZE=cells),
         mock.patch.multiple(tiles, CPU_LIMITS=limits, GPU_LIMITS=limits),

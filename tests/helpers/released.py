@@ -74,6 +74,7 @@ def build():
         "sharded and sampled": dml_dist.DistributedLossWrapper(
             losses.CosFaceLoss(1, 4), sharded=True, sample_rate=0.1, num_classes=3
         ),
+        "columns": dml_dist.Queue(10, {"rows": torch.empty(4), "labels": torch.tensor(0)}),
         "open_clip": open_clip.ClipLoss(),
         "open_clip's siglip": open_clip.SigLipLoss(),
         "sentence-transformers, siglip": Loss(encoder, dml_dist.SigLIPLoss(), shared={"bias": -1.0}),
@@ -97,6 +98,9 @@ def _call(module, rows, others, labels):
             return module([{"sentence_embedding": rows}, {"sentence_embedding": others}])
         case Loss():
             return module([{"sentence_embedding": rows}], labels)
+        case dml_dist.Queue():
+            module.enqueue({"rows": others, "labels": labels})
+            return dml_dist.all_mean(rows) @ module["rows"].T @ module["labels"].cumsum(0).double()
         case dml_dist.RowLoss():
             return module({"queries": rows, "documents": others})
         case dml_dist.SigLIPLoss():

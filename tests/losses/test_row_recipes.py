@@ -101,7 +101,5 @@ class TestRowRecipes(RankTestCase):
                 softmax_loss(r, r[:, None], 5 * q @ queue.T) for r, q in zip(rights, queries, strict=True)
             )
             own = {"first_view": shard(self, views[0]), "second_view": shard(self, views[1])}
-            assert_close(
-                run("row-loss", "moco_loss(", moco_loss=moco_loss, **models, **own).loss, expected / 2
-            )
+            assert_close(run("moco", "moco_loss(", moco_loss=moco_loss, **models, **own).loss, expected / 2)
             queue = torch.cat([queue, *keys])

@@ -17,7 +17,7 @@ import dml_dist
 from dml_dist import Queue, errors
 from dml_dist.comm.communicator import Communicator
 from tests.helpers.oracle import assert_close, everyones, layouts, randint, randn, shard
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
 
 COLUMNS = {
     "image": torch.empty(2, 3, dtype=torch.float64),
@@ -205,6 +205,20 @@ class TestState(RankTestCase):
             set_model_state_dict(model, state)
             assert_holds(model["queue"], 2)
             dist.barrier()
+
+    @starts_ranks  # under torchrun, a Trainer would join the launcher's ranks
+    def test_it_follows_the_mode_of_a_prepared_trainer(self):
+        from transformers import Trainer, TrainingArguments
+
+        queue, model = Queue(10, COLUMNS), nn.Linear(2, 2)
+        with tempfile.TemporaryDirectory() as folder:
+            dml_dist.integrations.transformers.prepare(
+                Trainer(model, TrainingArguments(folder, use_cpu=True)), queue
+            )
+        for training in (False, True):
+            model.train(training)
+            queue.enqueue(batch())
+        assert_holds(queue, 1)
 
     @on_ranks(2)
     def test_ddp_does_not_broadcast_it(self):

@@ -190,7 +190,7 @@ def evaluating_under_the_trainers(folder):
     from dml_dist.integrations.sentence_transformers import Loss
     from dml_dist.integrations.transformers.trainer import prepare
 
-    with_retrieval = run("search", "def with_retrieval").with_retrieval
+    with_retrieval = run("retrieval", "def with_retrieval").with_retrieval
     best = {"eval_strategy": "epoch", "save_strategy": "epoch", "metric_for_best_model": "ndcg_at_5"}
     arguments = st.SentenceTransformerTrainingArguments(**settings(folder, **best))
     rank, (rows, labels), words = torch.distributed.get_rank(), labelled(10).values(), texts(10, 0)

@@ -154,7 +154,7 @@ class TestQueues(RankTestCase):
 
     def test_what_cannot_be_sharded_is_refused(self):
         for loss, options, reason in (
-            (losses.TripletMarginLoss(), {}, "all of its anchor's positives"),
+            (losses.TripletMarginLoss(), {}, "all of an anchor's positives"),
             (losses.MarginLoss(), {}, "are fused"),
             (losses.NTXentLoss(), {"miner": miners.BatchHardMiner()}, "picks rows"),
             (losses.NTXentLoss(), {"backend": "pml"}, "pml's own code"),
