@@ -222,8 +222,7 @@ class TestRecipes(RankTestCase):
         run(
             "moco", "in loader", encoder=DistributedDataParallel(ours), loader=loader, optimizer=optimizers[0]
         )
-        loss = PlainMoCo(99, 0.07)
-        loss.keys = torch.empty(0, 128, device=DEVICE)
+        loss = PlainMoCo(99, 0.07, 128)
         for step, (first, second) in enumerate(batches):
             optimizers[1].zero_grad()
             loss(theirs(first), keys(second).detach()).backward()

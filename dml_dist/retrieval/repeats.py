@@ -52,7 +52,11 @@ def are_copies(first: Tensor, second: Tensor) -> bool:
 def _project(rows: Tensor, count: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     directions = torch.randn(rows.shape[1], count, dtype=torch.float64, generator=generator).to(rows.device)
-    return torch.cat([block.double() @ directions for block in rows.split(1024)]).cpu()
+    # One output for all blocks: small results between the large copies would fragment the heap.
+    projections = directions.new_empty(len(rows), count)
+    for block, out in zip(rows.split(1024), projections.split(1024), strict=True):
+        torch.mm(block.double(), directions, out=out)
+    return projections.cpu()
 
 
 def _copied_ranks(comm: Communicator, rows: Tensor, labels_by_rank: Sequence[Tensor]) -> set[int]:
