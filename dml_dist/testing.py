@@ -3,7 +3,6 @@
 import copy
 import inspect
 import pickle
-import random
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -21,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from .base.checks import require_positive_int
-from .base.random_state import RandomState, current_state, has_drawn_since, replay_rng
+from .base.random_state import RandomState, current_state, has_drawn_since, replay_rng, seed_rng
 from .comm.absence import name_ranks
 from .comm.cpu_groups import default_group_of_size, gather_objects, local_group, object_of_first_rank
 from .comm.gather import all_gather, global_arange
@@ -32,6 +30,7 @@ from .errors import InputError, InputTypeError, WholeBatchWarning
 from .losses.row_loss import RowLoss
 from .pipeline.module import DistributedModule
 from .pml.miner import DistributedMinerWrapper
+from .pml.parts import unwrap_miner
 from .pml.routing.catalog import TAKES_TWO_VIEWS, opted_in
 from .pml.wrapper import DistributedLossWrapper
 from .queues.storage import QueueStorage
@@ -170,12 +169,12 @@ class _LossCheck(_Check):
     def steps(self, batches: list[Arguments]) -> Iterator[tuple[str, Results]]:
         for efficient in self.modes:
             inner = loss = _float64_copy(self.module)
-            miner = copy.deepcopy(self.miner)
+            miner = copy.deepcopy(unwrap_miner(self.miner))
             is_split = rank_and_size()[1] > 1
             if is_split and not isinstance(loss, DistributedModule):
                 loss = DistributedLossWrapper(loss)
             if is_split and miner is not None:
-                miner = DistributedMinerWrapper(getattr(miner, "miner", miner), efficient)
+                miner = DistributedMinerWrapper(miner, efficient)
             if hasattr(loss, "efficient"):
                 vars(loss)["efficient"] = efficient
             for step, batch in enumerate(batches, 1):
@@ -286,9 +285,7 @@ def _seeded_float64() -> Iterator[RandomState]:
     """Seeds the generators and makes float64 the default dtype, for the body only."""
     dtype = torch.get_default_dtype()
     with replay_rng(current_state([])):
-        torch.default_generator.manual_seed(0)
-        np.random.seed(0)
-        random.seed(0)
+        seed_rng(0, torch.device("cpu"))
         torch.set_default_dtype(torch.float64)
         try:
             yield current_state([])

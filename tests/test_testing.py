@@ -21,6 +21,15 @@ class WronglySplit(CentredContrastive):
     splits_by_anchor = True
 
 
+class FirstTriplets(miners.BaseMiner):
+    def __init__(self):
+        super().__init__()
+        self.miner = miners.BatchHardMiner()
+
+    def mine(self, *arguments):
+        return tuple(part[:4] for part in self.miner(*arguments))
+
+
 def spread(rows, batch, index, scale=1.0):
     return (scale * rows["z"] @ batch["z"].T).logsumexp(1)
 
@@ -155,6 +164,7 @@ class TestLosses(RankTestCase):
         self.require_peers()
         assert_matches_single_process(ScaledPairs())
         assert_matches_single_process(CentredContrastive(), miner=miners.DistanceWeightedMiner())
+        assert_matches_single_process(losses.TripletMarginLoss(), miner=FirstTriplets())
         assert_matches_single_process(make_loss("SelfSupervisedLoss"))
         assert_matches_single_process(make_loss("CrossBatchMemory"))
         assert_matches_single_process(make_loss("ArcFaceLoss"), embedding_size=WIDTH)

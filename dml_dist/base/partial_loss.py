@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from .autograd import Number
 
 Scalars = dict[Any, Number]  # the keys are the loss's choice
@@ -25,3 +27,8 @@ class PartialLoss:
         ):
             for name, number in others.items():
                 totals[name] = totals[name] + number if name in totals else number
+
+
+def at_least_one(count: Number) -> Number:
+    """A divisor that makes the mean of no terms 0. A tensor stays on its device."""
+    return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)

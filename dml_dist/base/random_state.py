@@ -41,6 +41,16 @@ def restore_rng(state: RandomState) -> None:
     random.setstate(state.of_python)
 
 
+def seed_rng(seed: int, device: torch.device) -> None:
+    """Seeds the generators that `current_state([device])` saves."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":  # torch.manual_seed would seed the other GPUs too, and they are not restored
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
 @contextmanager
 def replay_rng(state: RandomState) -> Iterator[None]:
     """Draw from `state` in the body, and leave the generators as they were."""
@@ -61,12 +71,7 @@ def per_rank_rng(stream: int, device: torch.device) -> Iterator[None]:
     before = current_state([device])
     seed = (int(torch.randint(2**32, (), device="cpu")) + stream) % 2**32
     advanced = current_state([device])
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":  # torch.manual_seed would seed the other GPUs too, and they are not restored
-        with torch.accelerator.device_index(device.index):
-            torch.get_device_module(device).manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
+    seed_rng(seed, device)
     seeded = current_state([device])
     try:
         yield

@@ -64,7 +64,7 @@ def _matrix(matrix: ScoreMatrix) -> Tensor:
         return (anchors[:, :1] + column.to(anchors.dtype)) * matrix.scale
     if needs_grad(matrix.references):
         references = matrix.references.to(anchors.dtype)
-    elif matrix.references is not anchors:
+    elif not matrix.references_are_anchors:
         references = matrix.references[:].to(anchors.dtype, copy=True)  # a queue changes before backward
     all_scores = matrix.score.matrix(anchors, references, matrix.relation)
     return all_scores * matrix.scale if isinstance(matrix.scale, Tensor) or matrix.scale != 1 else all_scores

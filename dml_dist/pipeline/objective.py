@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.partial_loss import PartialLoss
+from ..base.partial_loss import PartialLoss, at_least_one
 from ..base.settings import Settings
 from .batch import Batch
 from .routes import Route
@@ -46,9 +46,7 @@ class Objective:
 
     def finalize(self, partial_loss: PartialLoss) -> object:
         """The result, from the sums of the global batch. By default, sums["loss"] / counts["loss"]."""
-        count = partial_loss.counts["loss"]
-        divisor = count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
-        return partial_loss.sums["loss"] / divisor
+        return partial_loss.sums["loss"] / at_least_one(partial_loss.counts["loss"])
 
     def non_finite_result(self, nan: Tensor) -> object:
         """The result of a call in which some rank had a non-finite row."""

@@ -35,12 +35,16 @@ def same_id_rule(ids: Tensor, ref_ids: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([ids, (ids == NO_ID).long()], 1), torch.stack([ref_ids, torch.zeros_like(ref_ids)], 1)
 
 
+def no_rules(rows: int, device: torch.device) -> Tensor:
+    """The keys of rows to which no exclusion rule applies."""
+    return torch.empty(rows, 0, 2, dtype=torch.int64, device=device)
+
+
 def stacked_rules(
     rules: Sequence[tuple[Tensor, Tensor]], queries: int, references: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """The queries' keys, (queries, rules, 2), and the references', (references, rules, 2)."""
     if not rules:
-        no_keys = torch.empty(queries, 0, 2, dtype=torch.int64, device=device)
-        return no_keys, no_keys.new_empty(references, 0, 2)
+        return no_rules(queries, device), no_rules(references, device)
     keys, ref_keys = zip(*rules, strict=True)
     return torch.stack(keys, 1).to(device), torch.stack(ref_keys, 1).to(device)

@@ -6,8 +6,9 @@ from torch.linalg import vector_norm
 
 from ..base.chunked import chunk_budget
 from ..base.slices import split_range
+from ..fused.operations import MIN_NORM
 from .corpus import Corpus
-from .exact_scores import MIN_NORM, Euclidean, Metric
+from .exact_scores import Euclidean, Metric
 
 BLOCK_VALUES = 2**23  # of the references that are converted to float32 at once
 TF32_ERROR = 2**-9  # of a dot product, relative to the product of the norms

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..base.checks import to_common_dtype
 from ..comm.communicator import Communicator
 from ..comm.connections import CPU
 from ..comm.handshake import handshake
@@ -19,7 +18,7 @@ from .metrics import OVER_THE_WHOLE_RANKING, average_precision, metrics_of
 from .nearest import Neighbours
 from .relevance import GradedRelevance, Grades, LabelRelevance
 from .rounds import Round, plan_rounds, progress_bar
-from .sets import GlobalSet
+from .sets import GlobalSet, class_numbers
 
 COUNTED = "the queries with a match"
 FOUND_THEMSELVES = "the queries that found their own row under their own id"
@@ -66,8 +65,7 @@ class Evaluation:
         elif self.skip_own_id:
             rules.append(same_id_rule(metadata["ids"], ref_metadata["ids"]))
         if "cameras" in metadata:
-            labels = torch.cat(to_common_dtype(metadata["labels"], ref_metadata["labels"]))
-            _, classes = labels.unique(return_inverse=True)
+            classes = class_numbers(self.queries, self.references)
             keys = torch.stack([classes, torch.cat([metadata["cameras"], ref_metadata["cameras"]])], 1)
             rules.append((keys[: self.queries.size], keys[self.queries.size :]))
         return rules

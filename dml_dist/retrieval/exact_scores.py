@@ -14,8 +14,8 @@ from torch.nn.functional import normalize
 
 from ..base.chunked import chunk_budget
 from ..errors import InputError
+from ..fused.operations import MIN_NORM
 
-MIN_NORM = 1e-12  # as in torch's `normalize`
 SPARE_BITS = 16  # of a float64 score's mantissa, which are rounded away
 METRICS = ("dot", "euclidean")
 
@@ -100,9 +100,8 @@ def read_metric(name: str, normalize: bool, queries: Tensor, references: Tensor)
 
 def sort_keys(scores: Tensor) -> Tensor:
     """Integers in the order of the rounded `scores`: 32 bits for float32, and 48 for float64."""
-    bits = (scores + 0.0).view(
-        torch.int32 if scores.dtype == torch.float32 else torch.int64
-    )  # -0.0 becomes 0.0
+    integer = torch.int32 if scores.dtype == torch.float32 else torch.int64
+    bits = (scores + 0.0).view(integer)  # the addition turns -0.0 into 0.0
     keys = _flip_negatives(bits)
     return keys if scores.dtype == torch.float32 else keys.bitwise_right_shift_(SPARE_BITS)
 

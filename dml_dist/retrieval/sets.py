@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.checks import describe_presence, label_type, read_labels
+from ..base.checks import describe_presence, label_type, read_labels, to_common_dtype
 from ..base.ids import NO_ID, read_ids
 from ..comm.communicator import Communicator
 from ..comm.connections import CPU
@@ -82,6 +82,12 @@ def gather_sets(comm: Communicator, header: Header, sets: Sequence[LocalSet]) ->
         return queries, queries
     references = _gather_set(comm, "ref_labels", sets[1], header.gathered())
     return queries, queries if _are_the_same(comm, queries, references) else references
+
+
+def class_numbers(queries: GlobalSet, references: GlobalSet) -> Tensor:
+    """The labels of all queries and then of all references, as integers counted from 0."""
+    labels = torch.cat(to_common_dtype(queries.metadata["labels"], references.metadata["labels"]))
+    return labels.unique(return_inverse=True)[1]
 
 
 def _read_set(

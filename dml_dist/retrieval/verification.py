@@ -21,16 +21,16 @@ from torch.distributed import ProcessGroup
 from tqdm import tqdm
 
 from ..base.autograd import without_autocast
-from ..base.checks import LabelsLike, to_common_dtype
+from ..base.checks import LabelsLike
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..errors import InputError
-from .arguments import Rows
+from .arguments import Rows, no_rules
 from .corpus import QueryBlock
 from .evaluate import Ids
 from .exact_scores import Metric, key_bits, read_metric, score_of_key, sort_keys
 from .rounds import plan_rounds, progress_bar
-from .sets import GlobalSet, gather_sets, read_sets
+from .sets import GlobalSet, class_numbers, gather_sets, read_sets
 
 DIGIT_BITS = 16
 DIGITS = 2**DIGIT_BITS
@@ -134,9 +134,8 @@ class _ScoredPairs:
         self.is_one_set = queries is references
         self.bar = bar
         self.bits = key_bits(metric.dtype)
-        self.corpus = references.corpus(_no_rules(len(references.kept)), metric)
-        labels = torch.cat(to_common_dtype(queries.metadata["labels"], references.metadata["labels"]))
-        classes = labels.unique(return_inverse=True)[1].to(references.rows.device, torch.int32)
+        self.corpus = references.corpus(no_rules(len(references.kept), references.rows.device), metric)
+        classes = class_numbers(queries, references).to(references.rows.device, torch.int32)
         self.classes, self.ref_classes = classes[: queries.size], classes[queries.size :][references.local]
 
     def count_first_digits(self) -> Tensor:
@@ -173,7 +172,7 @@ class _ScoredPairs:
         firsts = [0, *accumulate(self.queries.counts)]
         for each in plan_rounds(comm, self.queries.counts, depth=min(histograms, 1)):
             rows = self.queries.take(each.local)
-            gathered = each.gather(QueryBlock(rows, _no_rules(len(rows))), self.corpus)
+            gathered = each.gather(QueryBlock(rows, no_rules(len(rows), device)), self.corpus)
             spans = zip(firsts, each.counts, strict=False)
             indices = torch.cat([torch.arange(count) + first + each.local.start for first, count in spans])
             with handshake(comm, "(scoring)"), without_autocast(device):
@@ -209,10 +208,6 @@ class _ScoredPairs:
                 is_pair = ((others > own) & (others <= last)) | (others <= last - size)
                 kinds.add_(~is_pair, alpha=2)
             yield sort_keys(scores), kinds
-
-
-def _no_rules(rows: int) -> Tensor:
-    return torch.empty(rows, 0, 2, dtype=torch.int64)
 
 
 def _read_rates(far: Any) -> list[float]:

@@ -17,7 +17,7 @@ from pytorch_metric_learning import reducers
 from torch import Tensor
 
 from ...base.autograd import Number, forbid_double_backward
-from ...base.partial_loss import PartialLoss, Scalars
+from ...base.partial_loss import PartialLoss, Scalars, at_least_one
 from ...base.tuples import Indices
 from ...fused.pairs import Direction, FusedTerms
 from ...fused.relations import PairType
@@ -108,7 +108,7 @@ def _divide(reducer: type, total: Number, count: Number, weight_excess: Number) 
     """The last step of a reducer."""
     if reducer is reducers.SumReducer:
         return total
-    divisor = count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
+    divisor = at_least_one(count)
     if reducer is reducers.ClassWeightedReducer:
         if isinstance(weight_excess, Tensor):  # its second derivative would need the other ranks
             weight_excess = forbid_double_backward(weight_excess)
