@@ -21,11 +21,10 @@ from torch.utils._pytree import tree_map_only
 from .base.checks import require_positive_int
 from .base.random_state import RandomState, current_state, has_drawn_since, replay_rng, seed_rng
 from .comm.absence import name_ranks
+from .comm.collectives import all_gather, all_mean, global_arange
 from .comm.cpu_groups import default_group_of_size, gather_objects, local_group, object_of_first_rank
-from .comm.gather import all_gather, global_arange
 from .comm.groups import Group, rank_and_size
 from .comm.module import GroupModule
-from .comm.reduce import all_mean
 from .errors import InputError, InputTypeError, WholeBatchWarning
 from .losses.row_loss import RowLoss
 from .pipeline.module import DistributedModule

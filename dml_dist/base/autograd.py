@@ -1,6 +1,5 @@
-"""Small helpers around autograd and autocast."""
+"""Small helpers around autograd: numbers that may be learned, and refusing second derivatives."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeGuard
 
 import torch
@@ -25,17 +24,6 @@ def as_scalar(value: Number) -> Number:
     if isinstance(value, Tensor):
         return value.reshape(()) if value.ndim else value
     return float(value)
-
-
-def widen_dtype(dtype: torch.dtype) -> torch.dtype:
-    """float32 for half precision; any other dtype as it is."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    if torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
 
 
 def refuse_double_backward() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError, InputTypeError
 from .autograd import Number, as_scalar
-from .devices import move_to
+from .tensors import move_to
 from .tuples import Indices, as_pairs
 
 LabelsLike = Tensor | np.ndarray | Sequence[float]

@@ -6,7 +6,7 @@ only scales the accumulated gradients.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -16,9 +16,9 @@ from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UnsupportedError
-from .autograd import Context, detach_number, needs_grad, refuse_double_backward
-from .partial_loss import PartialLoss
+from .autograd import Context, Number, detach_number, needs_grad, refuse_double_backward
 
+Scalars = dict[Any, Number]  # the keys are the loss's choice
 Chunk = TypeVar("Chunk")
 Given = TypeVar("Given")
 
@@ -34,6 +34,33 @@ FLOAT16_SCALE = 2.0**10
 FLOAT16_SCALED_LOSS = 2.0**14  # a small loss is scaled up to at least this
 BACKOFF = 16
 SMALLEST_SCALE = 2.0**-60  # a gradient that is still not finite here is so at any scale
+
+
+@dataclass
+class PartialLoss:
+    """A loss over some of the anchors, in a form that adds up over chunks and over ranks.
+
+    A mean is kept as a sum and a count, which are divided once they are global.
+    """
+
+    sums: Scalars = field(default_factory=dict)
+    counts: Scalars = field(default_factory=dict)  # these carry no gradient
+    result: object = None  # a value that is final on this rank, and is not added up
+    stats: dict[str, Number] = field(default_factory=dict)  # sums over the anchors, without a gradient
+
+    @property
+    def tables(self) -> tuple[Scalars, ...]:
+        return self.sums, self.counts, self.stats
+
+    def add(self, other: "PartialLoss") -> None:
+        for totals, others in zip(self.tables, other.tables, strict=True):
+            for name, number in others.items():
+                totals[name] = totals[name] + number if name in totals else number
+
+
+def at_least_one(count: Number) -> Number:
+    """A divisor that makes the mean of no terms 0. A tensor stays on its device."""
+    return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
 
 
 def chunk_budget(like: Tensor) -> int:

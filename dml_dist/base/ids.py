@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, InputTypeError
-from .devices import move_to
+from .tensors import move_to
 
 NO_ID = -(2**63)  # the values just above it stand for rows without an id
 

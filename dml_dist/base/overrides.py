@@ -1,10 +1,12 @@
-"""Temporarily overrides a module's attributes, including its parameters and buffers."""
+"""Changes to a user's module that must not last: temporary attributes, and hooks that its pickles lack."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 Attributes = Mapping[Any, Any]  # by (module, name)
 _UNSET = object()
@@ -28,9 +30,7 @@ def uses_method(module: nn.Module, method: Callable[..., object]) -> bool:
 
 @contextmanager
 def override_attributes(values: Attributes) -> Iterator[None]:
-    """Sets attributes in the instances' __dict__, and restores them afterwards, even if the body assigns
-    them.
-    """
+    """Sets attributes, even parameters and buffers, for the body only. The body may assign them too."""
     changes: dict[tuple[nn.Module, str], Any] = {}
     for (module, name), value in values.items():
         if isinstance(value, Tensor) and getattr(module, name) is value:
@@ -54,3 +54,14 @@ def override_attributes(values: Attributes) -> Iterator[None]:
                 vars(module).pop(name, None)
             else:
                 vars(module)[name] = value
+
+
+def keep_out_of_copies(handle: RemovableHandle) -> None:
+    """Pickles and deep copies of the module will lack this hook, so they name none of our functions."""
+    hooks: Any = handle.hooks_dict_ref()
+    left_out = vars(hooks).setdefault("left_out", set())
+    left_out.add(handle.id)
+    hooks.__reduce_ex__ = lambda _: (
+        OrderedDict,
+        ([item for item in hooks.items() if item[0] not in left_out],),
+    )

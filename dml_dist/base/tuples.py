@@ -1,12 +1,13 @@
 """Index tuples in pml's two forms: triplets (a, p, n), or positive and negative pairs (a1, p, a2, n)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 import torch
 from torch import Tensor
 
 Indices = tuple[Tensor, ...]
+Map = Callable[[Tensor], Tensor]
 
 
 def no_tuples(device: torch.device) -> Indices:
@@ -39,14 +40,35 @@ def as_triplets(indices: Indices) -> Indices:
     return a1[pair], p[pair], n[order][negative]
 
 
+def renumber(indices: Indices, anchors: Map | None = None, references: Map | None = None) -> Indices:
+    """The same tuples, with one function applied to their anchors, and one to their other members."""
+    result: list[Tensor] = []
+    for first, *others in aligned_groups(indices):
+        result.append(first if anchors is None else anchors(first))
+        result += others if references is None else map(references, others)
+    return tuple(result)
+
+
 def shift_anchors(indices: Indices, by: int) -> Indices:
-    """The same tuples, with `by` added to every anchor."""
-    if by == 0:
-        return indices
-    moved: list[Tensor] = []
-    for anchors, *others in aligned_groups(indices):
-        moved += [anchors + by, *others]
-    return tuple(moved)
+    return indices if by == 0 else renumber(indices, lambda anchors: anchors + by)
+
+
+def filter_anchors(indices: Indices, keep: Map) -> Indices:
+    """The tuples for whose anchors `keep` is true."""
+    result: list[Tensor] = []
+    for group in aligned_groups(indices):
+        (positions,) = torch.where(keep(group[0]))
+        result += [part[positions] for part in group]
+    return tuple(result)
+
+
+def rotate(length: int, by: int) -> Map:
+    """Rotates the indices below `length`, which converts between rank order and pml's order.
+
+    pml numbers this rank's rows first. If they are `start:stop` in rank order, `rotate(stop, start)` converts
+    to rank order, and `rotate(stop, -start)` back.
+    """
+    return lambda indices: indices.where(indices >= length, (indices + by) % length) if by else indices
 
 
 def concatenate_tuples(parts: list[Indices]) -> Indices:
@@ -57,11 +79,9 @@ def concatenate_tuples(parts: list[Indices]) -> Indices:
 
 def select_anchors(indices: Indices, start: int, stop: int) -> Indices:
     """The tuples whose anchor is in [start, stop), with anchors counted from `start`."""
-    kept: list[Tensor] = []
-    for anchors, *others in aligned_groups(indices):
-        (keep,) = torch.where((anchors >= start) & (anchors < stop))
-        kept += [anchors[keep] - start, *(part[keep] for part in others)]
-    return tuple(kept)
+    return shift_anchors(
+        filter_anchors(indices, lambda anchors: (anchors >= start) & (anchors < stop)), -start
+    )
 
 
 def split_by_anchor(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ..base.slices import split_range
+from ..base.tensors import split_range
 from ..errors import InputError, InputTypeError
 
 Split = Callable[[Any, int], Iterable[Any]]

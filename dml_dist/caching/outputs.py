@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..base.autograd import widen_dtype
+from ..base.tensors import widen_dtype
 from ..errors import InputError
 
 # The relative error allowed between the first pass and the replay. Kernels differ with and without a graph,

@@ -4,8 +4,9 @@ import ctypes
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +25,19 @@ BUSY_RANK_GRACE = 10.0  # seconds for a healthy rank to notice a failure, before
 SPIN_SECONDS = 0.004
 
 _yield_cpu = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+_padding_only = ContextVar("padding_only", default=False)
+
+
+@contextmanager
+def padding_only() -> Iterator[None]:
+    """Calls in the body leave out this rank's rows. Most encoders need a padded row in an empty batch."""
+    token = _padding_only.set(True)
+    try:
+        yield
+    finally:
+        _padding_only.reset(token)
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -51,6 +65,7 @@ class Communicator:
         check_timeout(timeout)
         refuse_inside_a_loss_function(call)
         self.device = like.device if isinstance(like, Tensor) else CPU
+        self.is_padding_only = _padding_only.get()
         members = find_group(group)
         self.ranks = [0] if members is None else dist.get_process_group_ranks(members)
         self.rank = 0 if members is None else members.rank()
@@ -80,11 +95,9 @@ class Communicator:
             self._earlier_work = _record_event(self.device)
 
     def wait_for_device(self) -> None:
-        """Syncs the device with a timeout. Call it before reading a GPU tensor, or a stuck collective would
-        hang.
+        """Syncs the device with a timeout, so that reading a GPU tensor cannot hang behind a collective.
 
-        If the wait times out, the ranks whose devices were not stuck are named: the others are waiting for
-        them.
+        A timeout names the ranks whose devices were not stuck, since the others are waiting for them.
         """
         if self.size == 1 or self.device.type != "cuda":
             return

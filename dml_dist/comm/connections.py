@@ -33,8 +33,7 @@ class Connection:
         self.store = store
         self.collectives = 0
         self.broken = False
-        # For each module with state: the collective count at its first call, which identifies it across
-        # ranks.
+        # The collective count at the first call of each module with state identifies it across ranks.
         self.first_calls: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 

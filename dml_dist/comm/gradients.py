@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.slices import local_slice
+from ..base.tensors import local_slice
 from .communicator import Communicator
 from .handshake import require_same
 from .payload import LocalRows, gather_rows, sum_to_owners
@@ -33,6 +33,11 @@ class _LinearMap(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         return None, None, None, *_LinearMap.apply(None, *ctx.maps, *gradients)
+
+
+def with_gradient_of(source: Tensor, value: Tensor) -> Tensor:
+    """Returns `value`, whose gradient goes to `source`."""
+    return _LinearMap.apply([value], tuple, tuple, source)[0]
 
 
 def scale_gradient_by_world_size(comm: Communicator, rows: Tensor) -> Tensor:

@@ -7,15 +7,17 @@ get an error instead of a hang.
 
 import hashlib
 import json
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .. import errors
+from ..base.autograd import Number, detach_number
 from .absence import name_ranks
 from .communicator import Communicator
 from .groups import warn_if_launched_without_a_group
@@ -26,19 +28,37 @@ OUT_OF_MEMORY = errors.RankOutOfMemoryError.__name__
 
 @dataclass
 class Header:
-    """The body of a handshake fills the first three fields. Afterwards, the methods return every rank's."""
+    """The body of a handshake fills the public fields. Afterwards, the methods return every rank's."""
 
-    must_match: dict[str, object] = field(default_factory=dict)  # keyed by the name that an error shows
+    _comm: Communicator
+    must_match: dict[str, object]  # keyed by the name that an error shows
     per_rank: dict[Hashable, int] = field(default_factory=dict)  # the same keys on all ranks, in one order
-    vector: Sequence[float] = ()  # its length may differ between ranks
+    vector: Sequence[int] = ()  # its length may differ between ranks
+    summands: dict[Any, Number] = field(default_factory=dict)  # keyed like `per_rank`. Not beside `vector`
     _received: Sequence[Sequence[float]] = ()
 
     def gathered(self) -> dict[Hashable, list[int]]:
         """For each key of `per_rank`, its value on every rank."""
         return {key: [int(row[index]) for row in self._received] for index, key in enumerate(self.per_rank)}
 
-    def gathered_vectors(self) -> list[Sequence[float]]:
-        return [row[len(self.per_rank) :] for row in self._received]
+    def gathered_vectors(self) -> list[list[int]]:
+        return [[int(number) for number in row[len(self.per_rank) :]] for row in self._received]
+
+    def sums(self) -> dict[Any, Any]:
+        """`summands`, added up over the ranks. Collectives: one all-reduce, if any of them is on a GPU."""
+        comm, numbers = self._comm, list(self.summands.values())
+        if comm.size == 1:
+            return self.summands
+        by_rank = [row[len(self.per_rank) :] for row in self._received]
+        totals: list[Any] = [sum(row[index] for row in by_rank) for index in range(len(numbers))]
+        on_device = sorted({int(index) for row in by_rank for index in row[len(numbers) :]})
+        if on_device:
+            zero = torch.zeros((), dtype=torch.float64, device=comm.device)
+            values = [numbers[index] if _is_on_gpu(numbers[index]) else zero for index in on_device]
+            sent = torch.stack([*values, zero]).detach()  # type: ignore[list-item]
+            for index, of_devices in zip(on_device, comm.all_reduce(sent).unbind(), strict=False):
+                totals[index] = of_devices + totals[index] if totals[index] else of_devices
+        return dict(zip(self.summands, totals, strict=True))
 
 
 @contextmanager
@@ -49,7 +69,7 @@ def handshake(comm: Communicator, stage: str = "") -> Iterator[Header]:
     Collectives: one gather, one more for values that do not fit the header, and two more to explain an error.
     """
     comm.stage = f"{comm.call} {stage}".strip()
-    header = Header({"call": comm.stage})
+    header = Header(comm, {"call": comm.stage})
     failure = None
     if comm.size == 1:
         warn_if_launched_without_a_group()
@@ -59,7 +79,7 @@ def handshake(comm: Communicator, stage: str = "") -> Iterator[Header]:
         if comm.size == 1 or error is comm.failure:
             raise
         failure = error
-    numbers = [*header.per_rank.values(), *header.vector]
+    numbers = [*header.per_rank.values(), *header.vector, *_without_sync(header.summands.values())]
     header._received = [numbers] if comm.size == 1 else _exchange(comm, header, numbers, failure)
 
 
@@ -67,6 +87,25 @@ def require_same(comm: Communicator, stage: str, must_match: dict[str, object] |
     """Raises unless every rank is at `stage` of the same call, with the same `must_match`."""
     with handshake(comm, stage) as header:
         header.must_match |= must_match or {}
+
+
+def gather_json(comm: Communicator, value: object) -> list[Any]:
+    """Every rank's `value`. Collectives: two gathers."""
+    text = json.dumps(value).encode()
+    longest = int(comm.all_gather(torch.tensor([len(text)], device="cpu")).max())
+    texts = comm.all_gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
+    return [json.loads(other.numpy().tobytes()) for other in texts]
+
+
+def _without_sync(numbers: Collection[Number]) -> list[float]:
+    """Returns the values with 0 for each GPU tensor, then those tensors' indices."""
+    on_device = [index for index, number in enumerate(numbers) if _is_on_gpu(number)]
+    known = (0 if index in on_device else detach_number(number) for index, number in enumerate(numbers))
+    return [*map(float, known), *on_device]
+
+
+def _is_on_gpu(number: Number) -> bool:
+    return isinstance(number, Tensor) and not number.is_cpu
 
 
 def _exchange(
@@ -96,7 +135,7 @@ def _explain(comm: Communicator, header: Header, failure: Exception | None) -> E
         "must_match": {name: str(value) for name, value in header.must_match.items()},
         "failure": None if failure is None else [_kind(failure), str(failure)],
     }
-    reports = dict(zip(comm.ranks, _gather_json(comm, local), strict=True))
+    reports = dict(zip(comm.ranks, gather_json(comm, local), strict=True))
     must_match = {rank: report["must_match"] for rank, report in reports.items()}
     calls = ranks_by_value({rank: fact["call"] for rank, fact in must_match.items()})
     if len(calls) > 1:
@@ -132,9 +171,12 @@ def _differences(must_match: dict[int, dict[str, str]]) -> str:
     for name in next(iter(must_match.values())):
         values = ranks_by_value({rank: fact.get(name) for rank, fact in must_match.items()})
         if len(values) > 1 and None not in values:
-            sides = ", but ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in values.items())
-            sentences.append(f"{name}: {sides}.")
+            sentences.append(f"{name}: {list_sides(values)}.")
     return " ".join(sentences)
+
+
+def list_sides(ranks_of: dict[Any, list[int]]) -> str:
+    return ", but ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_of.items())
 
 
 def ranks_by_value(values: dict[int, Any]) -> dict[Any, list[int]]:
@@ -142,10 +184,3 @@ def ranks_by_value(values: dict[int, Any]) -> dict[Any, list[int]]:
     for rank, value in values.items():
         groups.setdefault(value, []).append(rank)
     return groups
-
-
-def _gather_json(comm: Communicator, value: object) -> list[Any]:
-    text = json.dumps(value).encode()
-    longest = int(comm.all_gather(torch.tensor([len(text)], device="cpu")).max())
-    texts = comm.all_gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
-    return [json.loads(other.numpy().tobytes()) for other in texts]

@@ -1,16 +1,22 @@
-"""Moves rows between ranks that hold different numbers of them, without gradients."""
+"""Moves rows and random state between ranks, without gradients. Row counts may differ between ranks."""
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from ..base.autograd import widen_dtype
+from ..base.checks import LABEL_TYPES, NO_LABELS
+from ..base.random_state import RandomState, current_state, replay_rng
+from ..base.tensors import widen_dtype
+from ..errors import RankMismatchError
 from .communicator import Communicator
+from .handshake import list_sides, ranks_by_value
 
 
 class LocalRows(NamedTuple):
@@ -77,3 +83,37 @@ def _from_bytes(data: Tensor, rows: int, like: Tensor) -> Tensor:
     result = like.new_empty(rows, *like.shape[1:])  # a copy, because `data` may not be aligned for the dtype
     result.view(-1).view(torch.uint8).view(data.shape).copy_(data)
     return result
+
+
+def unify_label_dtype(comm: Communicator, name: str, labels: Tensor, types: Sequence[int]) -> Tensor:
+    """`labels` in a dtype that holds those of all ranks. Empty ones are ignored, as `[]` has no dtype."""
+    if labels.dtype == torch.bool:
+        return labels
+    codes = zip(comm.ranks, types, strict=True)
+    ranks_of = ranks_by_value({rank: LABEL_TYPES[code] for rank, code in codes if code != NO_LABELS})
+    if len(ranks_of) <= 1:
+        return labels.to(next(iter(ranks_of), torch.int64))
+    if torch.int64 not in ranks_of:
+        return labels.to(torch.float64 if torch.float64 in ranks_of else torch.float32)
+    raise RankMismatchError(f"{comm.call}: the ranks disagree. {name} dtype: {list_sides(ranks_of)}.")
+
+
+def shared_rng(comm: Communicator) -> AbstractContextManager[None]:
+    """A context in which every rank draws what rank 0 draws. Only rank 0's generators advance.
+
+    Collectives: one broadcast, when this is called.
+    """
+    if comm.size == 1:
+        return nullcontext()
+    local = current_state([comm.device])
+    (version, words, _), (kind, keys, *cursor) = local.of_python, local.of_numpy
+    numbers = torch.from_numpy(np.concatenate([words, keys, cursor], dtype=np.float64))
+    parts = [numbers.view(torch.uint8), *local.of_torch.values()]
+    numbers, *states = comm.broadcast(torch.cat(parts)).split([len(part) for part in parts])
+    if comm.rank == 0:
+        return nullcontext()
+    *whole, gaussian = numbers.view(torch.float64).tolist()
+    *whole, position, has_gaussian = map(int, whole)
+    of_torch = {device: state.clone() for device, state in zip(local.of_torch, states, strict=True)}
+    of_numpy = kind, whole[len(words) :], position, has_gaussian, gaussian
+    return replay_rng(RandomState(of_torch, of_numpy, (version, tuple(whole[: len(words)]), None)))

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..base.checks import describe_tensor, require_tensor
-from ..base.devices import move_to
-from ..base.slices import local_slice
+from ..base.tensors import local_slice, move_to
 from ..errors import InputError
 from .communicator import Communicator
 from .handshake import handshake

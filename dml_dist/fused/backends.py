@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import forbid_double_backward, needs_grad
-from ..base.devices import predates_ampere
+from ..base.tensors import predates_ampere
 from .dense import Dense
 from .score_matrix import Backend, ScoreMatrix
 from .tiled.autograd import TiledAutograd

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..base.autograd import Context, without_autocast
+from ..base.autograd import Context
+from ..base.tensors import without_autocast
 
 MIN_NORM = 1e-12  # as in torch.nn.functional.normalize
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.partial_loss import PartialLoss
-from ..base.slices import narrow_rows
-from .cross_rank import CrossRankOps, merge_across, needs_grad_bias
+from ..base.chunked import PartialLoss
+from ..base.tensors import narrow_rows
+from ..comm.communicator import Communicator
+from .cross_rank import merge_across, needs_grad_bias
 from .masked_scores import MaskedScores
 from .reductions import Reduction
 from .relations import SameLabel
@@ -40,7 +41,7 @@ class Direction:
     """The anchors of one direction of a loss: the rows of the score matrix, or its columns."""
 
     anchors: slice
-    cross_rank: CrossRankOps | None  # set if other ranks have these same anchors, with other references
+    cross_rank: Communicator | None  # set if other ranks have these same anchors, with other references
 
     def total(self, values: Tensor) -> Tensor:
         """This rank's share of the sum of `values`, which has one entry per anchor."""
@@ -65,7 +66,7 @@ class Pairs:
 
     matrix: ScoreMatrix
     make_backend: Callable[[ScoreMatrix], Backend]
-    cross_rank: CrossRankOps | None = None
+    cross_rank: Communicator | None = None
     score_filter: ScoreFilter | None = None
     given: Backend | None = None  # used instead of `make_backend` when the scores exist already
     scale: Number | None = None  # the factor from `times`, if it could not be folded into `matrix`

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..base.checks import to_common_dtype
-from ..base.slices import narrow_rows
+from ..base.tensors import narrow_rows
 
 
 class PairType(Enum):

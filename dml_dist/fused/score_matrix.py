@@ -4,27 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..base.autograd import Number
+from ..queues.contents import References
 from .masked_scores import MaskedScores
 from .reductions import Reduction
 from .relations import PairType, Relation
 from .score import Score
-
-
-class References(Protocol):
-    """Rows that can be sliced and indexed: a tensor, or a preview of a queue after a pending write."""
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, rows: slice | Tensor, /) -> Tensor: ...
 
 
 class Layout(Enum):

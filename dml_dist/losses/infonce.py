@@ -18,8 +18,8 @@ from ..base.checks import (
     require_aligned,
     require_positive_int,
 )
+from ..base.chunked import PartialLoss
 from ..base.ids import NO_ID, read_ids
-from ..base.partial_loss import PartialLoss
 from ..errors import InputError
 from ..fused.backends import RowType
 from ..fused.masked_scores import MASKED
@@ -28,10 +28,9 @@ from ..fused.reductions import Largest, LogSumExp, Sum, softplus
 from ..fused.relations import AllNegative, PairType, Partners, Relation, SameLabel
 from ..fused.score import COSINE, DOT, Score
 from ..fused.score_matrix import Layout, ScoreFilter
-from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Objective, Parameters
+from ..pipeline.objective import Batch, Objective, Parameters
 from ..pipeline.routes import Method, Route, fused_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .matryoshka import AtWidth, sum_over_widths
@@ -223,8 +222,8 @@ class InfoNCE(Objective):
         elif self.symmetric and self.margin is not None:
             self.constants = ["queries"]
 
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
-        scale = 1 / parameters["temperature"]
+    def compute_partial(self, batch: Batch) -> PartialLoss:
+        scale = 1 / batch.parameters["temperature"]
         partial_loss = self._matryoshka(batch, scale) if self.widths else self._fused(batch, scale)
         if self.stats:
             partial_loss.stats = self._stats(batch)

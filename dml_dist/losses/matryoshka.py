@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..base.chunked import chunk_budget, sum_over_chunks
-from ..base.partial_loss import PartialLoss
-from ..base.slices import split_range
+from ..base.chunked import PartialLoss, chunk_budget, sum_over_chunks
+from ..base.tensors import split_range
 from ..fused.masked_scores import MaskedScores, greater_mask
 from ..fused.operations import MIN_NORM, dot_products
 from ..fused.reductions import logsumexp, softplus

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, max_pool2d
 
-from ..base.autograd import Context, refuse_double_backward, widen_dtype, without_autocast
+from ..base.autograd import Context, refuse_double_backward
 from ..base.checks import read_embeddings, require_tensor
 from ..base.chunked import chunk_budget
-from ..base.slices import split_range
+from ..base.tensors import split_range, widen_dtype, without_autocast
 from ..errors import InputError
 
 

@@ -5,17 +5,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import normalize
 
-from ..base.autograd import Number, widen_dtype
+from ..base.autograd import Number
 from ..base.checks import read_matrix, read_temperature, require_aligned
-from ..base.partial_loss import PartialLoss
+from ..base.chunked import PartialLoss
+from ..base.tensors import widen_dtype
 from ..fused.backends import RowType
 from ..fused.reductions import Largest, LogSumExp, softplus
 from ..fused.relations import AllNegative, PairType
 from ..fused.score import Score
-from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Objective, Parameters
+from ..pipeline.objective import Batch, Objective
 from ..pipeline.routes import Route, fused_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .stats import STATS, summed_stats
@@ -115,10 +115,10 @@ class MoCo(Objective):
         self.route = route
         self.parameters = {"temperature": temperature}
 
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_partial(self, batch: Batch) -> PartialLoss:
         assert batch.queue is not None
         queries, keys = batch.local["queries"], batch.local["keys"]
-        scale = 1 / parameters["temperature"]
+        scale = 1 / batch.parameters["temperature"]
         queued = batch.queue.columns["rows"]
         pairs = batch.pairs(queries, queued, COSINE_WITH_KEYS, AllNegative(), stored=True)
         for_stats = [Largest(PairType.NEGATIVES)] if self.stats else []

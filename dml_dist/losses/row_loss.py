@@ -1,6 +1,5 @@
 """Any loss that is a mean over rows, as a plain function."""
 
-import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,24 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves
 
-from ..base.autograd import Number, needs_grad, widen_dtype
+from ..base.autograd import Number, needs_grad
 from ..base.checks import require_axis_to_pad, require_positive_int, require_tensor
-from ..base.chunked import chunk_budget, sum_over_chunks
-from ..base.devices import move_to
+from ..base.chunked import PartialLoss, chunk_budget, sum_over_chunks
 from ..base.overrides import override_attributes
-from ..base.partial_loss import PartialLoss
 from ..base.random_state import per_rank_rng
-from ..base.slices import split_range
 from ..base.stateless import require_stateless
+from ..base.tensors import move_to, split_range, widen_dtype
+from ..comm.handshake import gather_json, require_same
 from ..errors import InputError, InputTypeError
-from ..fused.cross_rank import CrossRankOps
-from ..pipeline.batch import FIRST_TRAINING_CALL, Batch
+from ..fused.cross_rank import ADDING_UP
 from ..pipeline.call import AnyTensors, Call, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Objective, Parameters
+from ..pipeline.objective import FIRST_TRAINING_CALL, Batch, Objective
 from ..pipeline.routes import Method, Placement, Route
 
 
@@ -73,7 +69,7 @@ class RowLoss(DistributedModule):
         `references` are named tensors with any number of rows each, which appear in `batch` alone. `shared`
         must be equal on all ranks, and a tensor among them gets the single-process gradient.
 
-        Collectives: two handshakes and one gather forward, and two more of each if a rank has no rows.
+        Collectives: two handshakes and one gather forward; one and two more if a rank has no rows.
         Backward: one handshake, one reduce-scatter for each tensor that needs a gradient, and one all-reduce
         for shared tensors and parameters.
         """
@@ -158,18 +154,18 @@ class RowFunction(Objective):
                 parameters[module, name] = weight
         self.parameters = parameters
 
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_partial(self, batch: Batch) -> PartialLoss:
         first = batch.local[self.rows[0]]
         whole = {name: batch.gathered[name] for name in self.references}
         size = self.chunk_size or _default_chunk_size(
             [*whole.values(), *tree_leaves(dict(self.shared))], first
         )
         local = {name: batch.local[name].split(size) for name in self.rows}
-        arguments = Arguments(local, whole, dict(parameters))
+        arguments = Arguments(local, whole, dict(batch.parameters))
         chunks = split_range(len(first), size)
-        constants = {key: value for key, value in self.shared.items() if key not in parameters}
+        constants = {key: value for key, value in self.shared.items() if key not in batch.parameters}
         shared = {key: _constant(value, first.device) for key, value in constants.items()}
-        shared |= {key: parameters[key] for key in self.shared if key in parameters}
+        shared |= {key: batch.parameters[key] for key in self.shared if key in batch.parameters}
         keys: list[list[str]] = []
 
         def compute_chunk(span: slice, given: Arguments) -> PartialLoss:
@@ -187,7 +183,9 @@ class RowFunction(Objective):
         inputs: dict[str, object] = {f"rows[{name!r}]": batch.local[name] for name in self.rows}
         inputs |= {f"batch[{name!r}]": tensor for name, tensor in whole.items()}
         inputs |= {f"its argument {key}": value for key, value in shared.items()}
-        inputs |= {f"its parameter {key[1]}": value for key, value in parameters.items() if key not in shared}
+        inputs |= {
+            f"its parameter {key[1]}": value for key, value in batch.parameters.items() if key not in shared
+        }
         with (
             require_stateless(self.name, self.function, inputs, batch.flags[FIRST_TRAINING_CALL]),
             per_rank_rng(batch.rank, first.device) if batch.is_split else nullcontext(),
@@ -202,7 +200,8 @@ class RowFunction(Objective):
             )
         stats = result.stats
         if batch.cross_rank is not None and 0 in batch.counts[self.rows[0]]:
-            of_others = _longest_list(batch.cross_rank, list(stats))
+            require_same(batch.cross_rank, ADDING_UP)  # a rank without rows learns the keys from the others
+            of_others = max(gather_json(batch.cross_rank, list(stats)), key=len)
             stats = stats if chunks else dict.fromkeys(of_others, 0)
         return PartialLoss({"loss": result.sums.get("loss", 0)}, {"loss": len(first)}, stats=stats)
 
@@ -247,11 +246,3 @@ def _sum_result(result: object, rows: int, dtype: torch.dtype) -> PartialLoss:
     loss = values.pop("loss").to(dtype).sum()
     stats: dict[str, Number] = {key: values[key].detach().sum(dtype=dtype) for key in sorted(values)}
     return PartialLoss({"loss": loss}, stats=stats)
-
-
-def _longest_list(cross_rank: CrossRankOps, words: list[str]) -> list[str]:
-    """The longest of the ranks' `words`. A rank without rows learns the function's keys this way."""
-    text = torch.tensor(list(json.dumps(words).encode()), dtype=torch.uint8, device="cpu")
-    lengths = cross_rank.gather(torch.tensor(len(text), device="cpu"))
-    texts = cross_rank.gather(pad(text, (0, int(lengths.max()) - len(text))))
-    return json.loads(bytes(texts[lengths.argmax()].tolist()))

@@ -6,15 +6,14 @@ from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number, as_scalar
 from ..base.checks import LabelsLike, check_number
-from ..base.partial_loss import PartialLoss
+from ..base.chunked import PartialLoss
 from ..fused.backends import RowType
 from ..fused.reductions import Softplus
 from ..fused.relations import PairType, Partners, Relation, SameLabel
 from ..fused.score import COSINE, Score
-from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Term, read_two_towers
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Objective, Parameters
+from ..pipeline.objective import Batch, Objective
 from ..pipeline.routes import Route, fused_route
 from ..pipeline.row_numbers import refuse_row_numbers
 
@@ -85,8 +84,8 @@ class SigLIP(Objective):
     def check_labels(self, batch: Batch) -> None:
         refuse_row_numbers(batch, min_views=1)
 
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
-        scale, bias = parameters["scale"], parameters["bias"]
+    def compute_partial(self, batch: Batch) -> PartialLoss:
+        scale, bias = batch.parameters["scale"], batch.parameters["bias"]
         relation: Relation = Partners(batch.starts["a"])
         if "labels" in batch.local:
             relation = SameLabel(batch.local["labels"], batch.gathered["labels"])

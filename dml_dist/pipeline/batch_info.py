@@ -1,6 +1,8 @@
 """A call's first handshake: checks that all ranks make the same call, and shares their inputs' sizes."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,6 @@ from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..queues.owner import refuse_recomputation
 from ..queues.sharded_storage import ShardedStorage
-from . import finite
 from .call import Call, Inputs
 from .given_tuples import IndexBounds, find_index_bounds
 
@@ -29,6 +30,10 @@ class BatchInfo(NamedTuple):
     flags: dict[str, bool]  # each is true if it is true on any rank
     index_bounds: list[IndexBounds]  # empty without an indices_tuple
 
+    @property
+    def anchor_counts(self) -> list[int]:
+        return next(iter(self.counts.values()))
+
 
 def exchange_batch_info(
     comm: Communicator, call: Call, must_match: Mapping[str, object], flags: Mapping[str, bool]
@@ -40,7 +45,7 @@ def exchange_batch_info(
     inputs = call.inputs
     with handshake(comm) as header:
         _check_queues(comm, call)
-        flags = {**flags, **inputs.flags, NON_FINITE: finite.has_non_finite_row(comm, call)}
+        flags = {**flags, **inputs.flags, NON_FINITE: _has_non_finite_row(comm, call)}
         header.per_rank = {("flag", name): value for name, value in flags.items()}
         header.per_rank |= _local_sizes(inputs)
         header.vector = _local_index_bounds(comm, inputs)
@@ -54,7 +59,7 @@ def exchange_batch_info(
         trained=[name for name in inputs.rows if any(by_rank["needs grad", name])],
         label_types={name: by_rank["label type", name] for name in inputs.labels},
         flags={name: any(by_rank["flag", name]) for name in flags},
-        index_bounds=[IndexBounds(*map(int, bounds)) for bounds in header.gathered_vectors() if bounds],
+        index_bounds=[IndexBounds(each[0], each[1], each[2:]) for each in header.gathered_vectors() if each],
     )
 
 
@@ -66,6 +71,24 @@ def _check_queues(comm: Communicator, call: Call) -> None:
         write.storage.accept("rows", name, anchors)
         if write.storage.is_training:
             refuse_recomputation()
+
+
+def _has_non_finite_row(comm: Communicator, call: Call) -> bool:
+    """Checks this rank's rows, also in the dtype in which a queue would store them."""
+    if not call.inputs.must_be_finite or not call.is_checked_on_host:
+        return False
+    rows = list(call.inputs.rows.values())
+    for write in call.writes:
+        dtype = write.storage.columns["rows"].dtype
+        given = (call.inputs.rows[name] for name in write.sources["rows"])
+        rows += [each.detach().to(dtype) for each in given if each.dtype != dtype]
+    comm.wait_for_device()
+    return not math.isfinite(finite_sum(rows, call.inputs.compute_dtype).item())
+
+
+def finite_sum(rows: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
+    """A scalar that is finite only if all the rows are."""
+    return reduce(torch.add, [each.detach().sum(dtype=dtype) for each in rows])
 
 
 def _local_sizes(inputs: Inputs) -> dict[Hashable, int]:
@@ -107,8 +130,6 @@ def _describe_terms(call: Call) -> dict[str, object]:
     }
     for number, term in enumerate(call.terms):
         suffix = f" of loss {number}" if len(call.terms) > 1 else ""
-        local = dict(term.objective.must_match)
         if term.queue is not None:
-            local |= term.queue.storage.describe()
-        must_match |= {name + suffix: value for name, value in local.items()}
+            must_match |= {name + suffix: value for name, value in term.queue.storage.describe().items()}
     return must_match

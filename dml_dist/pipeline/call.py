@@ -2,28 +2,26 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..base.autograd import Number, needs_grad, widen_dtype
+from ..base.autograd import Number, needs_grad
 from ..base.checks import describe_presence, read_labels, read_matrix, require_aligned
-from ..base.devices import autocast_dtype
 from ..base.settings import Settings, flatten_settings
+from ..base.tensors import autocast_dtype, widen_dtype
 from ..base.tuples import Indices
 from ..fused.backends import RowType
 from ..queues.storage import QueueStorage
-from .objective import Objective
+from .objective import Batch, Objective
 
 
 @dataclass
 class Inputs:
-    """A call's tensors by name.
-
-    Row counts may differ between ranks. The first of `rows` holds the anchors.
-    """
+    """A call's tensors by name, whose row counts may differ between ranks. The first holds the anchors."""
 
     rows: dict[str, Tensor]  # embeddings, which may need a gradient
     labels: dict[str, Tensor] = field(default_factory=dict)  # labels, ids and masks
@@ -48,12 +46,18 @@ class Inputs:
     def drop_rows(self) -> None:
         """Makes this a rank without rows."""
         self.rows = {name: rows[:0] for name, rows in self.rows.items()}
-        self.labels = {name: label_tensors[:0] for name, label_tensors in self.labels.items()}
+        self.labels = {name: labels[:0] for name, labels in self.labels.items()}
         self.indices = self.indices and tuple(part[:0] for part in self.indices)
 
     def working_dtype(self, tensor: Tensor) -> torch.dtype:
         """The dtype in which an objective is given `tensor`."""
         return self.compute_dtype
+
+    def scalar(self, value: Number) -> Tensor:
+        """`value` on the rows' device, in the dtype of the loss."""
+        if isinstance(value, Tensor):
+            return value.to(self.compute_dtype)
+        return torch.full((), value, dtype=self.compute_dtype, device=self.type.device)
 
 
 class AnyTensors(Inputs):
@@ -78,6 +82,26 @@ class QueueWrite(NamedTuple):
         names = [name for sources in self.sources.values() for name in sources]
         return names if self.mask is None else [*names, self.mask]
 
+    def new_rows(self, batch: Batch) -> dict[str, Tensor]:
+        """Every rank's rows for each column, in its dtype. Raises unless the queue can hold them."""
+        columns = self.storage.columns
+        rows = {
+            column: torch.cat([batch.gathered[name].detach() for name in names]).to(columns[column].dtype)
+            for column, names in self.sources.items()
+        }
+        if self.mask is not None:
+            (chosen,) = torch.where(batch.gathered[self.mask])
+            rows = {column: values[chosen] for column, values in rows.items()}
+        self.storage.require_room(len(rows["rows"]))
+        return rows
+
+
+class Numbering(Enum):
+    """What the reference indices of given tuples point to."""
+
+    GLOBAL_ROWS = auto()
+    QUEUE_SLOTS = auto()
+
 
 class Term(NamedTuple):
     """A module's value is the weighted sum of its terms."""
@@ -85,13 +109,12 @@ class Term(NamedTuple):
     objective: Objective
     weight: Number = 1
     queue: QueueWrite | None = None
-    indexes_slots: bool = False  # True if the references of given tuples are queue slots, not rows
+    numbering: Numbering = Numbering.GLOBAL_ROWS
 
 
 class Call(NamedTuple):
     inputs: Inputs
     terms: list[Term]
-    warning: str | None = None  # a likely mistake, to warn of once
 
     @property
     def objectives(self) -> list[Objective]:
@@ -111,6 +134,17 @@ class Call(NamedTuple):
     @property
     def writes(self) -> list[QueueWrite]:
         return [term.queue for term in self.terms if term.queue is not None]
+
+    @property
+    def is_checked_on_host(self) -> bool:
+        """Whether the host looks for non-finite rows before the handshake, which syncs a GPU.
+
+        It must, to skip a queue write or to keep such a row from pml's own code. Otherwise the rows' sum
+        stays on the device, and is multiplied by 0 and added to the loss.
+        """
+        if self.inputs.type.device.type == "cpu" or self.writes:
+            return True
+        return not all(objective.route.method.tolerates_nan for objective in self.objectives)
 
 
 def read_two_towers(a: Tensor, b: Tensor, labels: object) -> Inputs:

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..base.autograd import Number, without_autocast
+from ..base.autograd import Number
 from ..base.checks import read_temperature
-from ..base.padding import is_padding_only
 from ..base.settings import without_tensor_values
+from ..base.tensors import without_autocast
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..comm.module import GroupModule
 from ..errors import WholeBatchWarning
-from .batch import FIRST_TRAINING_CALL
 from .batch_info import BatchInfo, exchange_batch_info
 from .call import Call, Term
+from .objective import FIRST_TRAINING_CALL
 from .state_sync import StateVersion, has_state, state_version, sync_state
 from .step import run_call
 from .trainer import require_prepared_trainer
@@ -82,7 +82,7 @@ class DistributedModule(GroupModule):
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():
                 return self._run(comm, call)
-        if is_padding_only():
+        if comm.is_padding_only:
             call.inputs.drop_rows()
         is_first = not self._called
         with comm, without_autocast(comm.device):
@@ -94,7 +94,7 @@ class DistributedModule(GroupModule):
             self._has_trained = True
         if step.stats or self.stats:
             self.stats = step.stats or {}
-        for message in (call.warning, *step.warnings):
+        for message in step.warnings:
             self._warn_once(message)
         return step.result
 

@@ -1,20 +1,80 @@
-"""The interface between a loss and the pipeline."""
+"""The interface between a loss and the pipeline: the Batch that it is given, and the Objective it defines."""
 
 from collections.abc import Collection, Mapping, Sequence
-from types import MappingProxyType
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..base.autograd import Number
-from ..base.partial_loss import PartialLoss, at_least_one
+from ..base.chunked import PartialLoss, at_least_one
 from ..base.settings import Settings
-from .batch import Batch
-from .routes import Route
+from ..base.tuples import Indices
+from ..comm.communicator import Communicator
+from ..fused import backends
+from ..fused.pairs import Pairs
+from ..fused.relations import Relation
+from ..fused.score import Score
+from ..fused.score_matrix import Layout, ScoreMatrix
+from ..queues.contents import Contents, References
+from .routes import Method, Placement, Route
 
-Parameters = Mapping[Any, Number]  # under any keys that the objective likes
+FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of `Batch.flags`
+Parameters = dict[Any, Any]  # numbers and tensors, under any keys that the objective likes
 
 TUPLES = "the given tuples"  # listing this in `Objective.constants` fills `Batch.all_indices`
+
+
+@dataclass
+class Batch:
+    """The mappings are keyed by argument name. Embeddings have been cast to `dtype`."""
+
+    local: Mapping[str, Tensor]  # the rows whose terms this rank evaluates
+    gathered: Mapping[str, Tensor]  # every rank's rows in rank order, of the arguments that were gathered
+    starts: Mapping[str, int]  # the index in `gathered` at which `local` starts
+    counts: Mapping[str, list[int]]  # the number of rows on each rank
+    flags: Mapping[str, bool]  # each is true if it is true on any rank
+    rank: int
+    route: Route
+    parameters: Parameters  # on the device and in the dtype of the embeddings
+    dtype: torch.dtype  # float32 or float64
+    given_dtype: torch.dtype  # of the embeddings as they were given
+    autocast: torch.dtype | None = None  # the dtype of an accelerator's matmuls, under autocast
+    cross_rank: Communicator | None = None  # None if this rank evaluates the whole loss
+    indices: Indices | None = None  # the given tuples of the anchors in `local`, which are numbered from 0
+    all_indices: Indices | None = None
+    queue: Contents | None = None
+
+    @property
+    def is_split(self) -> bool:
+        """Whether other ranks evaluate other parts of the loss."""
+        return self.cross_rank is not None
+
+    @property
+    def has_all_anchors(self) -> bool:
+        return self.local is self.gathered
+
+    def whole(self) -> "Batch":
+        """The batch as one process would see it."""
+        starts = dict.fromkeys(self.starts, 0)
+        return replace(self, local=self.gathered, starts=starts, cross_rank=None, indices=self.all_indices)
+
+    def pairs(
+        self,
+        anchors: Tensor,
+        references: References,
+        score: Score,
+        relation: Relation,
+        layout: Layout = Layout.ROWS,
+        *,
+        stored: bool = False,
+    ) -> Pairs:
+        """The pairs for a fused loss. `stored` references are a queue or class weights, in any dtype."""
+        operands = torch.promote_types(self.given_dtype, references.dtype) if stored else self.given_dtype
+        matrix = ScoreMatrix(anchors, references, score, relation, layout, self.autocast or operands)
+        make_backend = backends.in_triton if self.route.method is Method.TRITON else backends.in_pytorch
+        shares_anchors = layout is Layout.BOTH or self.route.placement is Placement.LOCAL_REFERENCES
+        return Pairs(matrix, make_backend, self.cross_rank if shares_anchors else None)
 
 
 class Objective:
@@ -25,12 +85,10 @@ class Objective:
     # The inputs to put in `Batch.gathered`: `references` with their gradient, and `constants` without.
     references: Collection[str] = ()
     constants: Collection[str] = ()
-    # Numbers and tensors that are equal on all ranks. `compute_partial` is given the copies to compute with.
+    # Numbers and tensors that are equal on all ranks. `Batch.parameters` has the copies to compute with.
     parameters: Parameters
     # Parameters of which each rank holds a different shard.
     shards: Sequence[Tensor] = ()
-    # Further values that must be equal on all ranks, keyed by their name in an error message.
-    must_match: Mapping[str, object] = MappingProxyType({})
     # Whether it may draw random numbers. All ranks then use rank 0's generator state.
     uses_rng = False
     # The keys of its `PartialLoss.stats`, if they are known in advance.
@@ -40,12 +98,14 @@ class Objective:
         """The hyperparameters that the ranks compare in each call."""
         return {}
 
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_partial(self, batch: Batch) -> PartialLoss:
         """The sums and counts of the anchors in `batch.local`. Their keys must be the same on every rank."""
         raise NotImplementedError
 
     def finalize(self, partial_loss: PartialLoss) -> object:
         """The result, from the sums of the global batch. By default, sums["loss"] / counts["loss"]."""
+        if not partial_loss.sums:
+            return partial_loss.result
         return partial_loss.sums["loss"] / at_least_one(partial_loss.counts["loss"])
 
     def non_finite_result(self, nan: Tensor) -> object:

@@ -1,204 +1,169 @@
-"""Gathers the rows that each term needs, and connects their gradients back to the ranks that own them.
+"""Builds each term's Batch: gathers the rows it needs, and connects their gradients back to their ranks.
 
 Inside a loss, backward carries the single-process gradient. It is multiplied by the world size only where it
 leaves for this rank's rows, which DDP's averaging undoes.
 """
 
 from collections.abc import Collection
-from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..base.autograd import needs_grad
+from ..base.autograd import Number, needs_grad
+from ..base.tensors import move_to
 from ..base.tuples import Indices, aligned_groups, shift_anchors
 from ..comm.communicator import Communicator
-from ..comm.gradients import attach_replicated_gradient, attach_summed_gradient, scale_gradient_by_world_size
-from ..comm.payload import LocalRows, gather_rows
-from ..comm.sums import all_reduce_max, all_reduce_sum, gather_stacked
-from ..fused.cross_rank import CrossRankOps
-from .batch import Batch
+from ..comm.gradients import (
+    attach_replicated_gradient,
+    attach_summed_gradient,
+    ensure_requires_grad,
+    scale_gradient_by_world_size,
+)
+from ..comm.payload import LocalRows, gather_rows, unify_label_dtype
 from .batch_info import BatchInfo
-from .call import Call, Term
-from .local import LocalInputs, Numbering
-from .objective import TUPLES, Parameters
+from .call import Call, Inputs, Numbering, Term
+from .given_tuples import local_tuples
+from .objective import TUPLES, Batch
 from .routes import Placement
 
-ADDING_UP = "(adding up the ranks' terms)"  # names this stage of a call in error messages
 
+class Placer:
+    """The constructor casts this rank's inputs and parameters, and issues no collective."""
 
-class PlacedBatches(NamedTuple):
-    batches: list[Batch]  # one per term, like `parameters`
-    parameters: list[Parameters]
-    collective: list[Tensor]  # tensors whose backward is a collective, so every rank must reach them
+    def __init__(self, comm: Communicator, call: Call, info: BatchInfo) -> None:
+        self.comm = comm
+        self.call = call
+        self.info = info
+        self.tuples = local_tuples(comm, call, info.counts, info.index_bounds)
+        self.tensors = {
+            name: rows.to(call.inputs.working_dtype(rows)) for name, rows in call.inputs.rows.items()
+        }
+        for name in info.trained:
+            self.tensors[name] = ensure_requires_grad(self.tensors[name])
+        for name, labels in call.inputs.labels.items():
+            types = info.label_types[name]
+            self.tensors[name] = labels if comm.size == 1 else unify_label_dtype(comm, name, labels, types)
 
+        # What backward must reach on every rank: inputs, learned tensors, and the nodes that communicate.
+        self.in_backward = [self.tensors[name] for name in info.trained]
+        for objective in call.objectives:
+            self.in_backward += filter(needs_grad, objective.parameters.values())
+            for value in (*objective.parameters.values(), *objective.shards):
+                _move_class_weights(value, call.inputs.type.device)
 
-class GatheredInputs(NamedTuple):
-    """Every rank's rows and given tuples, in rank order and without a gradient."""
+    def batches(self) -> list[Batch]:
+        """One for each term. Collectives: one gather, unless no term reads other ranks' rows."""
+        if self.comm.size == 1:
+            return [self._whole_batch(term, self.tensors, self.tuples) for term in self.call.terms]
+        gathered, all_tuples = self._gather()
+        batches = [self._whole_batch(term, gathered, all_tuples) for term in self.call.terms]
+        split = []
+        for term, batch in zip(self.call.terms, batches, strict=True):
+            if batch.route.placement is Placement.ALL:
+                batch.local = batch.gathered = gathered | self._with_replicated_gradients(gathered)
+            else:
+                split.append((term, batch))
+        if split:
+            self._split_across_ranks(split, gathered)
+        return batches
 
-    tensors: dict[str, Tensor]
-    tuples: dict[Numbering, Indices]
-
-
-class VisibleRows(NamedTuple):
-    """The fields of a Batch that depend on the placement."""
-
-    local: dict[str, Tensor]
-    gathered: dict[str, Tensor]
-    starts: dict[str, int]
-
-
-def place_batches(comm: Communicator, call: Call, info: BatchInfo, local: LocalInputs) -> PlacedBatches:
-    """Collectives: one gather, unless no term reads other ranks' rows."""
-    from_start = dict.fromkeys(local.tensors, 0)
-    if comm.size == 1:
-        visible = VisibleRows(local.tensors, local.tensors, from_start)
-        batches = [_batch(comm, call, info, term, visible, local.tuples, local.tuples) for term in call.terms]
-        return PlacedBatches(batches, local.parameters, [])
-
-    gathered = _gather(comm, call, info, local)
-    summed = _attach_split_gradients(comm, call, info, local, gathered)
-    batches = []
-    for term in call.terms:
-        placement = term.objective.route.placement
-        if placement is Placement.ALL:
-            replicated = _attach_replicated_gradients(comm, info, local, gathered)
-            visible = VisibleRows(replicated, replicated, from_start)
-        elif placement is Placement.LOCAL_REFERENCES:
-            visible = VisibleRows(summed.gathered, summed.gathered, from_start)
-        else:
-            starts = {name: sum(counts[: comm.rank]) for name, counts in info.counts.items()}
-            visible = VisibleRows(summed.local, summed.gathered, starts)
-        tuples = local.tuples if placement is Placement.LOCAL_ANCHORS else gathered.tuples
-        batches.append(_batch(comm, call, info, term, visible, tuples, gathered.tuples))
-    return PlacedBatches(batches, summed.parameters, summed.collective)
-
-
-def _gathered_for(term: Term, local: LocalInputs) -> Collection[str]:
-    """The names of the inputs that the term needs from all ranks."""
-    objective = term.objective
-    if objective.route.placement is not Placement.LOCAL_ANCHORS:
-        return [*local.tensors, TUPLES]
-    return [*objective.references, *objective.constants, *(term.queue.names if term.queue else ())]
-
-
-def _summed_for(term: Term, local: LocalInputs) -> Collection[str]:
-    """The names of the gathered inputs whose gradients have to be summed over the ranks."""
-    placement = term.objective.route.placement
-    if placement is Placement.LOCAL_REFERENCES:
-        return local.tensors
-    return term.objective.references if placement is Placement.LOCAL_ANCHORS else ()
-
-
-def _batch(
-    comm: Communicator,
-    call: Call,
-    info: BatchInfo,
-    term: Term,
-    visible: VisibleRows,
-    tuples: dict[Numbering, Indices],
-    all_tuples: dict[Numbering, Indices],
-) -> Batch:
-    route = term.objective.route
-    cross_rank = None
-    if comm.size > 1 and route.placement is not Placement.ALL:
-        cross_rank = CrossRankOps(
-            comm.rank,
-            comm.size,
-            gather=partial(gather_stacked, comm, ADDING_UP),
-            largest=partial(all_reduce_max, comm, ADDING_UP),
-            total=partial(all_reduce_sum, comm, ADDING_UP),
+    def _whole_batch(
+        self, term: Term, gathered: dict[str, Tensor], tuples: dict[Numbering, Indices]
+    ) -> Batch:
+        """The batch of a term that this rank evaluates for all the anchors and references."""
+        inputs = self.call.inputs
+        return Batch(
+            local=gathered,
+            gathered=gathered,
+            starts=dict.fromkeys(self.tensors, 0),
+            counts=self.info.counts,
+            flags=self.info.flags,
+            rank=self.comm.rank,
+            route=term.objective.route,
+            parameters={key: _cast(value, inputs) for key, value in term.objective.parameters.items()},
+            dtype=inputs.compute_dtype,
+            given_dtype=inputs.type.dtype,
+            autocast=inputs.autocast,
+            indices=tuples.get(term.numbering),
+            all_indices=tuples.get(term.numbering),
         )
-    return Batch(
-        local=visible.local,
-        gathered=visible.gathered,
-        starts=visible.starts,
-        counts=info.counts,
-        flags=info.flags,
-        has_all_anchors=comm.size == 1 or route.placement is not Placement.LOCAL_ANCHORS,
-        rank=comm.rank,
-        route=route,
-        dtype=call.inputs.compute_dtype,
-        given_dtype=call.inputs.type.dtype,
-        autocast=call.inputs.autocast,
-        cross_rank=cross_rank,
-        indices=tuples.get(Numbering.of(term)),
-        all_indices=all_tuples.get(Numbering.of(term)),
+
+    def _gather(self) -> tuple[dict[str, Tensor], dict[Numbering, Indices]]:
+        """Every rank's rows and given tuples, without a gradient. Rows are sent in their given dtype."""
+        wanted = {name for term in self.call.terms for name in self._gathered_for(term)}
+        given = self.tensors | self.call.inputs.rows
+        names = [name for name in given if name in wanted]
+        shards = [LocalRows(given[name], self.info.counts[name]) for name in names]
+
+        tuples = self.tuples if TUPLES in wanted else {}
+        for indices in tuples.values():
+            shifted = shift_anchors(indices, sum(self.info.anchor_counts[: self.comm.rank]))
+            for number, group in enumerate(aligned_groups(shifted)):
+                counts = [bounds.local[number] for bounds in self.info.index_bounds]
+                shards += [LocalRows(part, counts) for part in group]
+
+        received = iter(gather_rows(self.comm, shards))
+        gathered = {name: next(received).to(self.tensors[name].dtype) for name in names}
+        return gathered, {
+            numbering: tuple(islice(received, len(parts))) for numbering, parts in tuples.items()
+        }
+
+    def _gathered_for(self, term: Term) -> Collection[str]:
+        """The names of the inputs that the term needs from all ranks."""
+        objective = term.objective
+        if objective.route.placement is not Placement.LOCAL_ANCHORS:
+            return [*self.tensors, TUPLES]
+        return [*objective.references, *objective.constants, *(term.queue.names if term.queue else ())]
+
+    def _with_replicated_gradients(self, gathered: dict[str, Tensor]) -> dict[str, Tensor]:
+        shards = {name: LocalRows(self.tensors[name], self.info.counts[name]) for name in self.info.trained}
+        return {name: attach_replicated_gradient(self.comm, shards[name], gathered[name]) for name in shards}
+
+    def _split_across_ranks(self, split: list[tuple[Term, Batch]], gathered: dict[str, Tensor]) -> None:
+        """Narrows the batches to this rank's part. One autograd node sums their gradients over ranks."""
+        comm, info = self.comm, self.info
+        scaled = {name: scale_gradient_by_world_size(comm, self.tensors[name]) for name in info.trained}
+        summed: set[str] = set()
+        for term, batch in split:
+            has_all_anchors = batch.route.placement is Placement.LOCAL_REFERENCES
+            summed.update(self.tensors if has_all_anchors else term.objective.references)
+        names = [name for name in info.trained if name in summed and any(info.counts[name])]
+        tables = [batch.parameters for _, batch in split]
+        learned = [(table, key) for table in tables for key in table if needs_grad(table[key])]
+
+        rows, parameters = attach_summed_gradient(
+            comm,
+            [LocalRows(scaled[name], info.counts[name]) for name in names],
+            [gathered[name] for name in names],
+            [table[key] for table, key in learned],
+        )
+        self.in_backward += [*rows, *parameters]
+        for (table, key), parameter in zip(learned, parameters, strict=True):
+            table[key] = parameter
+
+        for term, batch in split:
+            batch.cross_rank = comm
+            batch.local = batch.gathered = gathered | dict(zip(names, rows, strict=True))
+            if batch.route.placement is Placement.LOCAL_ANCHORS:
+                batch.local = self.tensors | scaled
+                batch.starts = {name: sum(counts[: comm.rank]) for name, counts in info.counts.items()}
+                batch.indices = self.tuples.get(term.numbering)
+
+
+def _cast(value: Number, inputs: Inputs) -> Number:
+    """Returns a cast copy. pml would change the parameter's dtype permanently."""
+    return (
+        move_to(value, inputs.type.device, inputs.working_dtype(value))
+        if isinstance(value, Tensor)
+        else value
     )
 
 
-def _gather(comm: Communicator, call: Call, info: BatchInfo, local: LocalInputs) -> GatheredInputs:
-    """Embeddings are sent in the dtype in which they were given."""
-    wanted = {name for term in call.terms for name in _gathered_for(term, local)}
-    given = local.tensors | call.inputs.rows
-    names = [name for name in given if name in wanted]
-    shards = [LocalRows(given[name], info.counts[name]) for name in names]
-
-    tuples = local.tuples if TUPLES in wanted else {}
-    anchor_counts = next(iter(info.counts.values()))
-    for local_rows in tuples.values():
-        shifted = shift_anchors(local_rows, sum(anchor_counts[: comm.rank]))
-        for number, group in enumerate(aligned_groups(shifted)):
-            counts = [bounds.local[number] for bounds in info.index_bounds]
-            shards += [LocalRows(part, counts) for part in group]
-
-    received = iter(gather_rows(comm, shards))
-    tensors = {name: next(received).to(local.tensors[name].dtype) for name in names}
-    all_tuples = {numbering: tuple(islice(received, len(parts))) for numbering, parts in tuples.items()}
-    return GatheredInputs(tensors, all_tuples)
-
-
-def _attach_replicated_gradients(
-    comm: Communicator, info: BatchInfo, local: LocalInputs, gathered: GatheredInputs
-) -> dict[str, Tensor]:
-    """The gathered tensors with their gradients, for a term that every rank evaluates whole."""
-    tensors = dict(gathered.tensors)
-    for name in info.trained:
-        shard = LocalRows(local.tensors[name], info.counts[name])
-        tensors[name] = attach_replicated_gradient(comm, shard, tensors[name])
-    return tensors
-
-
-class SplitInputs(NamedTuple):
-    """The tensors for the terms that are split across ranks."""
-
-    local: dict[str, Tensor]
-    gathered: dict[str, Tensor]
-    parameters: list[Parameters]
-    collective: list[Tensor]
-
-
-def _attach_split_gradients(
-    comm: Communicator, call: Call, info: BatchInfo, local: LocalInputs, gathered: GatheredInputs
-) -> SplitInputs:
-    """Adds one autograd node that sums the gradients of references and learned tensors over the ranks."""
-    split = [i for i, each in enumerate(call.objectives) if each.route.placement is not Placement.ALL]
-    if not split:
-        return SplitInputs({}, {}, local.parameters, [])
-    scaled = {name: scale_gradient_by_world_size(comm, local.tensors[name]) for name in info.trained}
-    local_rows = local.tensors | scaled
-    wanted = {name for term in call.terms for name in _summed_for(term, local)}
-    names = [name for name in info.trained if name in wanted and any(info.counts[name])]
-    trained = {
-        (number, key): value
-        for number in split
-        for key, value in local.parameters[number].items()
-        if needs_grad(value)
-    }
-
-    rows, summed_parameters = attach_summed_gradient(
-        comm,
-        [LocalRows(local_rows[name], info.counts[name]) for name in names],
-        [gathered.tensors[name] for name in names],
-        list(trained.values()),
-    )
-    parameters = [dict(values) for values in local.parameters]
-    for (number, key), summed_parameter in zip(trained, summed_parameters, strict=True):
-        parameters[number][key] = summed_parameter
-    return SplitInputs(
-        local_rows,
-        gathered.tensors | dict(zip(names, rows, strict=True)),
-        list(parameters),
-        [*rows, *summed_parameters],
-    )
+def _move_class_weights(value: Number, device: torch.device) -> None:
+    """Class weights follow the embeddings to their device, as in pml."""
+    if isinstance(value, torch.nn.Parameter) and value.device != device and value.numel() > 1:
+        gradient = value.grad
+        value.grad = None
+        value.data = value.data.to(device)
+        value.grad = None if gradient is None else gradient.to(device)

@@ -1,16 +1,72 @@
-"""Builds a call's result, and connects it to every tensor that backward must reach on all ranks."""
+"""Adds up the ranks' partial losses, and connects the result to all that backward must reach on each rank."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..base.autograd import Context, Number, needs_grad
-from .batch_info import BatchInfo
-from .call import Call
-from .local import LocalInputs
-from .totals import Totals
+from ..base.chunked import PartialLoss
+from ..comm.communicator import Communicator
+from ..comm.gradients import with_gradient_of
+from ..comm.handshake import handshake
+from ..fused.cross_rank import ADDING_UP
+from .batch_info import finite_sum
+from .call import Call, Inputs
+from .objective import Batch
+
+FINITE_SUM = "the sum of the rows"
+
+
+class Totals(NamedTuple):
+    partial_losses: list[PartialLoss]  # one for each term
+    finite_sum: Tensor | None  # if the host has not checked the rows: finite only if all ranks' rows are
+
+
+def compute_global_sums(comm: Communicator, call: Call, batches: Sequence[Batch]) -> Totals:
+    """Computes this rank's partial losses, and adds them up. If that raises on any rank, all ranks raise.
+
+    Collectives: one handshake, and on a GPU one all-reduce. None if no term is split and there is no queue,
+    whose write may last only once every rank is known to have computed its loss.
+    """
+    if comm.size == 1 or not (call.writes or any(batch.is_split for batch in batches)):
+        comm.is_halfway = False
+        return _compute_local(call, batches)
+
+    with handshake(comm, ADDING_UP) as header:
+        partial_losses, finite_sum = _compute_local(call, batches)
+        split = [each for each, batch in zip(partial_losses, batches, strict=True) if batch.is_split]
+        tables = [table for partial_loss in split for table in partial_loss.tables]
+        header.must_match["keys of the result"] = [key for each in partial_losses for key in each.stats]
+        header.summands = {(id(table), key): table[key] for table in tables for key in table}
+        if finite_sum is not None:
+            header.summands[FINITE_SUM] = finite_sum
+    totals = header.sums()
+    comm.is_halfway = False
+
+    for partial_loss in split:
+        sums, *without_gradient = partial_loss.tables
+        sums |= {key: _global_sum(sums[key], totals[id(sums), key], call.inputs) for key in sums}
+        for table in without_gradient:
+            table |= {key: totals[id(table), key] for key in table}
+    return Totals(partial_losses, totals.get(FINITE_SUM))
+
+
+def _compute_local(call: Call, batches: Sequence[Batch]) -> Totals:
+    work = zip(call.objectives, batches, strict=True)
+    partial_losses = [objective.compute_partial(batch) for objective, batch in work]
+    if call.is_checked_on_host or not call.inputs.must_be_finite:
+        return Totals(partial_losses, None)
+    rows = (batches[0].local[name] for name in call.inputs.rows)
+    return Totals(partial_losses, finite_sum(rows, call.inputs.compute_dtype))
+
+
+def _global_sum(part: Number, total: Number, inputs: Inputs) -> Tensor:
+    """`total` as a tensor, so that all ranks round it alike, with the gradient of this rank's `part`."""
+    scalar = inputs.scalar(total)
+    return with_gradient_of(part, scalar) if needs_grad(part) else scalar
 
 
 def token_for(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -22,7 +78,7 @@ def token_for(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [_Token.apply(*tensors)] if tensors else []
 
 
-def combine_terms(call: Call, totals: Totals, local: LocalInputs, tokens: Sequence[Tensor]) -> object:
+def combine_terms(call: Call, totals: Totals, tokens: Sequence[Tensor]) -> object:
     """The weighted sum of the terms. A single term may return something else, as a miner does.
 
     Backward reaches the `tokens`, which come from `token_for`.
@@ -41,38 +97,33 @@ def combine_terms(call: Call, totals: Totals, local: LocalInputs, tokens: Sequen
         value = weighted if value is None else value + weighted
 
     if not needs_grad(value):  # any real term reaches the shards, and a zero gradient of their size is costly
-        tokens = [*tokens, *token_for(local.shards)]
+        tokens = [*tokens, *token_for(_learned_shards(call))]
     if not isinstance(value, Tensor):
-        value = _scalar(call, value or 0)
+        value = call.inputs.scalar(value or 0)
     if not tokens and totals.finite_sum is None:
         return value
     return _ConnectToInputs.apply(value, totals.finite_sum, *tokens)
 
 
-def non_finite_result(call: Call, local: LocalInputs) -> object:
+def non_finite_result(call: Call, leaves: Sequence[Tensor]) -> object:
     """NaN, with NaN gradients: the result when some rank has a non-finite row."""
-    nan = _scalar(call, math.nan)
+    nan = call.inputs.scalar(math.nan)
     weights = [term.weight for term in call.terms if needs_grad(term.weight)]
-    connected = _ConnectToInputs.apply(nan, nan, *token_for([*local.leaves, *local.shards, *weights]))
+    connected = _ConnectToInputs.apply(nan, nan, *token_for([*leaves, *_learned_shards(call), *weights]))
     return call.objectives[0].non_finite_result(connected)
 
 
-def mean_stats(call: Call, totals: Totals, info: BatchInfo) -> dict[str, Tensor]:
-    anchors = sum(next(iter(info.counts.values())))
-    dtype, stats = call.inputs.compute_dtype, {}
-    for partial_loss in totals.partial_losses:
-        for name, total in partial_loss.stats.items():
-            scalar = total.to(dtype) if isinstance(total, Tensor) else _scalar(call, total)
-            stats[name] = scalar / anchors
-    return stats
+def mean_stats(call: Call, totals: Totals, anchors: int) -> dict[str, Tensor]:
+    sums = {name: total for each in totals.partial_losses for name, total in each.stats.items()}
+    return {name: call.inputs.scalar(total) / anchors for name, total in sums.items()}
 
 
 def non_finite_stats(call: Call) -> dict[str, Tensor]:
-    return {name: _scalar(call, math.nan) for objective in call.objectives for name in objective.stats}
+    return {name: call.inputs.scalar(math.nan) for objective in call.objectives for name in objective.stats}
 
 
-def _scalar(call: Call, value: float) -> Tensor:
-    return torch.full((), value, dtype=call.inputs.compute_dtype, device=call.inputs.type.device)
+def _learned_shards(call: Call) -> list[Tensor]:
+    return [shard for objective in call.objectives for shard in objective.shards if needs_grad(shard)]
 
 
 class _Token(torch.autograd.Function):
@@ -90,8 +141,7 @@ class _Token(torch.autograd.Function):
 class _ConnectToInputs(torch.autograd.Function):
     """Returns `value`, with a zero gradient for the `tokens`, so that DDP and our collectives always run.
 
-    If `finite_sum` is not finite, the value and all gradients are NaN, so GradScaler skips the step on all
-    ranks.
+    If `finite_sum` is not finite, the value and all gradients are NaN, and GradScaler skips the step.
     """
 
     @staticmethod

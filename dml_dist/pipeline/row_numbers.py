@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .batch import Batch
+from .objective import Batch
 
 
 def refuse_row_numbers(batch: Batch, min_views: int) -> None:

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from ..base.hooks import keep_out_of_copies
+from ..base.overrides import keep_out_of_copies
 from ..base.settings import tensor_values
 from ..comm.communicator import Communicator
 from ..comm.handshake import require_same

@@ -5,15 +5,14 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ..base.checks import LabelsLike, read_matrix
-from ..base.partial_loss import PartialLoss
+from ..base.chunked import PartialLoss
 from ..base.settings import Settings
-from ..base.slices import local_slice
-from ..base.tuples import Indices, aligned_groups, no_tuples, select_anchors, shift_anchors
+from ..base.tensors import local_slice
+from ..base.tuples import Indices, no_tuples, renumber, rotate, select_anchors, shift_anchors
 from ..errors import InputError, InputTypeError
-from ..pipeline.batch import Batch
 from ..pipeline.call import Call, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Objective, Parameters
+from ..pipeline.objective import Batch, Objective
 from ..pipeline.routes import Method, Placement
 from ..pipeline.row_numbers import refuse_row_numbers
 from .arguments import MINED, PLAIN_CALL, CallSignature, PairingMode, read_arguments
@@ -98,7 +97,7 @@ class PmlMiner(Objective):
     def check_labels(self, batch: Batch) -> None:
         refuse_row_numbers(batch, min_views=2 if self.signature.same_rows else 1)
 
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_partial(self, batch: Batch) -> PartialLoss:
         names = ("embeddings",) if self.signature.same_rows else ("embeddings", "ref_emb")
         whole = compare(PairingMode.GIVEN, batch.whole(), names, self.signature.same_labels)
         local_anchors = local_slice(batch.counts[names[0]], batch.rank)
@@ -106,13 +105,11 @@ class PmlMiner(Objective):
         is_for_all = self.route.placement is Placement.ALL or not batch.is_split
         mined = mine(self.miner, whole) if is_for_all else self._mine_local(whole, local_anchors)
 
-        renumbered: list[Tensor] = []
-        for anchors, *references in aligned_groups(mined):
-            renumbered.append(_to_local_first(anchors, local_anchors))
-            renumbered += [_to_local_first(part, local_references) for part in references]
+        to_pml_order = [rotate(local.stop, -local.start) for local in (local_anchors, local_references)]
+        renumbered = renumber(mined, *to_pml_order)
         for part in renumbered:
             setattr(part, MINED, (local_references.start, local_references.stop))
-        return PartialLoss(result=tuple(renumbered))
+        return PartialLoss(result=renumbered)
 
     def _mine_local(self, whole: Comparison, local: slice) -> Indices:
         """The tuples of the anchors in `local`, with indices into the global batch."""
@@ -124,17 +121,5 @@ class PmlMiner(Objective):
         # Only the miner knows whether it returns pairs or triplets.
         return tuple(part[:0] for part in mine(self.miner, whole.part(slice(0, 1))))
 
-    def finalize(self, partial_loss: PartialLoss) -> object:
-        return partial_loss.result
-
     def non_finite_result(self, nan: Tensor) -> Indices:
         return no_tuples(nan.device)  # the loss will be NaN whatever is selected
-
-
-def _to_local_first(indices: Tensor, local: slice) -> Tensor:
-    """Renumbers from rank order to pml's order, in which this rank's rows, `local`, come first."""
-    if local.start == 0:
-        return indices
-    earlier = indices + (local.stop - local.start)
-    not_earlier = torch.where(indices < local.stop, indices - local.start, indices)
-    return torch.where(indices < local.start, earlier, not_earlier)

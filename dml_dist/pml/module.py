@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number
-from ..pipeline.call import Call, Inputs, Term
+from ..pipeline.call import Call, Inputs, Numbering, Term
 from ..pipeline.module import DistributedModule
 from ..pipeline.routes import check_backend
 from .arguments import PLAIN_CALL, CallSignature
@@ -45,8 +45,9 @@ class PmlModule(DistributedModule):
     ) -> Call:
         """`temperature`, if given, replaces that of each loss that has one."""
         terms = self._terms_for(signature, inputs, temperature)
-        is_misread = signature.mined and any(term.indexes_slots for term in terms)
-        return Call(inputs, terms, MINER_BESIDE_A_QUEUE if is_misread else None)
+        if signature.mined and any(term.numbering is Numbering.QUEUE_SLOTS for term in terms):
+            self._warn_once(MINER_BESIDE_A_QUEUE)
+        return Call(inputs, terms)
 
     def _terms_for(
         self, signature: CallSignature, inputs: Inputs | None = None, temperature: Number | None = None

@@ -23,6 +23,10 @@ class LossPart(NamedTuple):
     queue: QueueStorage | None = None
     sample_rate: float = 1.0  # the fraction of a sharded head's classes to use
 
+    @property
+    def is_queue(self) -> bool:
+        return self.queue is not None or isinstance(self.loss, losses.CrossBatchMemory)
+
 
 def split_into_parts(
     part: LossPart, storage_of: Callable[[nn.Module], QueueStorage | None] = lambda _: None

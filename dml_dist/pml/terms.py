@@ -4,7 +4,7 @@ from pytorch_metric_learning import losses
 
 from ..base.checks import require_aligned, require_matrix, whole_labels
 from ..errors import InputError
-from ..pipeline.call import Inputs, QueueWrite, Term
+from ..pipeline.call import Inputs, Numbering, QueueWrite, Term
 from ..pipeline.objective import Parameters
 from ..pipeline.routes import Method, Route
 from ..queues.owner import refuse_recomputation
@@ -51,18 +51,18 @@ def build_terms(
         mask = "enqueue_mask" if signature.mask else None
         sources = {"rows": ("embeddings",), "labels": ("labels",)}
         write = QueueWrite(part.queue, sources, before_scoring=True, mask=mask)
-    indexes_slots = part.queue is not None or isinstance(loss, losses.CrossBatchMemory)
+    numbering = Numbering.QUEUE_SLOTS if part.is_queue else Numbering.GLOBAL_ROWS
     kind = OBJECTIVES[route.method][description.is_classifier]
     terms = []
     for mode in [part.mode] if is_one_pass else directions:
         objective = kind(
             loss, part.miner, mode, names, signature, description, route, parameters, part.sample_rate
         )
-        terms.append(Term(objective, weight, write, indexes_slots))
+        terms.append(Term(objective, weight, write, numbering))
     if route.method is not Method.WHOLE and loss.embedding_regularizer is not None:
         for mode in directions:
             regularization = Regularization(loss, mode, names, objective.parameters, description.uses_rng)
-            terms.append(Term(regularization, weight, indexes_slots=indexes_slots))
+            terms.append(Term(regularization, weight, numbering=numbering))
     return terms
 
 
@@ -74,8 +74,7 @@ def check_call(part: LossPart, route: Route, inputs: Inputs, signature: CallSign
     is_whole = route.method is Method.WHOLE
     if not is_whole or part.mode is not PairingMode.GIVEN or catalog.is_pml_type(type(part.loss)):
         _check_shapes(inputs)  # a user's own loss may take rows of any shape
-    is_queue = part.mode is PairingMode.QUEUE or isinstance(part.loss, losses.CrossBatchMemory)
-    if signature.mask and not is_queue:
+    if signature.mask and not part.is_queue:
         raise InputError(
             f"enqueue_mask is for a CrossBatchMemory, and the loss is {catalog.name_of(part.loss)}"
         )
@@ -89,7 +88,7 @@ def check_call(part: LossPart, route: Route, inputs: Inputs, signature: CallSign
     if is_whole and _has_a_training_queue(part.loss):
         refuse_recomputation()  # such a queue writes in its own forward
 
-    if is_queue and part.mode in (PairingMode.QUEUE, PairingMode.GIVEN):
+    if part.is_queue and part.mode in (PairingMode.QUEUE, PairingMode.GIVEN):
         _check_queue_call(part, inputs, signature)
     elif part.mode is not PairingMode.GIVEN:
         _check_two_views(inputs, signature)

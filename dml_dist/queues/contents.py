@@ -13,7 +13,7 @@ Writes = list[tuple[slice, slice]]  # pairs of a range of slots and the range of
 class Contents(NamedTuple):
     """The written rows of each column. They have no gradient, and the next write may change them."""
 
-    columns: Mapping[str, "Tensor | Overlay"]
+    columns: Mapping[str, "References"]
     writes: Writes  # of this step's rows, if they are among them
 
     def slots(self, start: int, count: int, device: torch.device) -> Tensor:
@@ -57,3 +57,6 @@ class Overlay:
                 result = result.clone() if result is stored else result
                 result[low - start : high - start] = new_rows[low - target.start : high - target.start]
         return result
+
+
+References = Tensor | Overlay  # rows that can be sliced and indexed

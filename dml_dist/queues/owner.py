@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.padding import is_padding_only
 from ..comm.absence import name_ranks
 from ..comm.groups import rank_and_size
 from ..comm.handshake import handshake, require_same
@@ -90,7 +89,7 @@ class QueueOwner(GroupModule):
                     refuse_recomputation()
                 header.must_match |= storage.describe() | {"device": comm.device.type}
                 header.per_rank = {
-                    "rows": 0 if is_padding_only() else len(next(iter(rows.values()))),
+                    "rows": 0 if comm.is_padding_only else len(next(iter(rows.values()))),
                     "finite": all(each.isfinite().all() for each in rows.values()),
                     "unchecked": comm.size > 1
                     and (storage.was_loaded or storage not in comm.connection.first_calls),

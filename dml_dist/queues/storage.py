@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -93,13 +94,22 @@ class QueueStorage(Migrating, nn.Module):
         count = self._local_rows_below(self.num_filled)
         return Contents({name: column[:count] for name, column in self.columns.items()}, [])
 
-    def write(self, rows: Mapping[str, Tensor]) -> Contents:
-        """Appends rows, already in the stored dtypes, to some or all columns. Returns the new contents."""
+    def write(self, rows: Mapping[str, Tensor], undo: ExitStack | None = None) -> Contents:
+        """Appends rows, already in the stored dtypes, to some or all columns. Returns the new contents.
+
+        Closing `undo` reverts the write. Only the overwritten slots are copied for that.
+        """
         columns, count = self.columns, len(next(iter(rows.values())))
         writes = self._plan_writes(count)
+        if undo is not None:
+            undo.callback(setattr, self, "next_slot", self.next_slot)
+            undo.callback(setattr, self, "is_full", self.is_full)
         for target, source in writes:
             for name, values in rows.items():
-                columns[name][target] = values[source]
+                slots = columns[name][target]
+                if undo is not None:
+                    undo.callback(slots.copy_, slots.clone())
+                slots.copy_(values[source])
         wraps, self.next_slot = divmod(int(self.next_slot) + count, self.memory_size)
         self.is_full = self.is_full or wraps > 0
         return self.contents()._replace(writes=writes)
@@ -111,19 +121,6 @@ class QueueStorage(Migrating, nn.Module):
         filled = self._local_rows_below(min(self.memory_size, self.num_filled + count))
         overlays = {name: Overlay(each[:filled], rows[name], writes) for name, each in self.columns.items()}
         return Contents(overlays, writes)
-
-    def snapshot(self, count: int) -> Callable[[], None]:
-        """Returns a function that undoes the next write of `count` rows. Only those slots are copied."""
-        position = self.next_slot, self.is_full
-        views = [column[target] for target, _ in self._plan_writes(count) for column in self.columns.values()]
-        saved = [(view, view.clone()) for view in views]
-
-        def restore() -> None:
-            for view, values in saved:
-                view.copy_(values)
-            self.next_slot, self.is_full = position
-
-        return restore
 
     def reset(self) -> None:
         for column in self.columns.values():

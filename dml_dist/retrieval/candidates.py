@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..base.chunked import chunk_budget
-from ..base.slices import split_range
+from ..base.tensors import split_range
 from ..fused.operations import MIN_NORM
 from .corpus import Corpus
 from .exact_scores import Euclidean, Metric

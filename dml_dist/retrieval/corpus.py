@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.chunked import chunk_budget
-from ..base.slices import split_range
+from ..base.tensors import split_range
 from .exact_scores import Metric
 
 

@@ -93,22 +93,22 @@ def evaluate_retrieval(
         sums = evaluation.sums(progress)
         names = metric_names(cutoffs, full_ranking)
         with handshake(comm, "(adding up the ranks' scores)") as header:
-            known = _count_known(grades or {}, queries, references)
-            header.vector = [*known, *(sums[name] for name in (FOUND_THEMSELVES, COUNTED, *names))]
-    totals = [sum(column) for column in zip(*header.gathered_vectors(), strict=True)]
-    judged, known_queries, known_references, found_themselves, counted, *values = totals
-    if judged and queries.size and references.size and not (known_queries and known_references):
-        side = "reference" if known_queries else "query"
-        raise InputError(
-            f"no {side} in relevance is among the rows' ids. Are they integers here, and strings there?"
-        )
-    if found_themselves:
+            header.summands = {name: sums[name] for name in (FOUND_THEMSELVES, COUNTED, *names)}
+            header.summands |= _count_known(grades or {}, queries, references)
+        totals = header.sums()
+
+    for side in ("query", "reference"):
+        if totals["relevant"] and queries.size and references.size and not totals[side]:
+            raise InputError(
+                f"no {side} in relevance is among the rows' ids. Are they integers here, and strings there?"
+            )
+    if totals[FOUND_THEMSELVES]:
         warnings.warn(
             "Some queries are also in ref_emb, under the same ids, and find themselves. Pass "
             "skip_own_id=True to leave those references out.",
             stacklevel=4,  # past the two decorators
         )
-    return {name: total / counted if counted else math.nan for name, total in zip(names, values, strict=True)}
+    return {name: totals[name] / totals[COUNTED] if totals[COUNTED] else math.nan for name in names}
 
 
 def _read_cutoffs(k: int | Sequence[int]) -> list[int]:
@@ -125,14 +125,10 @@ def _check_pair(queries: LocalSet, references: LocalSet, *, skip_own_id: bool) -
         raise InputError("with ref_emb, pass both cameras and ref_cameras, or neither")
 
 
-def _count_known(grades: Grades, queries: GlobalSet, references: GlobalSet) -> tuple[int, int, int]:
-    """The relevant references in `grades`; then its queries, and those references, that are rows."""
+def _count_known(grades: Grades, queries: GlobalSet, references: GlobalSet) -> dict[str, int]:
+    """How many references in `grades` are relevant, and how many ids of each side are among the rows."""
     relevant = {reference for of_query in grades.values() for reference in of_query}
-    if not relevant:
-        return 0, 0, 0
-    sets = (list(grades), queries), (list(relevant), references)
-    of_queries, of_references = (
-        int(torch.isin(rows_set.metadata["ids"], rows_set.kept.new_tensor(ids)).sum())
-        for ids, rows_set in sets
-    )
-    return len(relevant), of_queries, of_references
+    counts = {"relevant": len(relevant)}
+    for side, ids, rows in ("query", grades, queries), ("reference", relevant, references):
+        counts[side] = int(torch.isin(rows.metadata["ids"], torch.tensor(list(ids))).sum()) if relevant else 0
+    return counts

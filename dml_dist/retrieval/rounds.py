@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..base.autograd import without_autocast
-from ..base.slices import local_slice
+from ..base.tensors import local_slice, without_autocast
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..comm.payload import LocalRows, gather_rows, send_rows

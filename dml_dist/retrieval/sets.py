@@ -12,8 +12,7 @@ from ..base.ids import NO_ID, read_ids
 from ..comm.communicator import Communicator
 from ..comm.connections import CPU
 from ..comm.handshake import Header
-from ..comm.labels import unify_label_dtype
-from ..comm.payload import LocalRows, gather_rows
+from ..comm.payload import LocalRows, gather_rows, unify_label_dtype
 from ..errors import InputError
 from .arguments import read_rows, require_same_width
 from .corpus import Corpus

@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from tqdm import tqdm
 
-from ..base.autograd import without_autocast
 from ..base.checks import LabelsLike
+from ..base.tensors import without_autocast
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..errors import InputError

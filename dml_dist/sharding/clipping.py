@@ -12,7 +12,6 @@ from torch.nn.utils import get_total_norm
 from ..base.checks import check_number, require_tensor
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
-from ..comm.sums import add_up, encode_for_header
 from ..errors import UnsupportedError
 from .state_tensor import is_shard
 
@@ -41,9 +40,8 @@ def clip_grad_norm_(
                     raise UnsupportedError("FSDP1's weights need its own clip_grad_norm_: use fully_shard")
             shards = [weight for weight in weights if is_shard(weight)]
             header.must_match |= {"max_norm": float(max_norm), "sharded parameters": len(shards)}
-            local = [_squared_norm(shards, comm.device)]
-            header.vector = encode_for_header(local)
-        (of_shards,) = add_up(comm, local, header.gathered_vectors()) if comm.size > 1 else local
+            header.summands = {"squared norm": _squared_norm(shards, comm.device)}
+        of_shards = header.sums()["squared norm"]
     others = [weight for weight in weights if not is_shard(weight)]
     dtype = reduce(torch.promote_types, (weight.dtype for weight in weights), torch.float32)
     norm = (_squared_norm(others, comm.device) + of_shards).sqrt().to(dtype)
@@ -53,9 +51,7 @@ def clip_grad_norm_(
 
 
 def _by_kind(weights: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Groups the weights that have a gradient into plain ones and each mesh's DTensors, which torch cannot
-    mix.
-    """
+    """The weights with a gradient, grouped into plain ones and each mesh's, which torch cannot mix."""
     kinds: dict[object, list[Tensor]] = {}
     for weight in weights:
         if weight.grad is not None:

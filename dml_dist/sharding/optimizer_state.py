@@ -21,9 +21,7 @@ from .state_tensor import SHARD_SPEC, group_of, is_shard, local_part, tag_with_s
 
 @cache
 def watch_optimizers() -> None:
-    """Installs global hooks that fit each optimizer's state to its shards when it is built, loaded or
-    stepped.
-    """
+    """Installs global hooks that fit an optimizer's state to its shards when built, loaded or stepped."""
     register_optimizer_step_pre_hook(_fit)
     register_optimizer_step_post_hook(_fit)
     add_param_group = Optimizer.add_param_group

@@ -16,17 +16,14 @@ from .state_tensor import ShardedStateTensor
 
 
 def gather_to_first_rank(comm: Communicator, shard: ShardedStateTensor) -> Tensor | None:
-    """The full tensor on rank 0's CPU, and None elsewhere.
-
-    Collectives: one handshake, one all-to-all per rank.
-    """
+    """The full tensor on rank 0's CPU, else None. Collectives: a handshake, and an all-to-all per rank."""
     with handshake(comm, "(a tensor)") as header:
         header.must_match["tensor"] = tuple(shard.shape), shard.dtype
         header.vector = [number for block in shard.spec.ranges for number in block]
         whole = torch.empty(shard.shape, dtype=shard.dtype, device="cpu") if comm.rank == 0 else None
     rows = shard.local.movedim(shard.spec.dim, 0).cpu()
     for sender, numbers in enumerate(header.gathered_vectors()):
-        starts, lengths = ([int(number) for number in numbers[first::2]] for first in (0, 1))
+        starts, lengths = numbers[::2], numbers[1::2]
         received, sends = rows, comm.rank == sender
         if sender:
             send = [len(rows) * (sends and rank == 0) for rank in range(comm.size)]

@@ -7,9 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from dml_dist import AnchorLoss, DistributedLossWrapper, RowLoss, errors
-from dml_dist.base.chunked import sum_over_chunks
-from dml_dist.base.partial_loss import PartialLoss
-from dml_dist.base.slices import split_range
+from dml_dist.base.chunked import PartialLoss, sum_over_chunks
+from dml_dist.base.tensors import split_range
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import number
 from tests.helpers.oracle import assert_close, labelled, randn, tiny_blocks

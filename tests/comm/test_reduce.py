@@ -5,8 +5,7 @@ from unittest import mock
 import torch
 
 from dml_dist import all_mean, all_sum, errors
-from dml_dist.base.padding import padding_only
-from dml_dist.comm.communicator import Communicator
+from dml_dist.comm.communicator import Communicator, padding_only
 from tests.helpers.oracle import assert_close, layouts, randn, shard
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dml_dist
 from dml_dist import errors
-from dml_dist.base.devices import move_to
+from dml_dist.base.tensors import move_to
 from dml_dist.comm.connections import SideConnection
 from dml_dist.fused import backends
 from dml_dist.fused.score import COSINE

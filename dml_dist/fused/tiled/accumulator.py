@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import needs_grad
-from ...base.slices import narrow_rows
+from ...base.tensors import narrow_rows
 from ..masked_scores import MaskedScores
 from ..reductions import LOG2_E, Reduction, TileResult
 from ..score_matrix import ScoreFilter

@@ -11,7 +11,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...base.autograd import Context, Number, needs_grad, refuse_double_backward, without_autocast
+from ...base.autograd import Context, Number, needs_grad, refuse_double_backward
+from ...base.tensors import without_autocast
 from ..dense import reduce_masked
 from ..masked_scores import MaskedScores
 from ..reductions import Reduction

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import needs_grad
-from ...base.slices import narrow_rows
+from ...base.tensors import narrow_rows
 from ..dense import hardest_of
 from ..masked_scores import MASKED, MaskedScores
 from ..operations import add_transpose

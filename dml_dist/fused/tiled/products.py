@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import detach_number
-from ...base.devices import predates_ampere
+from ...base.tensors import predates_ampere
 from ..distances import FAR, MatrixIndices, Operands, recompute_close_entries
 from ..operations import MIN_NORM, scaled_product
 from ..score_matrix import ScoreMatrix

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...base.slices import split_range
+from ...base.tensors import split_range
 from ..score_matrix import Layout, ScoreMatrix
 
 

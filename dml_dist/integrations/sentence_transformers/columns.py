@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...base.ids import id_number
-from ...base.slices import split_range
+from ...base.tensors import split_range
 from ...caching.chunks import split_by_rows
 
 Features = dict[str, Any]

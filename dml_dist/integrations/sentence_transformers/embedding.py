@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...base.slices import pad_to
+from ...base.tensors import pad_to
 from ...caching.cached_loss import cached_loss
 from .columns import Features, split_column
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ...base.migration import Migrating
 from ...base.overrides import override_attributes
 from ...base.settings import Settings, constructor_arguments, flatten_settings, without_tensor_values
+from ...comm.collectives import all_gather
 from ...comm.communicator import Communicator
-from ...comm.gather import all_gather
 from ...comm.handshake import handshake
-from ...comm.randomness import shared_rng
+from ...comm.payload import shared_rng
 from ...errors import InputError, UnsupportedError
 from ...pipeline.state_sync import StateVersion, state_version, sync_state
 from .columns import Features

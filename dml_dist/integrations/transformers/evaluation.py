@@ -4,8 +4,8 @@ from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
-from ...base.padding import padding_only
 from ...caching.chunks import split_by_rows
+from ...comm.communicator import padding_only
 
 
 def count_real_rows(trainer: Any) -> int | None:

@@ -2,11 +2,10 @@
 
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 
-from ...base.partial_loss import PartialLoss
+from ...base.chunked import PartialLoss
 from ...base.stateless import require_stateless
 from ...base.tuples import Indices
-from ...pipeline.batch import FIRST_TRAINING_CALL, Batch
-from ...pipeline.objective import Parameters
+from ...pipeline.objective import FIRST_TRAINING_CALL, Batch
 from ..anchor_loss import AnchorLoss
 from ..routing.catalog import samples_triplets
 from .comparison import Comparison
@@ -16,7 +15,7 @@ from .objective import SplitLoss
 
 
 class LossByRows(SplitLoss):
-    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_local(self, batch: Batch) -> PartialLoss:
         local = self.compare(batch).for_pml()
         # This may draw random numbers, so a rank without anchors runs it too, to keep its generators in step.
         mined = self._mine_global_batch(batch, local)
@@ -24,9 +23,9 @@ class LossByRows(SplitLoss):
             return PartialLoss()
         code = ComputeLoss(self.loss, self.description, local, self.miner, mined)
         if not isinstance(self.loss, AnchorLoss):
-            return code.compute_partial(parameters, other_ranks_add=batch.is_split)
+            return code.compute_partial(batch.parameters, other_ranks_add=batch.is_split)
         with require_stateless(self.name, self.loss.function, {}, batch.flags[FIRST_TRAINING_CALL]):
-            return code.compute_partial(parameters, other_ranks_add=batch.is_split)
+            return code.compute_partial(batch.parameters, other_ranks_add=batch.is_split)
 
     def _mine_global_batch(self, batch: Batch, local: Comparison) -> Indices | None:
         """The tuples of this rank's anchors, if they can only be mined or sampled for all anchors at once."""

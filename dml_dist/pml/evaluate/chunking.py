@@ -7,12 +7,11 @@ from itertools import repeat
 from pytorch_metric_learning import distances, miners
 from torch import Tensor, nn
 
-from ...base.chunked import chunk_budget, sum_over_chunks
-from ...base.partial_loss import PartialLoss, Scalars
-from ...base.slices import split_range
+from ...base.chunked import PartialLoss, Scalars, chunk_budget, sum_over_chunks
+from ...base.tensors import split_range
 from ...base.tuples import Indices, split_by_anchor
-from ...fused.score_matrix import References
 from ...pipeline.objective import Parameters
+from ...queues.contents import References
 from ..anchor_loss import AnchorLoss
 from .comparison import Comparison
 

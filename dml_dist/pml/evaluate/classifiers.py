@@ -4,11 +4,10 @@ import torch
 from pytorch_metric_learning import losses
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 
+from ...base.chunked import PartialLoss
 from ...base.overrides import override_attributes
-from ...base.partial_loss import PartialLoss
 from ...base.tuples import Indices
-from ...pipeline.batch import Batch
-from ...pipeline.objective import TUPLES, Parameters
+from ...pipeline.objective import TUPLES, Batch, Parameters
 from ..anchor_loss import LossDict
 from .chunking import Chunk, sum_over_anchor_chunks
 from .comparison import Comparison
@@ -52,7 +51,7 @@ class ClassifierByRows(Classifier):
         self.references = ()
         self.constants = (TUPLES,) if self.miner is None else (*self.names, "labels")
 
-    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_local(self, batch: Batch) -> PartialLoss:
         rows, labels = batch.local["embeddings"], batch.local["labels"]
         tuples = self.all_tuples(batch)
 
@@ -65,6 +64,6 @@ class ClassifierByRows(Classifier):
         local = Comparison(rows, labels, rows, labels, torch.arange(len(rows), device=rows.device))
         chunks = [Chunk(slice(0, len(rows)))] if len(rows) else []
         partial_loss = sum_over_anchor_chunks(
-            compute_rows, chunks, local, parameters, name=self.name, other_ranks_add=batch.is_split
+            compute_rows, chunks, local, batch.parameters, name=self.name, other_ranks_add=batch.is_split
         )
         return self.with_mined_counts(partial_loss, batch, tuples)

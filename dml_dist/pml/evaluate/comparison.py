@@ -5,15 +5,16 @@ keeps that as booleans, so its tensors can be sliced or cast freely. `pml_argume
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 from torch import Tensor
 
-from ...base.tuples import Indices, aligned_groups, as_triplets, concatenate_tuples
-from ...fused.score_matrix import References
-from ...pipeline.batch import Batch
+from ...base.tuples import Indices, aligned_groups, as_triplets, concatenate_tuples, filter_anchors, renumber
+from ...pipeline.objective import Batch
+from ...queues.contents import References
 from ..arguments import PairingMode
 
 
@@ -94,12 +95,9 @@ class Comparison:
 
     def select_local_tuples(self, whole: "Comparison", indices: Indices) -> Indices:
         """Of the tuples of `whole`, returns those of this comparison's anchors, renumbered from 0."""
-        kept: list[Tensor] = []
-        for anchors, *others in aligned_groups(indices):
-            positions = whole.positions[anchors]
-            keep = torch.isin(positions, self.positions)
-            kept += [torch.searchsorted(self.positions, positions[keep]), *(part[keep] for part in others)]
-        return tuple(kept)
+        by_position = renumber(indices, lambda anchors: whole.positions[anchors])
+        local = filter_anchors(by_position, lambda positions: torch.isin(positions, self.positions))
+        return renumber(local, partial(torch.searchsorted, self.positions))
 
 
 def compare(mode: PairingMode, batch: Batch, names: tuple[str, ...], same_labels: bool) -> Comparison:

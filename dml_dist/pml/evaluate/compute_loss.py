@@ -9,9 +9,8 @@ from pytorch_metric_learning import losses
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...base.chunked import chunk_budget
+from ...base.chunked import PartialLoss, chunk_budget
 from ...base.overrides import Attributes, override_attributes, uses_method
-from ...base.partial_loss import PartialLoss
 from ...base.tuples import Indices, as_pairs, as_triplets, select_anchors
 from ...pipeline.objective import Parameters
 from ..anchor_loss import AnchorLoss

@@ -8,9 +8,8 @@ from pytorch_metric_learning import miners
 from torch import Tensor
 
 from ...base.autograd import Number, as_scalar
-from ...base.devices import move_to
-from ...base.partial_loss import PartialLoss, Scalars
-from ...base.slices import split_range
+from ...base.chunked import PartialLoss, Scalars
+from ...base.tensors import move_to, split_range
 from ...fused import backends
 from ...fused import miners as fused_miners
 from ...fused.losses.triplet import Window
@@ -18,8 +17,7 @@ from ...fused.pairs import FusedTerms, Pairs
 from ...fused.relations import Partners, Relation, SameLabel
 from ...fused.score_matrix import Layout, ScoreMatrix
 from ...fused.tiled.positives import anchors_that_fit
-from ...pipeline.batch import Batch
-from ...pipeline.objective import Parameters
+from ...pipeline.objective import Batch, Parameters
 from ...pipeline.routes import Placement
 from ..arguments import PairingMode
 from ..routing.catalog import Loss, Miner, formula_of, score_of
@@ -30,7 +28,7 @@ from .partial_sums import pair_counts, reduce_fused_terms
 
 
 class FusedLoss(SplitLoss):
-    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_local(self, batch: Batch) -> PartialLoss:
         comparison = self.compare(batch)
         if self._has_nothing_to_merge(comparison):
             return PartialLoss()
@@ -40,8 +38,8 @@ class FusedLoss(SplitLoss):
         keeps_all_positives = not isinstance(self.miner, miners.BatchHardMiner)
         needs_whole_rows = formula_of(self.loss).needs_whole_rows and keeps_all_positives
         if needs_whole_rows and not pairs.backend.has_whole_rows:
-            return self._compute_in_chunks(batch, comparison, pairs.matrix, parameters)
-        return self._compute_pairs(pairs, parameters)
+            return self._compute_in_chunks(batch, comparison, pairs.matrix, batch.parameters)
+        return self._compute_pairs(pairs, batch.parameters)
 
     def _has_nothing_to_merge(self, comparison: Comparison) -> bool:
         """Whether this rank may skip the loss. It may not if it has to join a merge across ranks."""

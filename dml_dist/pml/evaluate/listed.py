@@ -5,11 +5,10 @@ from collections.abc import Callable
 from pytorch_metric_learning import reducers
 from torch import Tensor
 
-from ...base.partial_loss import PartialLoss
+from ...base.chunked import PartialLoss
 from ...base.tuples import Indices, as_pairs
 from ...fused.listed import listed_pairs, listed_scores
-from ...pipeline.batch import Batch
-from ...pipeline.objective import Parameters
+from ...pipeline.objective import Batch, Parameters
 from ..routing.catalog import formula_of, score_of
 from .chunking import Chunk, split_into_chunks, sum_over_anchor_chunks
 from .comparison import Comparison
@@ -19,7 +18,7 @@ from .partial_sums import SubLossKey, pair_counts, reduce_fused_terms
 
 
 class ListedLoss(SplitLoss):
-    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_local(self, batch: Batch) -> PartialLoss:
         comparison = self.compare(batch)
         indices = comparison.indices
         assert indices is not None
@@ -38,12 +37,12 @@ class ListedLoss(SplitLoss):
                 self._compute_with_masks,
                 chunks,
                 comparison,
-                parameters,
+                batch.parameters,
                 name=self.name,
                 other_ranks_add=not is_alone,
             )
         else:
-            partial_loss = self._compute_per_tuple(formula, comparison, indices, parameters)
+            partial_loss = self._compute_per_tuple(formula, comparison, indices, batch.parameters)
         partial_loss.counts |= pair_counts(positives, negatives)
         return partial_loss
 

@@ -9,7 +9,7 @@ from pytorch_metric_learning import miners
 from torch import Tensor
 
 from ...base.overrides import override_attributes, uses_method
-from ...base.tuples import Indices, aligned_groups, concatenate_tuples, no_tuples, shift_anchors
+from ...base.tuples import Indices, aligned_groups, concatenate_tuples, no_tuples, renumber, shift_anchors
 from ..routing.catalog import MINERS, Miner, pml_ancestor
 from .chunking import split_into_chunks
 from .comparison import Comparison
@@ -104,10 +104,7 @@ def _mine_one_by_one(self_index: Tensor, miner: Miner, comparison: Comparison) -
         single = comparison.part(slice(row, row + 1))
         single.refs, single.ref_labels = comparison.refs[slots], comparison.ref_labels[slots]
         single.self_index, single.same_rows = None, False
-        renumbered: list[Tensor] = []
-        for anchors, *others in aligned_groups(mine(miner, single)):
-            renumbered += [anchors + row, *(slots[part] for part in others)]
-        mined.append(tuple(renumbered))
+        mined.append(renumber(shift_anchors(mine(miner, single), row), references=slots.__getitem__))
     return concatenate_tuples(mined)
 
 

@@ -6,11 +6,10 @@ from pytorch_metric_learning import losses
 from torch import Tensor
 
 from ...base.autograd import Number
-from ...base.partial_loss import PartialLoss
+from ...base.chunked import PartialLoss
 from ...base.settings import Settings
 from ...base.tuples import Indices
-from ...pipeline.batch import Batch
-from ...pipeline.objective import TUPLES, Objective, Parameters
+from ...pipeline.objective import TUPLES, Batch, Objective, Parameters
 from ...pipeline.routes import Route
 from ...pipeline.row_numbers import refuse_row_numbers
 from ..arguments import MINED, CallSignature, PairingMode
@@ -39,11 +38,12 @@ class PmlLoss(Objective):
         description = self.description
         self.name = description.name
         self.uses_rng = description.uses_rng
-        self.must_match = {"compared": self.mode.name}
         self.mines_whole = why_call_is_mined_whole(description, self.mode, self.signature) is not None
 
     def settings(self) -> Settings:
-        return settings_of("loss", self.loss) | settings_of("miner", self.miner)
+        return (
+            {"compared": self.mode.name} | settings_of("loss", self.loss) | settings_of("miner", self.miner)
+        )
 
     def check_labels(self, batch: Batch) -> None:
         # The user's own tuples replace the labels, except in a queue, which adds all pairs to them.
@@ -86,15 +86,15 @@ class SplitLoss(PmlLoss):
         if self.mines_whole or samples_triplets(self.loss) or self.description.keeps_statistics:
             self.constants = (*self.names, "labels", "ref_labels", TUPLES)
 
-    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_local(self, batch: Batch) -> PartialLoss:
         """The sums and counts of the anchors in `batch.local`. Missing entries count as 0."""
         raise NotImplementedError
 
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
-        result = self.compute_local(batch, parameters)
+    def compute_partial(self, batch: Batch) -> PartialLoss:
+        result = self.compute_local(batch)
         if self.description.keeps_statistics:
             whole = self.compare(batch.whole()).for_pml()
-            record_statistics(self.loss, self.miner, self.description, whole, parameters)
+            record_statistics(self.loss, self.miner, self.description, whole, batch.parameters)
         return fill_missing(result, self.description, self.directions)
 
     def finalize(self, partial_loss: PartialLoss) -> Number:

@@ -17,7 +17,7 @@ from pytorch_metric_learning import reducers
 from torch import Tensor
 
 from ...base.autograd import Number, forbid_double_backward
-from ...base.partial_loss import PartialLoss, Scalars, at_least_one
+from ...base.chunked import PartialLoss, Scalars, at_least_one
 from ...base.tuples import Indices
 from ...fused.pairs import Direction, FusedTerms
 from ...fused.relations import PairType

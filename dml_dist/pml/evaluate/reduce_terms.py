@@ -7,7 +7,7 @@ from pytorch_metric_learning import reducers
 from torch import Tensor
 
 from ...base.autograd import Number
-from ...base.partial_loss import PartialLoss
+from ...base.chunked import PartialLoss
 from ...errors import UnsupportedError
 from ..anchor_loss import LossDict
 from ..routing.catalog import Loss, TermType, name_of

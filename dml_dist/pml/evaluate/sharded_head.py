@@ -8,16 +8,15 @@ from pytorch_metric_learning import losses
 from torch import Tensor
 
 from ...base.autograd import as_scalar
+from ...base.chunked import PartialLoss
 from ...base.overrides import override_attributes
-from ...base.partial_loss import PartialLoss
 from ...errors import InputError
 from ...fused.pairs import Pairs
 from ...fused.reductions import LogSumExp, Sum, softplus
 from ...fused.relations import PairType, SameLabel
 from ...fused.score import COSINE
 from ...fused.sub_centers import SubCenterBackend
-from ...pipeline.batch import Batch
-from ...pipeline.objective import Parameters
+from ...pipeline.objective import Batch
 from ...sharding.class_weights import shard_spec, sub_centers_of, tag_weights
 from ..anchor_loss import of_anchors
 from .classifiers import Classifier
@@ -35,13 +34,13 @@ class ShardedClassifier(Classifier):
         self.parameters = {key: value for key, value in self.parameters.items() if key != (self.loss, "W")}
         self.shards = [self.loss.W]
 
-    def compute_local(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_local(self, batch: Batch) -> PartialLoss:
         tag_weights(self.loss)
         rows, labels = batch.gathered["embeddings"], batch.gathered["labels"]
         if len(rows) == 0:
             return PartialLoss()
         tuples = self.all_tuples(batch)
-        with override_attributes(parameters):
+        with override_attributes(batch.parameters):
             result = self.weighted(of_anchors(self._cross_entropy(batch, rows, labels)), batch, tuples)
             whole = reduce_terms(self.loss, self.description, result, rows, labels)
         # Every rank now has all terms. Each contributes 1 / world size of their sum, and rank 0 counts them.

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pytorch_metric_learning import losses
 from torch import Tensor
 
+from ...base.chunked import PartialLoss
 from ...base.overrides import override_attributes
-from ...base.partial_loss import PartialLoss
 from ...base.tuples import Indices
-from ...pipeline.batch import Batch
-from ...pipeline.objective import Objective, Parameters
+from ...pipeline.objective import Batch, Objective, Parameters
 from ...pipeline.routes import Method, Placement, Route
 from ...queues.pml_names import copy_of_state
 from ..arguments import PairingMode
@@ -19,11 +18,11 @@ from .objective import PmlLoss
 
 
 class WholeLoss(PmlLoss):
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_partial(self, batch: Batch) -> PartialLoss:
         comparison = self.compare(batch).for_pml()
         if comparison.is_empty:
             return PartialLoss(result=0)
-        overrides = dict(parameters)
+        overrides = dict(batch.parameters)
         for part in self.loss.modules():
             if isinstance(part, losses.CrossBatchMemory) and not part.training:
                 overrides |= copy_of_state(part)  # pml's queue writes in eval mode too, so give it a copy
@@ -33,9 +32,6 @@ class WholeLoss(PmlLoss):
             if isinstance(part, losses.DynamicSoftMarginLoss):
                 part.hist_ = part.hist_.detach()  # pml keeps the graph, which fails the next backward
         return PartialLoss(result=result)
-
-    def finalize(self, partial_loss: PartialLoss) -> object:
-        return partial_loss.result
 
     def _forward(self, batch: Batch, comparison: Comparison) -> object:
         loss = self.loss
@@ -73,12 +69,9 @@ class Regularization(Objective):
     def __post_init__(self) -> None:
         self.name = name_of(self.loss.embedding_regularizer)
 
-    def compute_partial(self, batch: Batch, parameters: Parameters) -> PartialLoss:
+    def compute_partial(self, batch: Batch) -> PartialLoss:
         anchors = anchors_of(self.mode, batch, self.names)
         if len(anchors) == 0:
             return PartialLoss(result=0)
-        with override_attributes(parameters):
+        with override_attributes(batch.parameters):
             return PartialLoss(result=self.loss.embedding_regularization_loss(anchors)["losses"])
-
-    def finalize(self, partial_loss: PartialLoss) -> object:
-        return partial_loss.result
