@@ -29,8 +29,8 @@ from .errors import InputError, InputTypeError, WholeBatchWarning
 from .losses.row_loss import RowLoss
 from .pipeline.module import DistributedModule
 from .pml.miner import DistributedMinerWrapper
-from .pml.parts import unwrap_miner
 from .pml.routing.catalog import TAKES_TWO_VIEWS, opted_in
+from .pml.terms import unwrap_miner
 from .pml.wrapper import DistributedLossWrapper
 from .queues.storage import QueueStorage
 from .sharding.state_tensor import is_shard

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.autograd import Context, refuse_double_backward
-from ..base.overrides import override_attributes
+from ..base.modules import override_attributes
 from ..comm.communicator import Communicator
 from ..comm.ddp import is_inside_a_ddp, running_ddp, shares_weights
 from ..comm.groups import rank_and_size

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..base.checks import require_positive_int
-from ..base.overrides import override_attributes
+from ..base.modules import override_attributes
 from ..base.random_state import RandomState, current_state, replay_rng, restore_rng
 from ..errors import InputError
 from .chunks import InputChunk, Split, split_into_chunks

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ..base.autograd import Number, needs_grad
 from ..base.checks import require_axis_to_pad, require_positive_int, require_tensor
 from ..base.chunked import PartialLoss, chunk_budget, sum_over_chunks
-from ..base.overrides import override_attributes
+from ..base.modules import override_attributes
 from ..base.random_state import per_rank_rng
 from ..base.stateless import require_stateless
 from ..base.tensors import move_to, split_range, widen_dtype

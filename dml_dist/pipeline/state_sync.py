@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from ..base.overrides import keep_out_of_copies
+from ..base.modules import keep_out_of_copies, submodules
 from ..base.settings import tensor_values
 from ..comm.communicator import Communicator
 from ..comm.handshake import require_same
@@ -20,7 +20,7 @@ _load_counts: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 def state_version(module: nn.Module) -> StateVersion:
     """A value that changes whenever a submodule with state is replaced or loaded."""
     version = []
-    for part in (module, *_stateful_modules(module)):
+    for part in _stateful_modules(module):
         parameters = vars(part)["_parameters"].values()
         version.append((id(part), _load_counts.get(part, -1), *map(id, parameters)))
     return version
@@ -53,7 +53,7 @@ def sync_state(comm: Communicator, module: nn.Module, settings: Mapping[str, Ten
     for tensor in state:
         # Through .data, as the tensor may already be in this step's graph.
         tensor.data.copy_(copy_from_first_rank(comm, tensor))
-    for part in (module, *_stateful_modules(module)):
+    for part in _stateful_modules(module):
         if part not in _load_counts:  # a hook on each submodule, since one may be loaded alone
             _load_counts[part] = 0
             keep_out_of_copies(part.register_load_state_dict_post_hook(_count_load))
@@ -68,9 +68,12 @@ def _count_load(module: nn.Module, _: object) -> None:
 
 
 def _stateful_modules(module: nn.Module) -> list[nn.Module]:
-    """The submodules that have state. This runs in every call, and is faster than `modules()`."""
-    result: list[nn.Module] = []
-    for part in (child for child in vars(module)["_modules"].values() if child is not None):
-        has_state = isinstance(part, QueueStorage) or vars(part)["_parameters"] or vars(part)["_buffers"]
-        result += [part, *_stateful_modules(part)] if has_state else _stateful_modules(part)
-    return result
+    """`module`, and those of its submodules that have parameters, buffers or a queue."""
+    return [
+        part
+        for part in submodules(module)
+        if part is module
+        or isinstance(part, QueueStorage)
+        or vars(part)["_parameters"]
+        or vars(part)["_buffers"]
+    ]

@@ -10,14 +10,15 @@ from typing import Any
 from pytorch_metric_learning import losses
 from torch import nn
 
+from ..base.modules import submodules
 from ..comm.groups import Group
 from ..errors import UnsupportedError
 from ..pipeline.module import DistributedModule
 from ..queues.pml_names import PmlStorage
 from ..queues.storage import QueueStorage
 from .memory import CrossBatchMemory
-from .parts import LossPart, split_into_parts
 from .routing.catalog import is_plain_queue
+from .terms import LossPart, split_into_parts
 
 
 def attach_storages(wrapper: nn.Module, loss: nn.Module) -> None:
@@ -44,7 +45,9 @@ def storage_of(wrapper: nn.Module, module: nn.Module) -> QueueStorage | None:
 
 def check_inner_modules(wrapper: nn.Module, loss: nn.Module) -> None:
     """Raises if `loss` holds a module that would gather again, or a pml queue that has no storage."""
-    inside = _queues_and_wrappers_in(loss)
+    inside = [
+        each for each in submodules(loss) if isinstance(each, (losses.CrossBatchMemory, DistributedModule))
+    ]
     memories = {module for module in inside if isinstance(module, losses.CrossBatchMemory)}
     if memories != {storage.memory for storage in _storages(wrapper)}:
         raise UnsupportedError(
@@ -60,7 +63,7 @@ def check_inner_modules(wrapper: nn.Module, loss: nn.Module) -> None:
 
 def shared_group_and_timeout(wrapper: DistributedModule, loss: nn.Module) -> tuple[Group, float | None]:
     """If the wrapper has no `group` or `timeout`, use those of the CrossBatchMemory that it wraps."""
-    queues = [module for module in _queues_and_wrappers_in(loss) if isinstance(module, CrossBatchMemory)]
+    queues = [module for module in submodules(loss) if isinstance(module, CrossBatchMemory)]
     if not queues:
         return wrapper.group, wrapper.timeout
     groups = {module.group for module in (wrapper, *queues) if module.group is not None}
@@ -84,12 +87,3 @@ def check_saved_queues(wrapper: nn.Module, state: dict[str, Any], prefix: str) -
 
 def _storages(wrapper: nn.Module) -> list[PmlStorage]:
     return [child for child in vars(wrapper)["_modules"].values() if isinstance(child, PmlStorage)]
-
-
-def _queues_and_wrappers_in(module: nn.Module) -> list[nn.Module]:
-    """pml's queues, and any module of ours. This runs in every call, and is faster than `modules()`."""
-    found = [module] if isinstance(module, (losses.CrossBatchMemory, DistributedModule)) else []
-    for child in vars(module)["_modules"].values():
-        if child is not None:
-            found += _queues_and_wrappers_in(child)
-    return found

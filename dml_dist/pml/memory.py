@@ -8,12 +8,13 @@ from torch.distributed import ProcessGroup
 
 from ..base.checks import LabelsLike, read_labels, read_matrix, whole_labels
 from ..errors import InputError, InputTypeError
+from ..pipeline.call import Call
 from ..queues.pml_names import EmbeddingQueueOwner
 from .arguments import PairingMode, read_arguments
 from .module import PmlModule
-from .parts import LossPart, unwrap_miner
 from .routing.catalog import require_miner
 from .routing.routes import Options
+from .terms import LossPart, unwrap_miner
 
 
 class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
@@ -74,7 +75,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
         """
         with self._checking_arguments(embeddings, labels) as comm:
             inputs, signature = read_arguments(embeddings, labels, indices_tuple, enqueue_mask=enqueue_mask)
-            call = self._build_call(inputs, signature)
+            call = Call(inputs, self._terms(signature, inputs))
         return self._run(comm, call)
 
     @torch.compiler.disable

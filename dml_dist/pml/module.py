@@ -1,17 +1,21 @@
-"""The base class of the modules that hold a pml loss."""
+"""The base class of the modules that hold a pml loss. It checks a call's arguments against that loss."""
 
+from pytorch_metric_learning import losses
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..base.autograd import Number
-from ..pipeline.call import Call, Inputs, Numbering, Term
+from ..base.checks import require_aligned, require_matrix, whole_labels
+from ..errors import InputError
+from ..pipeline.call import Inputs, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.routes import check_backend
-from .arguments import PLAIN_CALL, CallSignature
-from .parts import LossPart
+from ..pipeline.routes import Method, Route, check_backend
+from ..queues.owner import refuse_recomputation
+from .arguments import PLAIN_CALL, CallSignature, PairingMode
+from .routing.catalog import Loss, TermType, is_pml_type, loss_info, name_of, takes_class_indices
 from .routing.description import describe
 from .routing.routes import Options, choose_route
-from .terms import build_terms, check_call
+from .terms import LossPart, build_terms
 
 MINER_BESIDE_A_QUEUE = (
     "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a queue reads "
@@ -37,21 +41,13 @@ class PmlModule(DistributedModule):
         efficient, backend, sharded = self._route_options()
         return {"efficient": efficient, "backend": backend} | ({"sharded": True} if sharded else {})
 
-    def _terms(self) -> list[Term]:
-        return self._terms_for(PLAIN_CALL)
-
-    def _build_call(
-        self, inputs: Inputs, signature: CallSignature, temperature: Number | None = None
-    ) -> Call:
-        """`temperature`, if given, replaces that of each loss that has one."""
-        terms = self._terms_for(signature, inputs, temperature)
-        if signature.mined and any(term.numbering is Numbering.QUEUE_SLOTS for term in terms):
-            self._warn_once(MINER_BESIDE_A_QUEUE)
-        return Call(inputs, terms)
-
-    def _terms_for(
-        self, signature: CallSignature, inputs: Inputs | None = None, temperature: Number | None = None
+    def _terms(
+        self,
+        signature: CallSignature = PLAIN_CALL,
+        inputs: Inputs | None = None,
+        temperature: Number | None = None,
     ) -> list[Term]:
+        """`temperature`, if given, replaces that of each loss that has one."""
         options = self._route_options()
         check_backend(options.backend)
         terms = []
@@ -61,7 +57,9 @@ class PmlModule(DistributedModule):
             rows = inputs.type if inputs else None
             route = choose_route(description, part.mode, signature, part_options, rows)
             if inputs is not None:
-                check_call(part, route, inputs, signature)
+                _check_call(part, route, inputs, signature)
+                if signature.mined and part.is_queue:
+                    self._warn_once(MINER_BESIDE_A_QUEUE)
                 own_temperature = part.loss.temperature if description.info.has_temperature else None
                 if temperature is not None and hasattr(part.loss, "temperature"):
                     parameters[part.loss, "temperature"] = temperature
@@ -70,3 +68,69 @@ class PmlModule(DistributedModule):
             names = tuple(inputs.rows) if inputs else ("embeddings",)
             terms += build_terms(part, description, route, parameters, names, signature)
         return terms
+
+
+def _check_call(part: LossPart, route: Route, inputs: Inputs, signature: CallSignature) -> None:
+    """Raises unless the call's arguments suit this part, and casts labels to int64 where it needs that."""
+    is_whole = route.method is Method.WHOLE
+    if not is_whole or part.mode is not PairingMode.GIVEN or is_pml_type(type(part.loss)):
+        _check_shapes(inputs)  # a user's own loss may take rows of any shape
+    if signature.mask and not part.is_queue:
+        raise InputError(f"enqueue_mask is for a CrossBatchMemory, and the loss is {name_of(part.loss)}")
+    if signature.mask and signature.indices:
+        raise InputError("indices_tuple and enqueue_mask are mutually exclusive")
+    for name in ("labels", "indices_tuple"):  # the second has ManifoldLoss's classes
+        is_float = name in inputs.labels and inputs.labels[name].is_floating_point()
+        counts_labels = isinstance(part.loss, losses.SmoothAPLoss)
+        if is_float and (name != "labels" or counts_labels or takes_class_indices(part.loss)):
+            inputs.labels[name] = whole_labels(inputs.labels[name], name_of(part.loss))
+    if is_whole and _has_a_training_queue(part.loss):
+        refuse_recomputation()  # such a queue writes in its own forward
+
+    if part.is_queue and part.mode in (PairingMode.QUEUE, PairingMode.GIVEN):
+        _check_queue_call(part, inputs, signature)
+    elif part.mode is not PairingMode.GIVEN:
+        _check_two_views(inputs, signature)
+    elif part.miner is not None and signature.indices:
+        raise InputError("a loss with a miner of its own takes no indices_tuple")
+    elif not signature.labels and _needs_labels(part, is_whole, signature):
+        raise InputError(f"labels is None, but {name_of(part.loss)} needs labels here")
+
+
+def _needs_labels(part: LossPart, is_whole: bool, signature: CallSignature) -> bool:
+    """Given tuples stand in for the labels of a pair or triplet loss, but not for a classifier's."""
+    if part.miner is not None:
+        return True
+    if is_whole:
+        return False  # the loss's own forward decides
+    return not signature.indices or loss_info(part.loss).term_type is TermType.ROW
+
+
+def _has_a_training_queue(loss: Loss) -> bool:
+    return any(isinstance(part, losses.CrossBatchMemory) and part.training for part in loss.modules())
+
+
+def _check_shapes(inputs: Inputs) -> None:
+    (name, anchors), *others = inputs.rows.items()
+    require_matrix(name, anchors)
+    for _, refs in others:
+        if refs.shape[1:] != anchors.shape[1:]:
+            raise InputError(
+                f"ref_emb has shape {tuple(refs.shape)}, but embeddings has width {anchors.shape[1]}"
+            )
+
+
+def _check_queue_call(part: LossPart, inputs: Inputs, signature: CallSignature) -> None:
+    if signature.ref_given:
+        raise InputError("a CrossBatchMemory takes no ref_emb: the queue holds the references")
+    if not signature.labels:
+        raise InputError("labels is None, but a CrossBatchMemory needs labels")
+    if part.queue is not None:
+        inputs.labels["labels"] = whole_labels(inputs.labels["labels"])
+
+
+def _check_two_views(inputs: Inputs, signature: CallSignature) -> None:
+    if not signature.ref_given or signature.indices:
+        raise InputError("SelfSupervisedLoss takes the second view as ref_emb=, and no indices_tuple")
+    views = list(inputs.rows.values())
+    require_aligned("embeddings and ref_emb", views[0], views[-1])

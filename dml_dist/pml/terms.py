@@ -1,23 +1,23 @@
-"""Builds the pipeline's terms from the parts of a pml loss, and checks a call's arguments against them."""
+"""Splits a pml loss into a weighted sum of plain losses, and builds the pipeline's terms from those."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from pytorch_metric_learning import losses
+from torch import nn
 
-from ..base.checks import require_aligned, require_matrix, whole_labels
-from ..errors import InputError
-from ..pipeline.call import Inputs, Numbering, QueueWrite, Term
+from ..base.autograd import Number
+from ..pipeline.call import Numbering, QueueWrite, Term
 from ..pipeline.objective import Parameters
 from ..pipeline.routes import Method, Route
-from ..queues.owner import refuse_recomputation
+from ..queues.storage import QueueStorage
 from .arguments import CallSignature, PairingMode
-from .evaluate.by_rows import LossByRows
-from .evaluate.classifiers import ClassifierByRows
-from .evaluate.fused import FusedLoss
-from .evaluate.listed import ListedLoss
+from .evaluate.classifiers import ClassifierByRows, ShardedClassifier
+from .evaluate.fused import FusedLoss, ListedLoss
 from .evaluate.objective import PmlLoss
-from .evaluate.sharded_head import ShardedClassifier
-from .evaluate.whole import Regularization, WholeLoss
-from .parts import LossPart
-from .routing import catalog
+from .evaluate.own_code import LossByRows, Regularization, WholeLoss
+from .miner import DistributedMinerWrapper
+from .routing.catalog import Loss, Miner, is_stock, uses_rng
 from .routing.description import LossDescription
 
 # For each method: the objective of a pair or triplet loss, and that of a classifier.
@@ -28,6 +28,56 @@ OBJECTIVES: dict[Method, tuple[type[PmlLoss], type[PmlLoss]]] = {
     Method.BY_ROWS: (LossByRows, ClassifierByRows),
     Method.WHOLE: (WholeLoss, WholeLoss),
 }
+
+
+class LossPart(NamedTuple):
+    """A plain loss, and how it is called."""
+
+    loss: Loss
+    mode: PairingMode = PairingMode.GIVEN
+    miner: Miner | None = None
+    weight: Number = 1
+    queue: QueueStorage | None = None
+    sample_rate: float = 1.0  # the fraction of a sharded head's classes to use
+
+    @property
+    def is_queue(self) -> bool:
+        return self.queue is not None or isinstance(self.loss, losses.CrossBatchMemory)
+
+
+def split_into_parts(
+    part: LossPart, storage_of: Callable[[nn.Module], QueueStorage | None] = lambda _: None
+) -> Iterator[LossPart]:
+    """`storage_of` returns the storage of a module that is a queue, and None for any other."""
+    loss = part.loss
+    part = part._replace(miner=unwrap_miner(part.miner))
+    if is_stock(loss, losses.MultipleLosses) and (part.miner is None or _each_can_mine(loss, part.miner)):
+        children = loss.losses.items() if loss.is_dict else enumerate(loss.losses)
+        for key, child in children:
+            has_own_miner = loss.miners and (not loss.is_dict or key in loss.miners)
+            miner = loss.miners[key] if has_own_miner else part.miner
+            weight = part.weight * loss.weights[key]
+            yield from split_into_parts(part._replace(loss=child, miner=miner, weight=weight), storage_of)
+    elif is_stock(loss, losses.SelfSupervisedLoss):
+        mode = PairingMode.STACKED if loss.symmetric else PairingMode.FORWARD
+        yield part._replace(loss=loss.loss, mode=mode)
+    elif part.miner is None and (storage := storage_of(loss)) is not None:
+        yield LossPart(loss.loss, PairingMode.QUEUE, unwrap_miner(loss.miner), part.weight, storage)
+    else:
+        yield part
+
+
+def unwrap_miner(miner: Miner | None) -> Miner | None:
+    """Inside a wrapped loss, a miner sees the global batch already, and needs no wrapper of its own."""
+    return miner.miner if isinstance(miner, DistributedMinerWrapper) else miner
+
+
+def _each_can_mine(loss: Loss, miner: Miner) -> bool:
+    """Whether each loss in a MultipleLosses may run the shared miner by itself, with the same result."""
+    for part in loss.modules():
+        if isinstance(part, losses.CrossBatchMemory) or getattr(part, "miners", None):
+            return False
+    return not uses_rng(miner.modules())
 
 
 def build_terms(
@@ -64,74 +114,3 @@ def build_terms(
             regularization = Regularization(loss, mode, names, objective.parameters, description.uses_rng)
             terms.append(Term(regularization, weight, numbering=numbering))
     return terms
-
-
-def check_call(part: LossPart, route: Route, inputs: Inputs, signature: CallSignature) -> None:
-    """Raises unless the call's arguments suit this part.
-
-    Converts labels to int64 where the loss needs that.
-    """
-    is_whole = route.method is Method.WHOLE
-    if not is_whole or part.mode is not PairingMode.GIVEN or catalog.is_pml_type(type(part.loss)):
-        _check_shapes(inputs)  # a user's own loss may take rows of any shape
-    if signature.mask and not part.is_queue:
-        raise InputError(
-            f"enqueue_mask is for a CrossBatchMemory, and the loss is {catalog.name_of(part.loss)}"
-        )
-    if signature.mask and signature.indices:
-        raise InputError("indices_tuple and enqueue_mask are mutually exclusive")
-    for name in ("labels", "indices_tuple"):  # the second has ManifoldLoss's classes
-        is_float = name in inputs.labels and inputs.labels[name].is_floating_point()
-        counts_labels = isinstance(part.loss, losses.SmoothAPLoss)
-        if is_float and (name != "labels" or counts_labels or catalog.takes_class_indices(part.loss)):
-            inputs.labels[name] = whole_labels(inputs.labels[name], catalog.name_of(part.loss))
-    if is_whole and _has_a_training_queue(part.loss):
-        refuse_recomputation()  # such a queue writes in its own forward
-
-    if part.is_queue and part.mode in (PairingMode.QUEUE, PairingMode.GIVEN):
-        _check_queue_call(part, inputs, signature)
-    elif part.mode is not PairingMode.GIVEN:
-        _check_two_views(inputs, signature)
-    elif part.miner is not None and signature.indices:
-        raise InputError("a loss with a miner of its own takes no indices_tuple")
-    elif not signature.labels and _needs_labels(part, is_whole, signature):
-        raise InputError(f"labels is None, but {catalog.name_of(part.loss)} needs labels here")
-
-
-def _needs_labels(part: LossPart, is_whole: bool, signature: CallSignature) -> bool:
-    """Given tuples stand in for the labels of a pair or triplet loss, but not for a classifier's."""
-    if part.miner is not None:
-        return True
-    if is_whole:
-        return False  # the loss's own forward decides
-    return not signature.indices or catalog.loss_info(part.loss).term_type is catalog.TermType.ROW
-
-
-def _has_a_training_queue(loss: catalog.Loss) -> bool:
-    return any(isinstance(part, losses.CrossBatchMemory) and part.training for part in loss.modules())
-
-
-def _check_shapes(inputs: Inputs) -> None:
-    (name, anchors), *others = inputs.rows.items()
-    require_matrix(name, anchors)
-    for _, refs in others:
-        if refs.shape[1:] != anchors.shape[1:]:
-            raise InputError(
-                f"ref_emb has shape {tuple(refs.shape)}, but embeddings has width {anchors.shape[1]}"
-            )
-
-
-def _check_queue_call(part: LossPart, inputs: Inputs, signature: CallSignature) -> None:
-    if signature.ref_given:
-        raise InputError("a CrossBatchMemory takes no ref_emb: the queue holds the references")
-    if not signature.labels:
-        raise InputError("labels is None, but a CrossBatchMemory needs labels")
-    if part.queue is not None:
-        inputs.labels["labels"] = whole_labels(inputs.labels["labels"])
-
-
-def _check_two_views(inputs: Inputs, signature: CallSignature) -> None:
-    if not signature.ref_given or signature.indices:
-        raise InputError("SelfSupervisedLoss takes the second view as ref_emb=, and no indices_tuple")
-    views = list(inputs.rows.values())
-    require_aligned("embeddings and ref_emb", views[0], views[-1])

@@ -7,11 +7,11 @@ from torch.distributed import ProcessGroup
 
 from ..base.checks import LabelsLike
 from ..errors import InputError, InputTypeError, UnsupportedError
-from ..pipeline.call import read_two_towers
+from ..pipeline.call import Call, read_two_towers
 from .arguments import CallSignature, PairingMode
 from .module import PmlModule
-from .parts import LossPart, split_into_parts
 from .routing.catalog import compares_with_references, name_of
+from .terms import LossPart, split_into_parts
 
 
 class TwoTowerLoss(PmlModule):
@@ -75,7 +75,7 @@ class TwoTowerLoss(PmlModule):
                 if not any(hasattr(part.loss, "temperature") for part in self._parts()):
                     raise InputError(f"temperature was given, but {name_of(self.loss)} has none")
             signature = CallSignature(labels=labels is not None, ref_given=True, same_rows=False)
-            call = self._build_call(inputs, signature, temperature)
+            call = Call(inputs, self._terms(signature, inputs, temperature))
         return self._run(comm, call)
 
     def _parts(self) -> list[LossPart]:

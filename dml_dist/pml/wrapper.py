@@ -13,6 +13,7 @@ from ..base.checks import LabelsLike, require_positive_int
 from ..comm.communicator import Communicator
 from ..comm.groups import Group, rank_and_size
 from ..errors import InputError, InputTypeError, UnsupportedError
+from ..pipeline.call import Call
 from ..queues.checkpoint import check_shapes
 from ..sharding import class_weights
 from ..sharding.state_tensor import local_part
@@ -20,9 +21,9 @@ from . import inner_queues
 from .arguments import read_arguments
 from .memory import CrossBatchMemory
 from .module import PmlModule
-from .parts import LossPart, split_into_parts, unwrap_miner
 from .routing import catalog
 from .routing.routes import Options
+from .terms import LossPart, split_into_parts, unwrap_miner
 
 WRAPPABLE = (
     losses.BaseMetricLossFunction,
@@ -118,7 +119,7 @@ class DistributedLossWrapper(PmlModule):
             inputs, signature = read_arguments(
                 embeddings, labels, indices_tuple, ref_emb, ref_labels, enqueue_mask, indices_per_row=per_row
             )
-            call = self._build_call(inputs, signature)
+            call = Call(inputs, self._terms(signature, inputs))
         return self._run(comm, call)
 
     def __setattr__(self, name: str, value: Any) -> None:

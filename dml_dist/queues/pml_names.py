@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import require_positive_int
-from ..base.overrides import Attributes
+from ..base.modules import Attributes
 from .checkpoint import check_saved_queue
 from .owner import QueueOwner
 from .sharded_storage import ShardedStorage

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ..base.overrides import keep_out_of_copies
+from ..base.modules import keep_out_of_copies
 from ..base.random_state import per_rank_rng
 from ..comm.communicator import Communicator
 from ..comm.ddp import any_live_ddp, running_ddp

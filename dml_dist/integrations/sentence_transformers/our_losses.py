@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...base.ids import NO_ID
-from ...base.overrides import override_attributes
+from ...base.modules import override_attributes
 from ...errors import InputError
 from ...losses.infonce import InfoNCELoss
 from ...losses.row_loss import RowLoss

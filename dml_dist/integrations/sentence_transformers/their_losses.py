@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...base.migration import Migrating
-from ...base.overrides import override_attributes
+from ...base.modules import override_attributes
 from ...base.settings import Settings, constructor_arguments, flatten_settings, without_tensor_values
 from ...comm.collectives import all_gather
 from ...comm.communicator import Communicator

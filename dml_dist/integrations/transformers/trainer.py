@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ...base.overrides import keep_out_of_copies
+from ...base.modules import keep_out_of_copies
 from ...caching.parallel import SHARDING
 from ...errors import UnsupportedError
 from ...pipeline.trainer import PREPARED

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...base.chunked import PartialLoss, Scalars, chunk_budget, sum_over_chunks
 from ...base.tensors import split_range
 from ...base.tuples import Indices, split_by_anchor
-from ...pipeline.objective import Parameters
+from ...pipeline.objective import Batch, Parameters
 from ...queues.contents import References
 from ..anchor_loss import AnchorLoss
 from .comparison import Comparison
@@ -39,27 +39,25 @@ def split_into_chunks(comparison: Comparison, *workers: nn.Module | None) -> Ite
 
 
 def sum_over_anchor_chunks(
-    function: Callable[[Comparison, Chunk, Parameters], PartialLoss],
+    function: Callable[[Comparison, Parameters], PartialLoss],
     chunks: Iterable[Chunk],
     comparison: Comparison,
-    parameters: Parameters,
-    *,
+    batch: Batch,
     name: str,
-    other_ranks_add: bool,
 ) -> PartialLoss:
-    """The sum of `function(comparison.part(chunk.rows), chunk, parameters)` over the chunks."""
+    """The sum of `function(a chunk's part of the comparison, the parameters)` over the chunks."""
 
     def compute_chunk(chunk: Chunk, inputs: tuple[Tensor, References, Parameters]) -> PartialLoss:
-        anchors, refs, overrides = inputs
-        part = replace(comparison, anchors=anchors, refs=refs).part(chunk.rows)
-        partial_loss = function(part, chunk, overrides)
+        anchors, refs, parameters = inputs
+        part = replace(comparison, anchors=anchors, refs=refs).part(chunk.rows, chunk.indices)
+        partial_loss = function(part, parameters)
         partial_loss.counts |= chunk.counts
         return partial_loss
 
-    inputs = comparison.anchors, comparison.refs, parameters
+    inputs = comparison.anchors, comparison.refs, batch.parameters
     is_constant = not comparison.is_queue  # a queue is overwritten before backward
     return sum_over_chunks(
-        compute_chunk, chunks, inputs, name=name, other_ranks_add=other_ranks_add, may_keep_graph=is_constant
+        compute_chunk, chunks, inputs, name=name, other_ranks_add=batch.is_split, may_keep_graph=is_constant
     )
 
 

@@ -1,19 +1,31 @@
-"""Losses that compare each row with class weights."""
+"""Losses that compare each row with class weights, which may be sharded across the ranks."""
+
+import math
+from dataclasses import replace
 
 import torch
 from pytorch_metric_learning import losses
 from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
+from torch import Tensor
 
-from ...base.chunked import PartialLoss
-from ...base.overrides import override_attributes
+from ...base.autograd import as_scalar
+from ...base.chunked import PartialLoss, sum_over_chunks
+from ...base.modules import override_attributes
 from ...base.tuples import Indices
+from ...errors import InputError
+from ...fused.pairs import Pairs
+from ...fused.reductions import LogSumExp, Sum, softplus
+from ...fused.relations import PairType, SameLabel
+from ...fused.score import COSINE
+from ...fused.sub_centers import SubCenterBackend
 from ...pipeline.objective import TUPLES, Batch, Parameters
-from ..anchor_loss import LossDict
-from .chunking import Chunk, sum_over_anchor_chunks
-from .comparison import Comparison
+from ...sharding.class_weights import shard_spec, sub_centers_of, tag_weights
+from ..anchor_loss import LossDict, of_anchors
 from .objective import SplitLoss
-from .partial_sums import mined_counts
-from .reduce_terms import reduce_terms
+from .partial_sums import mined_counts, reduce_terms
+
+# pml's float64 cross-entropy rounds a smaller term to 0, which AvgNonZeroReducer does not count.
+SMALLEST_TERM = 2.0**-53
 
 
 class Classifier(SplitLoss):
@@ -55,15 +67,85 @@ class ClassifierByRows(Classifier):
         rows, labels = batch.local["embeddings"], batch.local["labels"]
         tuples = self.all_tuples(batch)
 
-        def compute_rows(part: Comparison, _: Chunk, parameters: Parameters) -> PartialLoss:
+        def compute(_: slice, inputs: tuple[Tensor, Parameters]) -> PartialLoss:
+            anchors, parameters = inputs
             with override_attributes(parameters):
-                result = self.loss.compute_loss(part.anchors, labels, None, part.anchors, labels)
-                result = self.weighted(result, batch, tuples)
+                result = self.weighted(
+                    self.loss.compute_loss(anchors, labels, None, anchors, labels), batch, tuples
+                )
                 return reduce_terms(self.loss, self.description, result, rows, labels)
 
-        local = Comparison(rows, labels, rows, labels, torch.arange(len(rows), device=rows.device))
-        chunks = [Chunk(slice(0, len(rows)))] if len(rows) else []
-        partial_loss = sum_over_anchor_chunks(
-            compute_rows, chunks, local, batch.parameters, name=self.name, other_ranks_add=batch.is_split
+        chunks, inputs = [slice(None)] if len(rows) else [], (rows, batch.parameters)
+        partial_loss = sum_over_chunks(
+            compute, chunks, inputs, name=self.name, other_ranks_add=batch.is_split
         )
         return self.with_mined_counts(partial_loss, batch, tuples)
+
+
+class ShardedClassifier(Classifier):
+    """Each rank scores all rows against its columns of `W`, and the log-sum-exps are merged across ranks."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.parameters = {key: value for key, value in self.parameters.items() if key != (self.loss, "W")}
+        self.shards = [self.loss.W]
+
+    def compute_local(self, batch: Batch) -> PartialLoss:
+        tag_weights(self.loss)
+        rows, labels = batch.gathered["embeddings"], batch.gathered["labels"]
+        if len(rows) == 0:
+            return PartialLoss()
+        tuples = self.all_tuples(batch)
+        with override_attributes(batch.parameters):
+            result = self.weighted(of_anchors(self._cross_entropy(batch, rows, labels)), batch, tuples)
+            whole = reduce_terms(self.loss, self.description, result, rows, labels)
+        # Every rank now has all terms. Each contributes 1 / world size of their sum, and rank 0 counts them.
+        ranks = len(batch.counts["labels"])
+        sums = {name: total / ranks for name, total in whole.sums.items()}
+        share = PartialLoss(sums, whole.counts if batch.rank == 0 else {})
+        return self.with_mined_counts(share, batch, tuples)
+
+    def _cross_entropy(self, batch: Batch, rows: Tensor, labels: Tensor) -> Tensor:
+        loss = self.loss
+        has_margin = not isinstance(loss, losses.NormalizedSoftmaxLoss)
+        scale = as_scalar(loss.scale) if has_margin else 1 / as_scalar(loss.temperature)
+        pairs = self._pairs(batch, rows, labels)
+        negatives, positive = pairs.reduce(LogSumExp(PairType.NEGATIVES, scale), Sum(PairType.POSITIVES))
+        cosines = positive.value
+        if isinstance(loss, losses.ArcFaceLoss):  # at a cosine of 1 or -1, the angle's derivative is infinite
+            cosines = cosines.where(cosines.abs() < 1, cosines.detach())
+        if has_margin:
+            cosines = loss.modify_cosine_of_target_classes(cosines)
+        terms = softplus(negatives.value - scale * cosines)
+        return terms.masked_fill(terms < SMALLEST_TERM, 0)
+
+    def _pairs(self, batch: Batch, rows: Tensor, labels: Tensor) -> Pairs:
+        weights, classes, centres = self.loss.W, self._local_classes(labels), sub_centers_of(self.loss)
+        if self.sample_rate < 1:
+            sampled = _sample_classes(classes, labels, self.sample_rate)
+            columns = (sampled[:, None] * centres + torch.arange(centres, device=sampled.device)).flatten()
+            weights, classes = weights.gather(1, columns.expand(len(weights), -1)), classes[sampled]
+        pairs = batch.pairs(rows, weights.T, COSINE, SameLabel(labels, classes), stored=True)
+        if centres == 1:
+            return pairs
+        groups = weights.T.unflatten(0, (len(classes), centres))
+        return replace(pairs, given=SubCenterBackend(rows, labels, groups, classes, COSINE))
+
+    def _local_classes(self, labels: Tensor) -> Tensor:
+        """The class labels of this rank's columns. Raises if a label is outside all ranks' classes."""
+        spec, columns, centres = shard_spec(self.loss), self.loss.W.shape[1], sub_centers_of(self.loss)
+        count = (columns if spec is None else spec.length) // centres
+        lowest, highest = torch.stack(torch.aminmax(labels)).tolist()
+        if lowest < 0 or highest >= count:
+            raise InputError(f"labels must be integers from 0 to {count - 1}, but span {lowest} to {highest}")
+        first = 0 if spec is None else spec.ranges[0][0] // centres
+        return torch.arange(first, first + columns // centres, device=labels.device)
+
+
+def _sample_classes(classes: Tensor, labels: Tensor, rate: float) -> Tensor:
+    """Indices into `classes`: those that occur in `labels`, and random others up to the fraction `rate`."""
+    priorities = torch.rand(len(classes), device=classes.device)
+    indices = labels - classes[0] if len(classes) else labels[:0]
+    present = indices[(indices >= 0) & (indices < len(classes))].unique()
+    count = max(len(present), math.ceil(rate * len(classes)))
+    return priorities.index_fill_(0, present, 2).topk(count, sorted=False).indices.sort().values

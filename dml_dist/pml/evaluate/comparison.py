@@ -28,7 +28,7 @@ class Comparison:
     ref_labels: Tensor | None
     positions: Tensor  # the anchors' indices in the global batch, ascending
     self_index: Tensor | None = None  # the index of each anchor's own copy in `refs`
-    indices: Indices | None = None  # the user's tuples, with these anchors numbered from 0
+    indices: Indices | None = None  # given tuples, with these anchors numbered from 0
     # If set, anchor i is aligned with reference start + i, which is its own copy or its partner.
     start: int | None = None
     same_rows: bool = False  # the references are exactly the anchors
@@ -64,17 +64,17 @@ class Comparison:
         ref_labels = self.labels if self.same_labels else _distinct_from(self.labels, self.ref_labels)
         return self.anchors, self.labels, refs, ref_labels
 
-    def part(self, rows: slice) -> "Comparison":
-        """A slice of the anchors, without the user's tuples."""
+    def part(self, rows: slice, indices: Indices | None = None) -> "Comparison":
+        """A slice of the anchors, with `indices` as its tuples."""
         if rows.start == 0 and rows.stop >= len(self):
-            return replace(self, indices=None)
+            return replace(self, indices=indices)
         return replace(
             self,
             anchors=self.anchors[rows],
             labels=None if self.labels is None else self.labels[rows],
             positions=self.positions[rows],
             self_index=None if self.self_index is None else self.self_index[rows],
-            indices=None,
+            indices=indices,
             start=None if self.start is None else self.start + rows.start,
             same_rows=False,
             same_labels=False,

@@ -1,4 +1,4 @@
-"""Runs a loss's own `compute_loss` on chunks of anchors."""
+"""Runs a loss's own `compute_loss` on chunks of anchors, for its value or for its statistics."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ...base.chunked import PartialLoss, chunk_budget
-from ...base.overrides import Attributes, override_attributes, uses_method
+from ...base.modules import Attributes, override_attributes, uses_method
 from ...base.tuples import Indices, as_pairs, as_triplets, select_anchors
-from ...pipeline.objective import Parameters
+from ...fused.relations import PairType
+from ...pipeline.objective import Batch, Parameters
 from ..anchor_loss import AnchorLoss
 from ..routing.catalog import ROW_WISE_DISTANCES, Loss, Miner, TermType, ZeroLossRule
 from ..routing.description import LossDescription
-from ..routing.reducers import reduces_per_anchor
+from ..routing.reducers import reducers_of, reduces_per_anchor
 from .chunking import Chunk, split_into_chunks, sum_over_anchor_chunks
 from .comparison import Comparison, append_tuples
 from .mining import mine
-from .partial_sums import mined_counts, pair_counts
-from .reduce_terms import reduce_terms
+from .partial_sums import StatisticKey, mined_counts, pair_counts, reduce_terms
 
 
 @dataclass
@@ -34,17 +34,10 @@ class ComputeLoss:
     miner: Miner | None = None
     mined: Indices | None = None
 
-    def compute_partial(self, parameters: Parameters, other_ranks_add: bool) -> PartialLoss:
+    def compute_partial(self, batch: Batch) -> PartialLoss:
         name = self.description.name
         with override_attributes(self._distances_in_blocks()):
-            return sum_over_anchor_chunks(
-                self._compute_chunk,
-                self._chunks(),
-                self.comparison,
-                parameters,
-                name=name,
-                other_ranks_add=other_ranks_add,
-            )
+            return sum_over_anchor_chunks(self._compute_chunk, self._chunks(), self.comparison, batch, name)
 
     def _chunks(self) -> Iterator[Chunk]:
         """Lists the tuples of one chunk at a time."""
@@ -103,8 +96,8 @@ class ComputeLoss:
             return positives * min(negatives, references)
         return positives * (references if isinstance(self.loss, losses.AngularLoss) else negatives)
 
-    def _compute_chunk(self, part: Comparison, chunk: Chunk, parameters: Parameters) -> PartialLoss:
-        indices = chunk.indices
+    def _compute_chunk(self, part: Comparison, parameters: Parameters) -> PartialLoss:
+        indices = part.indices
         anchors, labels, refs, ref_labels = part.pml_arguments()
         padded = False
         with override_attributes(parameters):
@@ -154,3 +147,32 @@ def _in_blocks(
         for block in refs.split(rows)
     ]
     return torch.cat(blocks, dim=1)
+
+
+@torch.no_grad()
+def record_statistics(
+    loss: Loss, miner: Miner | None, description: LossDescription, whole: Comparison, batch: Batch
+) -> None:
+    """Records what `collect_stats=True` asks for, in a separate pass over the global batch."""
+    if whole.is_empty or description.is_classifier:
+        return
+    with torch.random.fork_rng([whole.anchors.device] if whole.anchors.is_cuda else []):
+        # The miner records its own statistics as it runs.
+        mined = mine(miner, whole) if miner is not None and not description.uses_rng else None
+        if any(getattr(part, "collect_stats", False) for part in loss.reducer.modules()):
+            _record_in_reducers(ComputeLoss(loss, description, whole, miner, mined), batch)
+    if loss.distance.collect_stats:
+        rows = whole.anchors, whole.refs
+        loss.distance.set_default_stats(*rows, *map(loss.distance.maybe_normalize, rows))
+
+
+def _record_in_reducers(code: ComputeLoss, batch: Batch) -> None:
+    counts = code.compute_partial(batch).counts
+    positives, negatives = (counts.get(pair_type, 0) for pair_type in PairType)
+    has_enough_pairs = code.description.info.zero_rule.has_enough_pairs(positives, negatives)
+    for name in code.description.sub_losses:
+        for depth, reducer in enumerate(reducers_of(code.loss, name)):
+            reducer.reset_stats()
+            for statistic in getattr(reducer, "_record_these_stats", ()):
+                count = int(counts.get(StatisticKey(name, depth, statistic), 0)) if has_enough_pairs else 0
+                setattr(reducer, statistic, max(count, 1) if statistic == "losses_size" else count)

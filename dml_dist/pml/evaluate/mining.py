@@ -8,7 +8,7 @@ import torch
 from pytorch_metric_learning import miners
 from torch import Tensor
 
-from ...base.overrides import override_attributes, uses_method
+from ...base.modules import override_attributes, uses_method
 from ...base.tuples import Indices, aligned_groups, concatenate_tuples, no_tuples, renumber, shift_anchors
 from ..routing.catalog import MINERS, Miner, pml_ancestor
 from .chunking import split_into_chunks

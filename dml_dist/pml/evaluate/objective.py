@@ -17,9 +17,9 @@ from ..routing.catalog import MINED_COUNTS, Loss, Miner, samples_triplets, setti
 from ..routing.description import LossDescription
 from ..routing.routes import why_call_is_mined_whole
 from .comparison import Comparison, compare
+from .compute_loss import record_statistics
 from .mining import mine, mine_in_chunks
 from .partial_sums import fill_missing, finalize_loss
-from .statistics import record_statistics
 
 
 @dataclass
@@ -94,7 +94,7 @@ class SplitLoss(PmlLoss):
         result = self.compute_local(batch)
         if self.description.keeps_statistics:
             whole = self.compare(batch.whole()).for_pml()
-            record_statistics(self.loss, self.miner, self.description, whole, batch.parameters)
+            record_statistics(self.loss, self.miner, self.description, whole, batch.whole())
         return fill_missing(result, self.description, self.directions)
 
     def finalize(self, partial_loss: PartialLoss) -> Number:

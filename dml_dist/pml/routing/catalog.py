@@ -8,7 +8,7 @@ from pytorch_metric_learning import distances, losses, miners, reducers
 from torch import Tensor, nn
 
 from ...base.autograd import Number
-from ...base.overrides import uses_method
+from ...base.modules import uses_method
 from ...base.settings import Settings, flatten_settings
 from ...errors import InputTypeError
 from ...fused.losses import listed

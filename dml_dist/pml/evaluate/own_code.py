@@ -1,23 +1,30 @@
-"""The "whole" route: every rank runs pml's own `forward` on the global batch."""
+"""The routes that run a pml loss's own code: on the global batch, or on this rank's anchors."""
 
 from dataclasses import dataclass
 
 from pytorch_metric_learning import losses
+from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
 from torch import Tensor
 
 from ...base.chunked import PartialLoss
-from ...base.overrides import override_attributes
+from ...base.modules import override_attributes
+from ...base.stateless import require_stateless
 from ...base.tuples import Indices
-from ...pipeline.objective import Batch, Objective, Parameters
+from ...pipeline.objective import FIRST_TRAINING_CALL, Batch, Objective, Parameters
 from ...pipeline.routes import Method, Placement, Route
 from ...queues.pml_names import copy_of_state
+from ..anchor_loss import AnchorLoss
 from ..arguments import PairingMode
-from ..routing.catalog import Loss, name_of
+from ..routing.catalog import Loss, name_of, samples_triplets
 from .comparison import Comparison, anchors_of, append_tuples
-from .objective import PmlLoss
+from .compute_loss import ComputeLoss
+from .mining import mine
+from .objective import PmlLoss, SplitLoss
 
 
 class WholeLoss(PmlLoss):
+    """Every rank calls the loss's `forward`."""
+
     def compute_partial(self, batch: Batch) -> PartialLoss:
         comparison = self.compare(batch).for_pml()
         if comparison.is_empty:
@@ -52,6 +59,36 @@ class WholeLoss(PmlLoss):
         if comparison.is_queue:
             return append_tuples(mined or comparison.all_pairs(), comparison.indices)
         return mined or batch.gathered.get("indices_tuple", comparison.indices)
+
+
+class LossByRows(SplitLoss):
+    """Calls a pair or triplet loss's `compute_loss`, in chunks."""
+
+    def compute_local(self, batch: Batch) -> PartialLoss:
+        local = self.compare(batch).for_pml()
+        # This may draw random numbers, so a rank without anchors runs it too, to keep its generators in step.
+        mined = self._mine_global_batch(batch, local)
+        if local.is_empty:
+            return PartialLoss()
+        code = ComputeLoss(self.loss, self.description, local, self.miner, mined)
+        if not isinstance(self.loss, AnchorLoss):
+            return code.compute_partial(batch)
+        with require_stateless(self.name, self.loss.function, {}, batch.flags[FIRST_TRAINING_CALL]):
+            return code.compute_partial(batch)
+
+    def _mine_global_batch(self, batch: Batch, local: Comparison) -> Indices | None:
+        """The tuples of this rank's anchors, if they can only be mined or sampled for all anchors at once."""
+        has_tuples = self.miner is not None or local.indices is not None or local.is_queue
+        is_sampled = samples_triplets(self.loss) and not has_tuples
+        if not (is_sampled or self.mines_whole):
+            return None
+        whole = self.compare(batch.whole()).for_pml()
+        if is_sampled:
+            _, labels, _, ref_labels = whole.pml_arguments()
+            chosen = lmu.get_random_triplet_indices(labels, ref_labels, self.loss.triplets_per_anchor)
+        else:
+            chosen = mine(self.miner, whole)
+        return local.select_local_tuples(whole, chosen)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Changes to a user's module that must not last: temporary attributes, and hooks that its pickles lack."""
+"""Inspecting a user's modules, and changing them in ways that do not last or end up in their pickles."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +26,14 @@ class _Shadowed(dict[str, Any]):
 def uses_method(module: nn.Module, method: Callable[..., object]) -> bool:
     """Whether the module's method of that name is `method`: neither overridden nor replaced."""
     return getattr(getattr(module, method.__name__), "__func__", None) is method
+
+
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """Like `module.modules()`, but breadth first, with repeats, and fast enough to run in every call."""
+    found = [module]
+    for parent in found:
+        found += [child for child in vars(parent)["_modules"].values() if child is not None]
+    return found
 
 
 @contextmanager
