@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..errors import InputError, InputTypeError
 from .tensors import move_to
 
+Ids = Tensor | np.ndarray | Sequence[Any]
 NO_ID = -(2**63)  # the values just above it stand for rows without an id
 
 

@@ -59,10 +59,7 @@ def as_output_of(ddp: DistributedDataParallel, outputs: Sequence[Tensor]) -> lis
 
 
 def expect_every_weight(ddp: DistributedDataParallel) -> None:
-    """Resets DDP's list of unused weights, which a later forward may have changed.
-
-    Call it before backward.
-    """
+    """Before backward, resets DDP's list of unused weights, which a later forward may have changed."""
     if ddp.find_unused_parameters and not ddp.static_graph:
         with torch.enable_grad():
             ddp.reducer.prepare_for_backward([weight.view_as(weight) for weight in ddp.parameters()])

@@ -6,7 +6,7 @@ gradient, as in a plain step, which is all that DDP, a framework or a hook ever 
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -88,16 +88,9 @@ class Encoders:
             weight.grad = None  # so that autograd can keep them without a copy
         return [*result, *grads]
 
-    def is_frozen(self, tower: Tower) -> bool:
-        weights = tower.encoder.parameters() if isinstance(tower.encoder, nn.Module) else None
-        return weights is not None and not any(t.requires_grad for t in (*weights, *tower.tensors))
-
     @contextmanager
     def _record_modules(self, tower: Tower, call: str, bypasses: ExitStack) -> Iterator[None]:
-        """Records the modules that the tower runs.
-
-        A DDP module runs once, to sync buffers, and is then bypassed.
-        """
+        """Records the modules that the tower runs. DDP runs once, to sync buffers, and is then bypassed."""
         seen: set[nn.Module] = set()
 
         def bypass(ddp: Any, *_: object) -> None:  # a hook is too late for the call that runs it
@@ -183,14 +176,8 @@ class _Replay(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         # Saved only so that autograd detects in-place changes before the replay.
         ctx.save_for_backward(*inputs)
-        ctx.mark_non_differentiable(
-            *(
-                each
-                for tower, span in encoders.by_tower(outputs)
-                if encoders.is_frozen(tower)
-                for each in span
-            )
-        )
+        frozen = [tensors for tower, tensors in encoders.by_tower(outputs) if tower.is_frozen]
+        ctx.mark_non_differentiable(*chain(*frozen))
         return tuple(outputs)
 
     @staticmethod

@@ -13,8 +13,7 @@ from ..base.checks import require_positive_int
 from ..base.modules import override_attributes
 from ..base.random_state import RandomState, current_state, replay_rng, restore_rng
 from ..errors import InputError
-from .chunks import InputChunk, Split, split_into_chunks
-from .outputs import ChunkedOutput, read_outputs
+from .chunks import ChunkedOutput, InputChunk, Split, read_outputs, split_into_chunks
 
 
 class Tower:
@@ -22,8 +21,9 @@ class Tower:
         self.encoder = encoder
         self.chunks = chunks
         self.tensors = [tensor for chunk in chunks for tensor in chunk.tensors]
-        weights = encoder.parameters() if isinstance(encoder, nn.Module) else ()
-        self.devices = {tensor.device for tensor in (*self.tensors, *weights)} | {torch.device("cpu")}
+        known = [*self.tensors, *(encoder.parameters() if isinstance(encoder, nn.Module) else ())]
+        self.is_frozen = isinstance(encoder, nn.Module) and not any(tensor.requires_grad for tensor in known)
+        self.devices = {tensor.device for tensor in known} | {torch.device("cpu")}
         if torch.cuda.is_initialized():  # an encoder that is a plain function may move its input there
             self.devices.add(torch.device("cuda", torch.cuda.current_device()))
         self.autocasts = {

@@ -49,8 +49,7 @@ def in_triton(matrix: ScoreMatrix) -> Backend:
 
 
 def dense(matrix: ScoreMatrix) -> Backend:
-    # The tiled backend has no second derivative, and whether a loss has one must not depend on the batch
-    # size.
+    # The tiled backend has no second derivative, and having one must not depend on the batch size.
     return Dense(forbid_double_backward(_matrix(matrix)), matrix.relation, matrix.layout)
 
 

@@ -59,10 +59,7 @@ class Direction:
 
 @dataclass
 class Pairs:
-    """All pairs of an anchor and a reference.
-
-    With `cross_rank`, the references of the last direction are split across ranks.
-    """
+    """All pairs of an anchor and a reference. `cross_rank` splits the last direction's references."""
 
     matrix: ScoreMatrix
     make_backend: Callable[[ScoreMatrix], Backend]
@@ -88,10 +85,7 @@ class Pairs:
         return [Direction(rows, self.cross_rank)]
 
     def reduce(self, *reductions: Reduction) -> list[ReductionResult]:
-        """Computes all `reductions` in one pass.
-
-        Collectives: two all-reduces with `cross_rank`, else none.
-        """
+        """Computes all `reductions` in one pass. Collectives: with `cross_rank`, those of `merge_across`."""
         if self.scale is not None:
             reductions = tuple(reduction.times(self.scale) for reduction in reductions)
         if self.cross_rank is None:

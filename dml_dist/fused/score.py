@@ -1,20 +1,25 @@
-"""How two rows are compared, in ordinary autograd. A larger score is closer, so distances are negated."""
+"""How two rows are compared, in ordinary autograd. A larger score is closer, so distances are negated.
+
+A matrix product gives a squared distance as |a|^2 + |b|^2 - 2 a.b, which for close rows is mostly rounding
+error. pml's reducers count the non-zero terms of a loss, so a duplicate row must be at distance exactly 0.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import threshold
 
-from .distances import (
-    FAR,
-    Operands,
-    exact_distances,
-    recompute_close_entries,
-    recompute_close_pairs,
-    safe_root,
-)
-from .operations import dot_products, unit_rows
+from .operations import dot_products, row_norms, unit_rows
 from .relations import Relation
+
+MatrixIndices = tuple[Tensor, Tensor]  # row indices and column indices
+
+# The squared distance given to an anchor and its own copy: no loss reads it, so skip its recomputation.
+FAR = 1e12
+RECOMPUTED_AT_ONCE = 2**13
+DUPLICATE_ULPS = 4  # normalising can move two multiples of one row this many ULPs apart
+PRODUCT_ERRORS = {"tf32": 2.0**-8, "bf16": 2.0**-5}  # relative to the rows' squared norm
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,7 @@ class Score:
         return -1 if self.euclidean else 1
 
     def matrix(self, anchors: Tensor, references: Tensor, relation: Relation | None = None) -> Tensor:
-        """(n, width), (m, width) -> (n, m).
-
-        Scores of an anchor with its own copy in `relation` are arbitrary.
-        """
+        """(n, width), (m, width) -> (n, m). Scores of the own copies in `relation` are arbitrary."""
         left, right = self._compared(anchors, references)
         if not self.euclidean:
             return dot_products(left, right)
@@ -54,7 +56,7 @@ class Score:
         with torch.no_grad():
             if relation is not None:
                 relation.add_to_self_pairs(squared, slice(0, len(left)), slice(0, len(right)), FAR)
-            close = recompute_close_entries(squared, left_squares, Operands(left, right, self.normalized))
+            close = self.recompute_close_entries(squared, left_squares, left, right)
         return self._of_squared(squared, may_be_zero=close is not None)
 
     def aligned(self, anchors: Tensor, references: Tensor) -> Tensor:
@@ -74,9 +76,36 @@ class Score:
         squared, left_squares = self._squared_distances(left, right)
         squared = squared.view(-1).index_select(0, indices)
         with torch.no_grad():
-            operands = Operands(left, right, self.normalized)
-            any_close = recompute_close_pairs(squared, indices, left_squares, operands)
-        return self._of_squared(squared, may_be_zero=any_close)
+            (close,) = torch.where(squared <= left_squares.amax() * _relative_error(squared))
+            if len(close):
+                rows, columns = indices[close] // len(right), indices[close] % len(right)
+                squared[close] = self._exact_squares(left, right, rows, columns)
+        return self._of_squared(squared, may_be_zero=len(close) > 0)
+
+    def recompute_close_entries(
+        self, squared: Tensor, left_squares: Tensor, left: Tensor, right: Tensor
+    ) -> MatrixIndices | None:
+        """Recomputes in place, from row differences, the entries of `squared` that are mostly rounding error.
+
+        Returns their indices, or None if there are none. `left_squares` is (rows, 1). Syncs the device once.
+        """
+        limits = left_squares * _relative_error(squared)
+        if squared.is_cpu and not (squared.amin(1, keepdim=True) <= limits).any():
+            return None  # amin is ten times as fast as torch.where
+        rows, columns = torch.where(squared <= limits)
+        if len(rows) == 0:
+            return None
+        squared[rows, columns] = self._exact_squares(left, right, rows, columns)
+        return rows, columns
+
+    def _exact_squares(self, left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        parts = zip(rows.split(RECOMPUTED_AT_ONCE), columns.split(RECOMPUTED_AT_ONCE), strict=True)
+        return torch.cat([self._exact_distances(left[row], right[column]) for row, column in parts]).square_()
+
+    def _exact_distances(self, left: Tensor, right: Tensor) -> Tensor:
+        """(..., width) twice -> (...), from the rows' differences. Distance 0 has a gradient of 0."""
+        noise = DUPLICATE_ULPS * torch.finfo(left.dtype).eps if self.normalized else 0
+        return row_norms(left - right, noise)
 
     def _compared(self, anchors: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
         left = unit_rows(anchors) if self.normalized else anchors
@@ -98,14 +127,27 @@ class Score:
     def _of_aligned(self, left: Tensor, right: Tensor) -> Tensor:
         if not self.euclidean:
             return (left * right).sum(-1)
-        distances = exact_distances(left, right, self.normalized)
+        distances = self._exact_distances(left, right)
         return -distances if self.power == 1 else -distances.square()
 
     def _of_squared(self, squared: Tensor, may_be_zero: bool) -> Tensor:
         if self.power == 2:
             return -squared
-        return -safe_root(squared) if may_be_zero else -squared.sqrt_()
+        return -_safe_root(squared) if may_be_zero else -squared.sqrt_()
 
 
 COSINE = Score(normalized=True)
 DOT = Score(normalized=False)
+
+
+def _safe_root(squared: Tensor) -> Tensor:
+    """The square root, whose first and second derivatives are 0 at 0, as torch.cdist's gradient is."""
+    tiny = torch.finfo(squared.dtype).tiny
+    return threshold(squared.clamp(min=tiny).sqrt(), 2 * tiny**0.5, 0)
+
+
+def _relative_error(like: Tensor) -> float:
+    if like.dtype == torch.float64:
+        return 1e-6
+    backend = torch.backends.mkldnn if like.is_cpu else torch.backends.cuda
+    return PRODUCT_ERRORS.get(backend.matmul.fp32_precision, 128 * torch.finfo(like.dtype).eps)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..base.autograd import Number
-from ..queues.contents import References
+from ..queues.storage import References
 from .masked_scores import MaskedScores
 from .reductions import Reduction
 from .relations import PairType, Relation

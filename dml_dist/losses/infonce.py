@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from ..base.checks import (
     require_positive_int,
 )
 from ..base.chunked import PartialLoss
-from ..base.ids import NO_ID, read_ids
+from ..base.ids import NO_ID, Ids, read_ids
 from ..errors import InputError
 from ..fused.backends import RowType
 from ..fused.masked_scores import MASKED
@@ -35,8 +35,6 @@ from ..pipeline.routes import Method, Route, fused_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .matryoshka import AtWidth, sum_over_widths
 from .stats import STATS, rounding_error, summed_stats
-
-Ids = Tensor | Sequence[Any]
 
 
 class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):

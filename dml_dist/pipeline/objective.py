@@ -16,7 +16,7 @@ from ..fused.pairs import Pairs
 from ..fused.relations import Relation
 from ..fused.score import Score
 from ..fused.score_matrix import Layout, ScoreMatrix
-from ..queues.contents import Contents, References
+from ..queues.storage import Contents, References
 from .routes import Method, Placement, Route
 
 FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of `Batch.flags`

@@ -15,10 +15,7 @@ from .storage import FORMAT_VERSION, QueueStorage
 def check_saved_queue(
     storage: QueueStorage, state: dict[str, Any], keys: Mapping[str, str], position_key: str
 ) -> None:
-    """Raise unless `state` has all of a queue that fits `storage`, or none.
-
-    `keys` are those of its columns.
-    """
+    """Raises unless `state` has all of a queue that fits `storage`, or none. `keys` are its columns'."""
     missing = [key for key in (*keys.values(), position_key) if key not in state]
     if len(missing) > len(keys):
         return

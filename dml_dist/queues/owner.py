@@ -49,10 +49,7 @@ class QueueOwner(GroupModule):
         super()._load_from_state_dict(state, prefix, *args)
 
     def _check_state(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
-        """Raise unless `state` fits this module.
-
-        Returns the part of each column that this rank is to load.
-        """
+        """Raises unless `state` fits this module. Returns the part of each column that this rank loads."""
         storage, keys = self._storage(), self._column_keys(prefix)
         saved = [key for key in keys.values() if key in state]
         for key in saved:
@@ -88,25 +85,23 @@ class QueueOwner(GroupModule):
                 if writes:
                     refuse_recomputation()
                 header.must_match |= storage.describe() | {"device": comm.device.type}
+                is_checked = comm.size == 1 or (
+                    storage in comm.connection.first_calls and not storage.was_loaded
+                )
                 header.per_rank = {
                     "rows": 0 if comm.is_padding_only else len(next(iter(rows.values()))),
                     "finite": all(each.isfinite().all() for each in rows.values()),
-                    "unchecked": comm.size > 1
-                    and (storage.was_loaded or storage not in comm.connection.first_calls),
+                    "checked": is_checked,
                 }
             by_rank = header.gathered()
-            if any(by_rank["unchecked"]):
+            if not all(by_rank["checked"]):
                 require_same(comm, "(comparing state)", storage.describe_contents())
                 comm.connection.first_calls[storage], storage.was_loaded = comm.connection.collectives, False
             if not writes:
                 return
             if not all(by_rank["finite"]):
-                ranks = [
-                    rank for rank, finite in zip(comm.ranks, by_rank["finite"], strict=True) if not finite
-                ]
-                warnings.warn(
-                    f"{comm.call} wrote nothing: a row on {name_ranks(ranks)} is not finite.", stacklevel=2
-                )
+                ranks = name_ranks([rank for i, rank in enumerate(comm.ranks) if not by_rank["finite"][i]])
+                warnings.warn(f"{comm.call} wrote nothing: a row on {ranks} is not finite.", stacklevel=2)
                 return
             counts = by_rank["rows"]
             storage.require_room(sum(counts))

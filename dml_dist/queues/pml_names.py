@@ -62,10 +62,7 @@ class EmbeddingQueueOwner(QueueOwner):
 
 
 class PmlStorage(QueueStorage):
-    """Storage that lives in a pml CrossBatchMemory.
-
-    Its own state is the position, which pml does not save.
-    """
+    """Storage that lives in a pml CrossBatchMemory. It saves the position, which pml does not."""
 
     next_slot: int = _forwarding_property("memory", "queue_idx")
     is_full: bool = _forwarding_property("memory", "has_been_filled")

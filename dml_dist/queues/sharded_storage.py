@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..sharding.spec import ShardSpec
-from .contents import Writes
-from .storage import QueueStorage, allocate
+from .storage import QueueStorage, Writes, allocate
 
 GROWTH = 8  # a stripe is at most one eighth of the slots before it
 

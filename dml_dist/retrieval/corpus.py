@@ -1,15 +1,21 @@
 """One rank's references, and their exact scores with a block of queries. No collectives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.checks import describe_tensor, read_matrix
 from ..base.chunked import chunk_budget
+from ..base.ids import NO_ID
 from ..base.tensors import split_range
+from ..errors import InputError
 from .exact_scores import Metric
+
+Rows = Tensor | np.ndarray
 
 
 class QueryBlock(NamedTuple):
@@ -20,16 +26,41 @@ class QueryBlock(NamedTuple):
         return QueryBlock(self.rows[chosen], self.keys[chosen])
 
 
-def is_excluded(keys: Tensor, ref_keys: Tensor) -> Tensor:
-    """(queries, rules, 2) and (queries or 1, references, rules, 2) -> (queries, references).
+def read_rows(name: str, value: Any, must_match: dict[str, object]) -> Tensor:
+    """`value` without a gradient. Its description is added to `must_match`."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        value = torch.from_numpy(value if min(value.strides, default=0) >= 0 else value.copy())
+    rows = read_matrix(name, value).detach()
+    must_match |= describe_tensor(name, rows)
+    if rows.numel() and not all(bound.isfinite() for bound in (rows.amin(), rows.amax())):
+        raise InputError(f"{name} has a non-finite row")
+    return rows.cpu() if rows.is_mps else rows  # which has no float64
 
-    An exclusion rule gives each row a key of two integers, such as its label and camera. A reference is
-    excluded for a query if their keys are equal under any rule.
+
+def require_same_width(names: Sequence[str], queries: Tensor, references: Tensor) -> None:
+    if queries.shape[1] != references.shape[1]:
+        raise InputError(f"{names[1]} has width {references.shape[1]}, but {names[0]} {queries.shape[1]}")
+
+
+def is_excluded(keys: Tensor, ref_keys: Tensor) -> Tensor:
+    """(queries, rules) and (queries or 1, references, rules) -> (queries, references).
+
+    An exclusion rule gives each row an integer key, such as its id. A reference is excluded for a query if
+    their keys are equal under any rule.
     """
     excluded = keys.new_zeros(len(keys), ref_keys.shape[1], dtype=torch.bool)
     for key, ref_key in zip(keys.unbind(1), ref_keys.unbind(2), strict=True):
-        excluded |= (key[:, :1] == ref_key[..., 0]) & (key[:, 1:] == ref_key[..., 1])
+        excluded |= key[:, None] == ref_key
     return excluded
+
+
+def no_keys(rows: int, device: torch.device) -> Tensor:
+    return torch.empty(rows, 0, dtype=torch.int64, device=device)
+
+
+def query_id_keys(ids: Tensor) -> Tensor:
+    """A query without an id must not exclude the references without one."""
+    return ids.where(ids != NO_ID, NO_ID + 1)
 
 
 @dataclass
@@ -70,11 +101,8 @@ class Corpus:
             for rows in split_range(len(queries.rows), max(1, budget // len(references.values))):
                 if is_needed(rows, columns):
                     scores = self.metric.matrix(self.metric.prepare(queries.rows[rows]), references)
-                    yield (
-                        rows,
-                        columns,
-                        self._mask_excluded(scores, queries.keys[rows], self.keys[None, columns]),
-                    )
+                    keys = queries.keys[rows], self.keys[None, columns]
+                    yield rows, columns, self._mask_excluded(scores, *keys)
 
     def _mask_excluded(self, scores: Tensor, keys: Tensor, ref_keys: Tensor) -> Tensor:
         return scores.masked_fill_(is_excluded(keys, ref_keys), -torch.inf) if keys.shape[1] else scores

@@ -2,24 +2,32 @@
 
 import math
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn.functional import pad
 
 from ..base.checks import LabelsLike, describe_presence, require_positive_int
+from ..base.ids import Ids
 from ..comm.communicator import Communicator
+from ..comm.connections import CPU
 from ..comm.handshake import handshake
 from ..errors import InputError
-from .arguments import Rows
-from .evaluation import COUNTED, FOUND_THEMSELVES, Evaluation
-from .exact_scores import read_metric
-from .metrics import metric_names
-from .relevance import Grades, read_grades
-from .sets import GlobalSet, LocalSet, gather_sets, read_sets
+from .corpus import QueryBlock, Rows, is_excluded, no_keys, query_id_keys
+from .exact_scores import Metric, read_metric
+from .metrics import OVER_THE_WHOLE_RANKING, average_precision, metric_names, metrics_of
+from .nearest import Neighbours
+from .relevance import GradedRelevance, Grades, LabelRelevance, read_grades
+from .search import Round, plan_rounds, progress_bar
+from .sets import GlobalSet, LocalSet, class_numbers, gather_sets, read_sets
 
-Ids = LabelsLike | Sequence[str]
+COUNTED = "the queries with a match"
+FOUND_THEMSELVES = "the queries that found their own row under their own id"
 
 
 @torch.compiler.disable
@@ -132,3 +140,105 @@ def _count_known(grades: Grades, queries: GlobalSet, references: GlobalSet) -> d
     for side, ids, rows in ("query", grades, queries), ("reference", relevant, references):
         counts[side] = int(torch.isin(rows.metadata["ids"], torch.tensor(list(ids))).sum()) if relevant else 0
     return counts
+
+
+@dataclass
+class Evaluation:
+    """Searches for this rank's queries, and sums each metric over them."""
+
+    comm: Communicator
+    queries: GlobalSet
+    references: GlobalSet  # the same object as `queries`, if each query searches the other queries
+    grades: Grades | None
+    cutoffs: Sequence[int]
+    metric: Metric
+    skip_own_id: bool
+    full_ranking: bool
+
+    def __post_init__(self) -> None:
+        queries, references = self.queries, self.references
+        keys, self.ref_keys = self._exclusion_keys().split([queries.size, references.size])
+        self.keys = keys[queries.local]
+        labels = queries.metadata["labels"][queries.local], references.metadata["labels"]
+        self.relevance: LabelRelevance | GradedRelevance
+        if self.grades is None:
+            self.relevance = LabelRelevance(*labels, self.keys, self.ref_keys)
+        else:
+            self.relevance = GradedRelevance(self.grades, *labels, in_references=queries is references)
+        self.corpus = references.corpus(self.ref_keys[references.local], self.metric)
+
+    def sums(self, progress: bool) -> Counter[str]:
+        """The sum of each metric over this rank's queries. Collectives: one handshake, and the search's."""
+        sums: Counter[str] = Counter()
+        groups = list(self._group_by_depth())
+        with progress_bar(self.comm, sum(sum(counts) for _, counts, _ in groups), progress) as bar:
+            for chosen, counts, depth in groups:
+                for each in plan_rounds(self.comm, counts, depth):
+                    sums.update(self._evaluate_round(each, chosen[each.local]))
+                    bar.update(sum(each.counts))
+        return sums
+
+    def _exclusion_keys(self) -> Tensor:
+        """(queries + references, rules): see `is_excluded`."""
+        metadata, ref_metadata = self.queries.metadata, self.references.metadata
+        rules = [no_keys(self.queries.size + self.references.size, CPU)]
+        if self.queries is self.references:
+            rules.append(torch.arange(self.queries.size).repeat(2))
+        elif self.skip_own_id:
+            rules.append(torch.cat([query_id_keys(metadata["ids"]), ref_metadata["ids"]]))
+        if "cameras" in metadata:
+            cameras, numbers = torch.cat([metadata["cameras"], ref_metadata["cameras"]]).unique(
+                return_inverse=True
+            )
+            rules.append(class_numbers(self.queries, self.references) * len(cameras) + numbers)
+        return torch.column_stack(rules)
+
+    def _group_by_depth(self) -> Iterator[tuple[Tensor, list[int], int]]:
+        """Groups queries by how many neighbours they need, so that a large class slows only its own.
+
+        Yields, for each group: this rank's queries, every rank's number of queries, and that depth.
+        """
+        size, matches = self.references.size, self.relevance.max_matches
+        depths = matches.clamp(min=min(size, max(self.cutoffs, default=1)), max=size) * (matches > 0)
+        levels = depths.double().log2().ceil()  # -inf without a match
+        by_level = [torch.where(levels == level)[0] for level in range(size.bit_length() + 1)]
+        with handshake(self.comm, "(counting the queries)") as header:
+            for level, chosen in enumerate(by_level):
+                header.per_rank["queries", level] = len(chosen)
+                header.per_rank["depth", level] = max(depths[chosen].tolist(), default=0)
+        by_rank = header.gathered()
+        for level, chosen in enumerate(by_level):
+            yield chosen, by_rank["queries", level], max(by_rank["depth", level])
+
+    def _evaluate_round(self, each: Round, chosen: Tensor) -> dict[str, float]:
+        rows = self.queries.take(chosen)
+        gathered = each.gather(QueryBlock(rows, self.keys[chosen]), self.corpus)
+        result = Neighbours(*(part.cpu() for part in each.nearest(gathered, self.corpus)))
+        if len(chosen) == 0:
+            if self.full_ranking:
+                each.positions_in_ranking(gathered, self.corpus, result.indices)
+            return {}
+        indices, grades = self.relevance.relevant(chosen)
+        gains = self.relevance.gains(chosen, result.indices) * (result.indices >= 0)
+        metrics = metrics_of(gains, grades, self.cutoffs)
+        if self.full_ranking:
+            ranked = indices.masked_fill(is_excluded(self.keys[chosen], self.ref_keys[indices]), -1)
+            ranked = pad(ranked.sort(1, descending=True).values, (0, each.depth), value=-1)[:, : each.depth]
+            positions = each.positions_in_ranking(gathered, self.corpus, ranked).cpu()
+            metrics[OVER_THE_WHOLE_RANKING] = average_precision(positions, (ranked >= 0).sum(1), grades)
+        counts = (grades > 0).any(1)
+        sums = {name: values[counts].sum(dtype=torch.float64).item() for name, values in metrics.items()}
+        return sums | {
+            COUNTED: int(counts.sum()),
+            FOUND_THEMSELVES: self._count_own_rows(chosen, rows, result),
+        }
+
+    def _count_own_rows(self, chosen: Tensor, rows: Tensor, result: Neighbours) -> int:
+        """Counts the queries that found themselves. Equal ids are not enough: both sets may count from 0."""
+        if "ids" not in self.queries.metadata or "ids" not in self.references.metadata:
+            return 0
+        ids = self.queries.metadata["ids"][self.queries.local][chosen]
+        has_own_id = self.references.metadata["ids"][result.indices] == ids[:, None]
+        with_itself = self.metric.per_query(self.metric.prepare(rows), self.metric.prepare(rows[:, None]))
+        is_own_row = torch.isclose(result.scores, with_itself.cpu(), rtol=1e-4)
+        return int((has_own_id & is_own_row).sum())

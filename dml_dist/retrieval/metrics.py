@@ -18,10 +18,7 @@ def metric_names(cutoffs: Sequence[int], full_ranking: bool) -> list[str]:
 
 
 def metrics_of(gains: Tensor, grades: Tensor, cutoffs: Sequence[int]) -> dict[str, Tensor]:
-    """`gains` is the relevance of each query's neighbours, best first.
-
-    `grades` is that of all its matches.
-    """
+    """`gains` is the relevance of each query's neighbours, best first, and `grades` that of its matches."""
     hits, matches = gains > 0, (grades > 0).sum(1)
     indices = torch.arange(1, gains.shape[1] + 1, dtype=torch.float64)
     precisions = hits.cumsum(1, dtype=torch.float64).div_(indices).mul_(hits)  # at each hit

@@ -24,10 +24,7 @@ class Relevant(NamedTuple):
 
 
 class LabelRelevance:
-    """A reference matches if it has the query's label.
-
-    Holds this rank's queries and all ranks' references.
-    """
+    """A reference matches if it has the query's label. Holds this rank's queries and all references."""
 
     def __init__(self, labels: Tensor, ref_labels: Tensor, keys: Tensor, ref_keys: Tensor) -> None:
         self.labels, self.ref_labels = to_common_dtype(labels, ref_labels)

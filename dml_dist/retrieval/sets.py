@@ -14,8 +14,7 @@ from ..comm.connections import CPU
 from ..comm.handshake import Header
 from ..comm.payload import LocalRows, gather_rows, unify_label_dtype
 from ..errors import InputError
-from .arguments import read_rows, require_same_width
-from .corpus import Corpus
+from .corpus import Corpus, read_rows, require_same_width
 from .exact_scores import Metric
 from .repeats import are_copies, gather_projections, rows_to_keep
 

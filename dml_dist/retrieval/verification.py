@@ -21,15 +21,14 @@ from torch.distributed import ProcessGroup
 from tqdm import tqdm
 
 from ..base.checks import LabelsLike
+from ..base.ids import Ids
 from ..base.tensors import without_autocast
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..errors import InputError
-from .arguments import Rows, no_rules
-from .corpus import QueryBlock
-from .evaluate import Ids
+from .corpus import QueryBlock, Rows, no_keys
 from .exact_scores import Metric, key_bits, read_metric, score_of_key, sort_keys
-from .rounds import plan_rounds, progress_bar
+from .search import plan_rounds, progress_bar
 from .sets import GlobalSet, class_numbers, gather_sets, read_sets
 
 DIGIT_BITS = 16
@@ -134,7 +133,7 @@ class _ScoredPairs:
         self.is_one_set = queries is references
         self.bar = bar
         self.bits = key_bits(metric.dtype)
-        self.corpus = references.corpus(no_rules(len(references.kept), references.rows.device), metric)
+        self.corpus = references.corpus(no_keys(len(references.kept), references.rows.device), metric)
         classes = class_numbers(queries, references).to(references.rows.device, torch.int32)
         self.classes, self.ref_classes = classes[: queries.size], classes[queries.size :][references.local]
 
@@ -172,7 +171,7 @@ class _ScoredPairs:
         firsts = [0, *accumulate(self.queries.counts)]
         for each in plan_rounds(comm, self.queries.counts, depth=min(histograms, 1)):
             rows = self.queries.take(each.local)
-            gathered = each.gather(QueryBlock(rows, no_rules(len(rows), device)), self.corpus)
+            gathered = each.gather(QueryBlock(rows, no_keys(len(rows), device)), self.corpus)
             spans = zip(firsts, each.counts, strict=False)
             indices = torch.cat([torch.arange(count) + first + each.local.start for first, count in spans])
             with handshake(comm, "(scoring)"), without_autocast(device):

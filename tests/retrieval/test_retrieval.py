@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 import dml_dist
 from dml_dist import errors, evaluate_retrieval
-from dml_dist.retrieval import rounds
+from dml_dist.retrieval import search as searching
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import plain_ranking
 from tests.helpers.oracle import assert_close, everyones, layouts, randint, randn, shard, sharded, tiny_blocks
@@ -137,7 +137,7 @@ class TestProtocols(RankTestCase):
             )
             options = {"normalize": cosine, "skip_own_id": protocol != "cameras", "full_ranking": True}
             for k in ((1, 3), (3, 1, 10**12)):
-                with tiny_blocks(2000), mock.patch.object(rounds, "MAX_QUERIES", 12):
+                with tiny_blocks(2000), mock.patch.object(searching, "MAX_QUERIES", 12):
                     metrics = evaluate_retrieval(**own, **options, k=k)
                 assert_close({name: metrics[name] for name in wanted}, wanted, (binary, cosine, protocol, k))
 
@@ -232,7 +232,7 @@ class TestRetrieval(RankTestCase):
 
     def test_one_large_class_deepens_only_its_own_searches(self):
         labels = torch.cat([torch.zeros(200), 1 + torch.arange(1800) // 2]).long()
-        with mock.patch.object(rounds, "nearest_local", side_effect=rounds.nearest_local) as search:
+        with mock.patch.object(searching, "nearest_local", side_effect=searching.nearest_local) as search:
             evaluate_retrieval(randn(2000, 6), labels)
         self.assertEqual(
             sum(len(call.args[0].rows) * call.args[2] for call in search.mock_calls), 200 * 200 + 1800 * 10
@@ -248,7 +248,7 @@ class TestRetrieval(RankTestCase):
     def test_with_and_without_references(self):
         queries, references = data(61, 25), data(47, 20, seed=1)  # some queries have no match
         both = queries | {"ref_emb": references["embeddings"], "ref_labels": references["labels"]}
-        with mock.patch.object(rounds, "NEIGHBOUR_BUDGET", 70):
+        with mock.patch.object(searching, "NEIGHBOUR_BUDGET", 70):
             for counts in layouts(61, self.size):
                 metrics = evaluate_retrieval(**sharded(self, queries, counts))
                 assert_close(metrics, expected(queries))
@@ -277,7 +277,7 @@ class TestRetrieval(RankTestCase):
 
     def test_memory_is_bounded_with_few_classes(self):
         queries = data(3000, 2)
-        with mock.patch.object(rounds, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
+        with mock.patch.object(searching, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
             evaluate_retrieval(**queries)
         self.assertLess(used.peak, 3000 * 1500)
 

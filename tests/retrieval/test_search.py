@@ -10,7 +10,8 @@ from torch.nn.functional import normalize, one_hot, pad
 
 from dml_dist import errors, evaluate_retrieval, search
 from dml_dist.comm.communicator import Communicator
-from dml_dist.retrieval import candidates, nearest, rounds
+from dml_dist.retrieval import nearest
+from dml_dist.retrieval import search as searching
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import plain_ranking
 from tests.helpers.launching import launch_with_folder
@@ -43,8 +44,8 @@ def small_steps():
     """Make a small corpus take faiss, in several blocks and rounds."""
     with (
         mock.patch.object(nearest, "SCAN_SHARE", 2),
-        mock.patch.object(candidates, "BLOCK_VALUES", 600),
-        mock.patch.object(rounds, "MAX_QUERIES", 9),
+        mock.patch.object(nearest, "BLOCK_VALUES", 600),
+        mock.patch.object(searching, "MAX_QUERIES", 9),
         tiny_blocks(8000),
     ):
         yield
@@ -102,8 +103,7 @@ class TestSearch(RankTestCase):
         queries, references = randn(50, 256).float(), randn(20000, 256, seed=1).float()
         expected = search(queries, references, 100)
         with (
-            mock.patch.object(candidates, "uses_tf32", return_value=True),
-            mock.patch.object(nearest, "uses_tf32", return_value=True),
+            mock.patch.object(nearest, "_uses_tf32", return_value=True),
             mock.patch.object(nearest, "_scan", side_effect=AssertionError),
         ):
             assert_close(search(queries, references, 100), expected, tolerance=0)
@@ -136,7 +136,7 @@ class TestSearch(RankTestCase):
         for size in (2000, 20000):
             queries, references = randn(8, 32), randn(size, 32, seed=self.rank, dtype=torch.float32)
             with (
-                mock.patch.object(candidates, "BLOCK_VALUES", 32000),
+                mock.patch.object(nearest, "BLOCK_VALUES", 32000),
                 mock.patch.object(
                     Communicator, "_run", autospec=True, side_effect=Communicator._run
                 ) as collectives,

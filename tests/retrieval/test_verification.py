@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from torch.utils.data import DistributedSampler
 
 from dml_dist import errors, evaluate_verification
-from dml_dist.retrieval import rounds
+from dml_dist.retrieval import search as searching
 from tests.helpers.allocations import Allocations
 from tests.helpers.oracle import assert_close, layouts, randint, randn, shard, tiny_blocks
 from tests.helpers.ranks import RankTestCase, on_ranks
@@ -60,7 +60,7 @@ class TestVerification(RankTestCase):
             with (
                 self.case(kind, dtype, cosine, count),
                 tiny_blocks(900),
-                mock.patch.object(rounds, "MAX_QUERIES", 12),
+                mock.patch.object(searching, "MAX_QUERIES", 12),
             ):
                 found = evaluate_verification(*local, far=RATES, normalize=cosine, **ids)
                 wanted = by_a_full_sort(*sets, cosine=cosine)

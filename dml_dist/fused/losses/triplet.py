@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...base.autograd import Number, detach_number
+from ..listed import ListedScores
 from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import Reduction, TileResult
 from ..relations import PairType
@@ -47,6 +48,11 @@ def triplet_margin(pairs: Pairs, margin: Number, window: Window = ANY_GAP) -> Fu
         in_window = in_window + positives.num_pairs.long() * negatives.num_pairs.long()
     loss = SubLoss(total, in_window, nonzero=violators.sum(1))
     return FusedTerms({"loss": loss}, positives.num_pairs, negatives.num_pairs)
+
+
+def listed_triplet_margin(listed: ListedScores, margin: Number) -> dict[str, Tensor]:
+    """One term for each given triplet. Entry i of the positives and of the negatives belong to triplet i."""
+    return {"loss": (listed.negatives - listed.positives).add_(margin).relu_()}
 
 
 @dataclass

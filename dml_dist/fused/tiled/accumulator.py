@@ -38,10 +38,7 @@ class RunningSums:
         return cls(**{name: torch.cat([getattr(block, name) for block in blocks]) for name in names})
 
     def update_max(self, tile_max: Tensor) -> Tensor | None:
-        """Rescales the sums to a new maximum.
-
-        Returns the factor for the tile's own sums, if they need one.
-        """
+        """Rescales the sums to a new maximum. Returns the factor for the tile's own sums, if any."""
         if self.running_max is None:
             self.running_max = tile_max
             return None

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..distances import MatrixIndices
 from ..relations import Partners, SameLabel
+from ..score import MatrixIndices
 from ..score_matrix import Layout, ScoreMatrix
 from .tiles import Tile, Tiling, limits_of
 
@@ -26,10 +26,7 @@ class TileEntries(NamedTuple):
 
 
 class PositiveIndex:
-    """Maps tiles to a narrow (anchors, most matches) matrix.
-
-    A match is a positive or the anchor's own copy.
-    """
+    """Maps tiles to a narrow matrix of each anchor's matches: its positives, and its own copy."""
 
     slots: Tensor  # the reference index of each entry of the narrow matrix
     excluded: Tensor | None  # 1 for padding and own copies

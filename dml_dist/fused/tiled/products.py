@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...base.autograd import detach_number
 from ...base.tensors import predates_ampere
-from ..distances import FAR, MatrixIndices, Operands, recompute_close_entries
 from ..operations import MIN_NORM, scaled_product
+from ..score import FAR, MatrixIndices
 from ..score_matrix import ScoreMatrix
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -156,8 +156,7 @@ class Products:
         assert anchors.squares is not None and references.squares is not None
         squared = (anchors.squares + references.squares.T).addmm_(anchors.rows, references.rows.T, alpha=-2)
         self.matrix.relation.add_to_self_pairs(squared, rows, columns, FAR)
-        operands = Operands(anchors.rows, references.rows, self.score.normalized)
-        close = recompute_close_entries(squared, anchors.squares, operands)
+        close = self.score.recompute_close_entries(squared, anchors.squares, anchors.rows, references.rows)
         distances = squared.sqrt_() if self.score.power == 1 else squared
         return TileScores(distances.neg_(), close)
 

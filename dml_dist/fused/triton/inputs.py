@@ -8,6 +8,8 @@ from torch import Tensor
 from ..relations import PairType, SameLabel
 from ..tiled.products import PreparedRows
 
+EVERYTHING = slice(None)
+
 
 class KernelRows(NamedTuple):
     """The anchors or the references. The fields after `rows` are vectors, or None where they do not apply."""
@@ -29,10 +31,10 @@ class ClassRanges(NamedTuple):
 class KernelInputs(NamedTuple):
     span: slice  # the position of these anchors among all anchors of the matrix
     order: Tensor | slice  # sorts the anchors by class, so that a block's positives are adjacent
-    anchors: KernelRows  # sorted, as are the next two
-    self_index: Tensor | None
-    class_ranges: ClassRanges | None
     references: KernelRows
+    anchors: KernelRows  # sorted, as are the next two
+    self_index: Tensor | None = None
+    class_ranges: ClassRanges | None = None
 
     def excluded(self, pair_type: PairType) -> Tensor | None:
         """The number of pairs that are not of `pair_type`, for each of the sorted anchors."""
@@ -56,16 +58,8 @@ class KernelInputs(NamedTuple):
 def kernel_inputs(
     span: slice, anchors: PreparedRows, references: PreparedRows, labels: SameLabel | None
 ) -> KernelInputs:
-    everything = slice(None)
     if labels is None:
-        return KernelInputs(
-            span,
-            everything,
-            _select_rows(anchors, everything),
-            None,
-            None,
-            _select_rows(references, everything),
-        )
+        return KernelInputs(span, EVERYTHING, _select_rows(references), _select_rows(anchors))
     classes, order = labels.classes.of_anchors.int().sort(stable=True)
     reference_classes = labels.classes.of_references.int()
     ordered, reference_order = reference_classes.sort(stable=True)
@@ -78,11 +72,13 @@ def kernel_inputs(
         anchors=_select_rows(anchors, order, classes),
         self_index=None if self_index is None else self_index[order],
         class_ranges=ClassRanges(reference_order, first, end),
-        references=_select_rows(references, everything, reference_classes),
+        references=_select_rows(references, EVERYTHING, reference_classes),
     )
 
 
-def _select_rows(operand: PreparedRows, order: Tensor | slice, classes: Tensor | None = None) -> KernelRows:
+def _select_rows(
+    operand: PreparedRows, order: Tensor | slice = EVERYTHING, classes: Tensor | None = None
+) -> KernelRows:
     inverse_norms = None if operand.inverse_norms is None else operand.inverse_norms[order, 0].contiguous()
     squares = None if operand.squares is None else operand.squares[order, 0].contiguous()
     return KernelRows(operand.rows[order].contiguous(), inverse_norms, squares, classes)

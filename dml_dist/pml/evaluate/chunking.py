@@ -11,7 +11,7 @@ from ...base.chunked import PartialLoss, Scalars, chunk_budget, sum_over_chunks
 from ...base.tensors import split_range
 from ...base.tuples import Indices, split_by_anchor
 from ...pipeline.objective import Batch, Parameters
-from ...queues.contents import References
+from ...queues.storage import References
 from ..anchor_loss import AnchorLoss
 from .comparison import Comparison
 

@@ -13,11 +13,11 @@ from ...base.chunked import PartialLoss, sum_over_chunks
 from ...base.modules import override_attributes
 from ...base.tuples import Indices
 from ...errors import InputError
+from ...fused.dense import SubCenterBackend
 from ...fused.pairs import Pairs
 from ...fused.reductions import LogSumExp, Sum, softplus
 from ...fused.relations import PairType, SameLabel
 from ...fused.score import COSINE
-from ...fused.sub_centers import SubCenterBackend
 from ...pipeline.objective import TUPLES, Batch, Parameters
 from ...sharding.class_weights import shard_spec, sub_centers_of, tag_weights
 from ..anchor_loss import LossDict, of_anchors

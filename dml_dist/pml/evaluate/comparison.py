@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...base.tuples import Indices, aligned_groups, as_triplets, concatenate_tuples, filter_anchors, renumber
 from ...pipeline.objective import Batch
-from ...queues.contents import References
+from ...queues.storage import References
 from ..arguments import PairingMode
 
 

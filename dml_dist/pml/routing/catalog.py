@@ -11,13 +11,9 @@ from ...base.autograd import Number
 from ...base.modules import uses_method
 from ...base.settings import Settings, flatten_settings
 from ...errors import InputTypeError
-from ...fused.losses import listed
-from ...fused.losses.circle import circle
-from ...fused.losses.contrastive import contrastive
-from ...fused.losses.multi_similarity import multi_similarity
-from ...fused.losses.ntxent import ntxent
-from ...fused.losses.supcon import supcon
-from ...fused.losses.triplet import triplet_margin
+from ...fused.losses.margins import circle, contrastive, listed_contrastive, multi_similarity
+from ...fused.losses.softmax import listed_ntxent, ntxent, supcon
+from ...fused.losses.triplet import listed_triplet_margin, triplet_margin
 from ...fused.pairs import FusedTerms
 from ...fused.score import Score
 from ...sharding.class_weights import refuse_partial_result
@@ -104,7 +100,7 @@ LOSSES: dict[type, LossInfo] = {
     losses.NTXentLoss: LossInfo(
         TermType.POSITIVE,
         ZeroLossRule.EITHER,
-        formula=Formula(ntxent, ("temperature",), listed.ntxent, counts_nonzero=False),
+        formula=Formula(ntxent, ("temperature",), listed_ntxent, counts_nonzero=False),
         has_temperature=True,
     ),
     losses.SupConLoss: LossInfo(
@@ -113,7 +109,7 @@ LOSSES: dict[type, LossInfo] = {
     losses.ContrastiveLoss: LossInfo(
         TermType.PAIR,
         ZeroLossRule.FEW_PAIRS,
-        formula=Formula(contrastive, ("pos_margin", "neg_margin"), listed.contrastive),
+        formula=Formula(contrastive, ("pos_margin", "neg_margin"), listed_contrastive),
     ),
     losses.MultiSimilarityLoss: LossInfo(
         TermType.ANCHOR,
@@ -129,7 +125,7 @@ LOSSES: dict[type, LossInfo] = {
     ),
     losses.TripletMarginLoss: LossInfo(
         TermType.TRIPLET,
-        formula=Formula(triplet_margin, ("margin",), listed.triplet_margin, needs_whole_rows=True),
+        formula=Formula(triplet_margin, ("margin",), listed_triplet_margin, needs_whole_rows=True),
     ),
     losses.SignalToNoiseRatioContrastiveLoss: LossInfo(TermType.PAIR, ZeroLossRule.FEW_PAIRS),
     losses.TupletMarginLoss: LossInfo(TermType.POSITIVE, ZeroLossRule.EITHER, column_terms=True),
