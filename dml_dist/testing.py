@@ -5,9 +5,9 @@ import inspect
 import pickle
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from .base.checks import require_positive_int
 from .base.random_state import RandomState, current_state, has_drawn_since, replay_rng, seed_rng
 from .comm.absence import name_ranks
 from .comm.collectives import all_gather, all_mean, global_arange
-from .comm.cpu_groups import default_group_of_size, gather_objects, local_group, object_of_first_rank
+from .comm.cpu_groups import default_group_of_size, gather_objects, local_group
 from .comm.groups import Group, rank_and_size
 from .comm.module import GroupModule
 from .errors import InputError, InputTypeError, WholeBatchWarning
@@ -40,6 +40,7 @@ __all__ = ["assert_matches_single_process", "assert_trains_as_single_process"]
 LEARNING_RATE = 0.01
 Arguments = dict[str, Any]
 Results = dict[str, Tensor]  # keyed by the name that a failure shows
+Steps = Iterator[tuple[str, Results]]  # a title and the global results of each step
 RANDOM_HINT = (
     "The model draws random numbers, which differ between the two runs. Turn dropout off for this check."
 )
@@ -74,7 +75,8 @@ def assert_trains_as_single_process(
         raise InputTypeError(
             "batches must be a list of one dict or more, with the arguments of model.forward"
         )
-    _run(_TrainingCheck(model, [dict(batch) for batch in batches], tolerance), world_size)
+    arguments = [dict(batch) for batch in batches]
+    _run(model, partial(_failures, partial(_training_steps, model), arguments, tolerance), world_size)
 
 
 def assert_matches_single_process(
@@ -115,71 +117,57 @@ def assert_matches_single_process(
         batches.append(
             tree_map_only(Tensor, lambda each: each.flip(-1) if each.ndim > 1 else each, arguments)
         )
-    _run(_LossCheck(loss, batches, tolerance, miner, modes), world_size)
+    _run(loss, partial(_failures, partial(_loss_steps, loss, miner, modes), batches, tolerance), world_size)
 
 
-@dataclass
-class _Check:
-    """Runs `steps` alone and on all ranks, and compares the results."""
-
-    module: nn.Module
-    batches: list[Arguments]
-    tolerance: float
-
-    def steps(self, batches: list[Arguments]) -> Iterator[tuple[str, Results]]:
-        """Runs on this rank's share of `batches`. Yields a title and the global results of each step."""
-        raise NotImplementedError
-
-    def failures(self) -> list[str]:
-        """The differences in the first step that has any. Call it on every rank."""
-        with default_group_of_size(1), _seeded_float64() as seeded:
-            expected = list(self.steps(self.batches))
-            hints = [RANDOM_HINT] if has_drawn_since(seeded) else []
-        with default_group_of_size(rank_and_size()[1]), _seeded_float64():
-            batches, expected = object_of_first_rank((self.batches, expected))
-            for (title, actual), (_, wanted) in zip(self.steps(batches), expected, strict=True):
-                by_rank = gather_objects(list(_differences(actual, wanted, self.tolerance)))
-                if any(by_rank):
-                    return [*_report(title, by_rank), *hints]
-        return []
+def _training_steps(module: nn.Module, batches: list[Arguments]) -> Steps:
+    model, size = _float64_copy(module), rank_and_size()[1]
+    forward = model if size == 1 else DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    for step, batch in enumerate(batches, 1):
+        optimizer.zero_grad()
+        loss = forward(**tree_map_only(Tensor, _local_share, batch))
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise InputError(f"model.forward must return the loss as a scalar tensor, not {loss!r}")
+        loss.backward()
+        results = {"the loss": all_mean(loss.detach().reshape(1))} | _parameter_gradients(model)
+        optimizer.step()
+        yield f"step {step}", results | _state(model)
 
 
-class _TrainingCheck(_Check):
-    def steps(self, batches: list[Arguments]) -> Iterator[tuple[str, Results]]:
-        model, size = _float64_copy(self.module), rank_and_size()[1]
-        forward = model if size == 1 else DistributedDataParallel(model, find_unused_parameters=True)
-        optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+def _loss_steps(
+    module: nn.Module, given_miner: nn.Module | None, modes: tuple[bool, ...], batches: list[Arguments]
+) -> Steps:
+    is_split = rank_and_size()[1] > 1
+    for efficient in modes:
+        inner = loss = _float64_copy(module)
+        miner = copy.deepcopy(unwrap_miner(given_miner))
+        if is_split and not isinstance(loss, DistributedModule):
+            loss = DistributedLossWrapper(loss)
+        if is_split and miner is not None:
+            miner = DistributedMinerWrapper(miner, efficient)
+        if hasattr(loss, "efficient"):
+            vars(loss)["efficient"] = efficient
         for step, batch in enumerate(batches, 1):
-            optimizer.zero_grad()
-            loss = forward(**tree_map_only(Tensor, _local_share, batch))
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                raise InputError(f"model.forward must return the loss as a scalar tensor, not {loss!r}")
-            loss.backward()
-            results = {"the loss": all_mean(loss.detach().reshape(1))} | _parameter_gradients(model)
-            optimizer.step()
-            yield f"step {step}", results | _state(model)
+            inner.zero_grad()
+            results = _loss_results(loss, miner, batch) | _parameter_gradients(inner)
+            yield f"efficient={efficient}" + (f", step {step}" if len(batches) > 1 else ""), results
 
 
-@dataclass
-class _LossCheck(_Check):
-    miner: nn.Module | None
-    modes: tuple[bool, ...]
-
-    def steps(self, batches: list[Arguments]) -> Iterator[tuple[str, Results]]:
-        for efficient in self.modes:
-            inner = loss = _float64_copy(self.module)
-            miner = copy.deepcopy(unwrap_miner(self.miner))
-            is_split = rank_and_size()[1] > 1
-            if is_split and not isinstance(loss, DistributedModule):
-                loss = DistributedLossWrapper(loss)
-            if is_split and miner is not None:
-                miner = DistributedMinerWrapper(miner, efficient)
-            if hasattr(loss, "efficient"):
-                vars(loss)["efficient"] = efficient
-            for step, batch in enumerate(batches, 1):
-                inner.zero_grad()
-                results = _loss_results(loss, miner, batch) | _parameter_gradients(inner)
-                yield f"efficient={efficient}" + (f", step {step}" if len(batches) > 1 else ""), results
+def _failures(
+    steps: Callable[[list[Arguments]], Steps], batches: list[Arguments], tolerance: float
+) -> list[str]:
+    """Runs `steps` alone and on all ranks. Returns the differences in the first step that has any."""
+    with default_group_of_size(1), _seeded_float64() as seeded:
+        expected = list(steps(batches))
+        hints = [RANDOM_HINT] if has_drawn_since(seeded) else []
+    with default_group_of_size(rank_and_size()[1]), _seeded_float64():
+        batches, expected = gather_objects((batches, expected))[0]
+        for (title, actual), (_, wanted) in zip(steps(batches), expected, strict=True):
+            by_rank = gather_objects(list(_differences(actual, wanted, tolerance)))
+            if any(by_rank):
+                return [*_report(title, by_rank), *hints]
+    return []
 
 
 def _loss_results(loss: nn.Module, miner: nn.Module | None, batch: Arguments) -> Results:
@@ -325,16 +313,14 @@ def _random_batch(loss: nn.Module, width: int, classes: int) -> Arguments:
     return {names[0]: first, names[1]: second} | scalars
 
 
-def _run(check: _Check, world_size: int) -> None:
+def _run(module: nn.Module, check: Callable[[], list[str]], world_size: int) -> None:
     require_positive_int("world_size", world_size)
-    failures = check.failures() if rank_and_size()[1] > 1 else _run_on_spawned_ranks(check, world_size)
+    failures = check() if rank_and_size()[1] > 1 else _run_on_spawned_ranks(check, world_size)
     if failures:
-        raise AssertionError(
-            f"{type(check.module).__name__} does not match one process:\n" + "\n".join(failures)
-        )
+        raise AssertionError(f"{type(module).__name__} does not match one process:\n" + "\n".join(failures))
 
 
-def _run_on_spawned_ranks(check: _Check, size: int) -> list[str]:
+def _run_on_spawned_ranks(check: Callable[[], list[str]], size: int) -> list[str]:
     try:
         pickled = pickle.dumps(check)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -349,6 +335,6 @@ def _run_on_spawned_ranks(check: _Check, size: int) -> list[str]:
 def _rank_main(rank: int, size: int, pickled: bytes, folder: Path) -> None:
     torch.set_num_threads(1)
     with local_group(folder / "store", rank, size):
-        failures = pickle.loads(pickled).failures()
+        failures = pickle.loads(pickled)()
     if rank == 0:
         (folder / "failures").write_text("\n".join(failures))

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dml_dist
 from dml_dist.fused import backends
+from dml_dist.fused.masks import AllNegative, PairType
 from dml_dist.fused.pairs import Pairs
-from dml_dist.fused.relations import AllNegative, PairType
 from dml_dist.fused.score import DOT
 from dml_dist.fused.score_matrix import ScoreMatrix
 from tests.helpers.formulas import by_hand, number, plain_infonce, plain_siglip

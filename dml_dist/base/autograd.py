@@ -26,7 +26,8 @@ def as_scalar(value: Number) -> Number:
     return float(value)
 
 
-def refuse_double_backward() -> None:
+@torch.compiler.disable
+def refuse_double_backward(*_: object) -> None:
     # once_differentiable would let create_graph=True pass, and silently drop the second-order terms.
     if torch.is_grad_enabled():
         raise UnsupportedError(
@@ -35,18 +36,8 @@ def refuse_double_backward() -> None:
         )
 
 
-def forbid_double_backward(tensor: Tensor) -> Tensor:
-    """`tensor`, with a backward that refuses create_graph=True."""
-    return _ForbidDoubleBackward.apply(tensor) if needs_grad(tensor) else tensor
-
-
-class _ForbidDoubleBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, tensor: Tensor) -> Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    @torch.compiler.disable
-    def backward(ctx: Context, upstream: Tensor) -> Tensor:
-        refuse_double_backward()
-        return upstream
+def forbid_double_backward(result: Tensor) -> Tensor:
+    """Returns `result`, an intermediate tensor, whose backward now refuses create_graph=True."""
+    if needs_grad(result):
+        result.register_hook(refuse_double_backward)
+    return result

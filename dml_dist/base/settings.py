@@ -4,6 +4,7 @@ import inspect
 import zlib
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ def flatten_settings(name: str, value: object, packages: tuple[str, ...] = ()) -
         members = {f"{name}[{index}]": item for index, item in enumerate(value)}
         summary = f"a sequence of {len(value)}"
     elif isinstance(value, nn.Module):
-        arguments = constructor_arguments(value, packages)
+        arguments = constructor_arguments(cast(type, type(value)), packages)
         members = {f"{name}.{argument}": getattr(value, argument, None) for argument in arguments}
     elif isinstance(value, partial):
         members = {f"{name}.{member}": getattr(value, member) for member in ("func", "args", "keywords")}
@@ -76,14 +77,9 @@ def _layout(tensor: Tensor) -> str:
     return f"a tensor of shape {tuple(tensor.shape)}{gradient}"
 
 
-def constructor_arguments(module: nn.Module, packages: tuple[str, ...]) -> list[str]:
-    """The names of the arguments of those of the module's classes that come from `packages`."""
-    kind: type = type(module)
-    return _arguments_of_class(kind, packages)
-
-
 @cache
-def _arguments_of_class(kind: type, packages: tuple[str, ...]) -> list[str]:
+def constructor_arguments(kind: type, packages: tuple[str, ...]) -> list[str]:
+    """The names of the constructor arguments of those of the class's bases that come from `packages`."""
     bases = [base for base in kind.__mro__ if base.__module__.startswith(packages)]
     parameters = [each for base in bases for each in inspect.signature(base).parameters.values()]
     named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))

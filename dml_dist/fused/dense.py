@@ -8,9 +8,8 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from ..base.chunked import chunk_budget
-from .masked_scores import MASKED, MaskedScores
+from .masks import MASKED, MaskedScores, PairType, Relation, SameLabel
 from .reductions import Reduction
-from .relations import PairType, Relation, SameLabel
 from .score import Score
 from .score_matrix import Backend, Layout, ReductionResult, ScoreFilter
 

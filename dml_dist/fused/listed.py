@@ -8,8 +8,8 @@ from torch import Tensor
 from ..base.tuples import Indices, as_pairs
 from .backends import in_pytorch
 from .dense import Dense
+from .masks import GivenMasks
 from .pairs import Pairs
-from .relations import GivenMasks
 from .score import Score
 from .score_matrix import ScoreMatrix
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 
 from .dense import Dense
+from .masks import GivenMasks, PairType
 from .pairs import Pairs
 from .reductions import Largest
-from .relations import GivenMasks, PairType
 from .score import Score
 from .score_matrix import Backend, Layout, ScoreFilter
 

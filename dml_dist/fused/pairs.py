@@ -13,9 +13,8 @@ from ..base.chunked import PartialLoss
 from ..base.tensors import narrow_rows
 from ..comm.communicator import Communicator
 from .cross_rank import merge_across, needs_grad_bias
-from .masked_scores import MaskedScores
+from .masks import MaskedScores, SameLabel
 from .reductions import Reduction
-from .relations import SameLabel
 from .score import Score
 from .score_matrix import Backend, Layout, ReductionResult, ScoreFilter, ScoreMatrix
 

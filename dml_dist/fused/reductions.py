@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.autograd import Number, detach_number
-from .masked_scores import MASKED, MaskedScores, greater_mask
-from .relations import PairType
+from .masks import MASKED, MaskedScores, PairType, greater_mask
 
 # Exponentials are taken in base 2. On a CPU, exp is forty times as slow as exp2 where it underflows, which it
 # does for every masked pair.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
+from .masks import Relation
 from .operations import dot_products, row_norms, unit_rows
-from .relations import Relation
 
 MatrixIndices = tuple[Tensor, Tensor]  # row indices and column indices
 

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..base.autograd import Number
 from ..queues.storage import References
-from .masked_scores import MaskedScores
+from .masks import MaskedScores, PairType, Relation
 from .reductions import Reduction
-from .relations import PairType, Relation
 from .score import Score
 
 

@@ -22,10 +22,9 @@ from ..base.chunked import PartialLoss
 from ..base.ids import NO_ID, Ids, read_ids
 from ..errors import InputError
 from ..fused.backends import RowType
-from ..fused.masked_scores import MASKED
+from ..fused.masks import MASKED, AllNegative, PairType, Partners, Relation, SameLabel
 from ..fused.pairs import Pairs
 from ..fused.reductions import Largest, LogSumExp, Sum, softplus
-from ..fused.relations import AllNegative, PairType, Partners, Relation, SameLabel
 from ..fused.score import COSINE, DOT, Score
 from ..fused.score_matrix import Layout, ScoreFilter
 from ..pipeline.call import Call, Inputs, QueueWrite, Term

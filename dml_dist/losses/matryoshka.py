@@ -15,10 +15,9 @@ from torch import Tensor
 from ..base.autograd import Number
 from ..base.chunked import PartialLoss, chunk_budget, sum_over_chunks
 from ..base.tensors import split_range
-from ..fused.masked_scores import MaskedScores, greater_mask
+from ..fused.masks import MaskedScores, PairType, Relation, greater_mask
 from ..fused.operations import MIN_NORM, dot_products
 from ..fused.reductions import logsumexp, softplus
-from ..fused.relations import PairType, Relation
 
 
 class AtWidth(NamedTuple):

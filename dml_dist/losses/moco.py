@@ -10,8 +10,8 @@ from ..base.checks import read_matrix, read_temperature, require_aligned
 from ..base.chunked import PartialLoss
 from ..base.tensors import widen_dtype
 from ..fused.backends import RowType
+from ..fused.masks import AllNegative, PairType
 from ..fused.reductions import Largest, LogSumExp, softplus
-from ..fused.relations import AllNegative, PairType
 from ..fused.score import Score
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule

@@ -146,13 +146,10 @@ class RowFunction(Objective):
     def __post_init__(self) -> None:
         self.references = [*self.rows, *self.others]
         # A shared tensor is known by its keyword, and a parameter by its module and name.
-        parameters: dict[Any, Tensor] = {
-            k: each for k, each in sorted(self.shared.items()) if needs_grad(each)
-        }
+        self.parameters = {key: each for key, each in sorted(self.shared.items()) if needs_grad(each)}
         for module in self.function.modules() if isinstance(self.function, nn.Module) else ():
             for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-                parameters[module, name] = weight
-        self.parameters = parameters
+                self.parameters[module, name] = weight
 
     def compute_partial(self, batch: Batch) -> PartialLoss:
         first = batch.local[self.rows[0]]

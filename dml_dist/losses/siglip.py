@@ -8,8 +8,8 @@ from ..base.autograd import Number, as_scalar
 from ..base.checks import LabelsLike, check_number
 from ..base.chunked import PartialLoss
 from ..fused.backends import RowType
+from ..fused.masks import PairType, Partners, Relation, SameLabel
 from ..fused.reductions import Softplus
-from ..fused.relations import PairType, Partners, Relation, SameLabel
 from ..fused.score import COSINE, Score
 from ..pipeline.call import Call, Term, read_two_towers
 from ..pipeline.module import DistributedModule

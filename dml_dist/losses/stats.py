@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..base.autograd import Number
-from ..fused.masked_scores import MASKED
+from ..fused.masks import MASKED
 from ..fused.pairs import Direction
 from ..fused.score import Score
 

@@ -64,8 +64,7 @@ class DistributedModule(GroupModule):
     def _checking_arguments(self, first: object, *labels: object) -> Iterator[Communicator]:
         """The body validates this rank's arguments. If it raises on any rank, all ranks raise that error.
 
-        `first` is the call's first argument, and decides its device. Validating float `labels` syncs the
-        device.
+        `first` is the first argument, which decides the device. Validating float `labels` syncs that.
         """
         comm = self._communicator(first)
         if any(isinstance(each, Tensor) and each.is_floating_point() for each in labels):
@@ -93,7 +92,7 @@ class DistributedModule(GroupModule):
         if step.checked_labels:
             self._has_trained = True
         if step.stats or self.stats:
-            self.stats = step.stats or {}
+            self.stats = step.stats
         for message in step.warnings:
             self._warn_once(message)
         return step.result

@@ -12,8 +12,8 @@ from ..base.settings import Settings
 from ..base.tuples import Indices
 from ..comm.communicator import Communicator
 from ..fused import backends
+from ..fused.masks import Relation
 from ..fused.pairs import Pairs
-from ..fused.relations import Relation
 from ..fused.score import Score
 from ..fused.score_matrix import Layout, ScoreMatrix
 from ..queues.storage import Contents, References

@@ -36,12 +36,11 @@ class Placer:
         self.call = call
         self.info = info
         self.tuples = local_tuples(comm, call, info.counts, info.index_bounds)
-        self.tensors = {
-            name: rows.to(call.inputs.working_dtype(rows)) for name, rows in call.inputs.rows.items()
-        }
+        inputs = call.inputs
+        self.tensors = {name: rows.to(inputs.working_dtype(rows)) for name, rows in inputs.rows.items()}
         for name in info.trained:
             self.tensors[name] = ensure_requires_grad(self.tensors[name])
-        for name, labels in call.inputs.labels.items():
+        for name, labels in inputs.labels.items():
             types = info.label_types[name]
             self.tensors[name] = labels if comm.size == 1 else unify_label_dtype(comm, name, labels, types)
 
@@ -50,7 +49,7 @@ class Placer:
         for objective in call.objectives:
             self.in_backward += filter(needs_grad, objective.parameters.values())
             for value in (*objective.parameters.values(), *objective.shards):
-                _move_class_weights(value, call.inputs.type.device)
+                _move_class_weights(value, inputs.type.device)
 
     def batches(self) -> list[Batch]:
         """One for each term. Collectives: one gather, unless no term reads other ranks' rows."""
@@ -153,11 +152,9 @@ class Placer:
 
 def _cast(value: Number, inputs: Inputs) -> Number:
     """Returns a cast copy. pml would change the parameter's dtype permanently."""
-    return (
-        move_to(value, inputs.type.device, inputs.working_dtype(value))
-        if isinstance(value, Tensor)
-        else value
-    )
+    if not isinstance(value, Tensor):
+        return value
+    return move_to(value, inputs.type.device, inputs.working_dtype(value))
 
 
 def _move_class_weights(value: Number, device: torch.device) -> None:

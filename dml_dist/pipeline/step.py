@@ -13,20 +13,13 @@ from .batch_info import NON_FINITE, BatchInfo
 from .call import Call, Term
 from .objective import FIRST_TRAINING_CALL, Batch
 from .placement import Placer
-from .result import (
-    combine_terms,
-    compute_global_sums,
-    mean_stats,
-    non_finite_result,
-    non_finite_stats,
-    token_for,
-)
+from .result import compute_result, non_finite_result
 
 
 class Step(NamedTuple):
     result: object
+    stats: dict[str, Tensor]  # means over all the anchors
     warnings: Sequence[str | None] = ()
-    stats: dict[str, Tensor] | None = None  # means over all the anchors
     checked_labels: bool = False
 
 
@@ -35,7 +28,7 @@ def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) ->
         call.inputs.rows[name] = pad_to(call.inputs.rows[name], length)
     placer = Placer(comm, call, info)
     if info.flags[NON_FINITE]:
-        return Step(non_finite_result(call, placer.in_backward), stats=non_finite_stats(call))
+        return Step(*non_finite_result(call, placer.in_backward))
 
     comm.mark_device()
     batches = placer.batches()
@@ -49,12 +42,10 @@ def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) ->
             objective.check_labels(batch)
     warnings = [objective.find_likely_mistake(batch) for objective, batch in work if is_first]
 
-    tokens = token_for(placer.in_backward)
     uses_rng = any(objective.uses_rng for objective in call.objectives)
     with _enqueue_transaction(call.terms, batches), shared_rng(comm) if uses_rng else nullcontext():
-        totals = compute_global_sums(comm, call, batches)
-        result = combine_terms(call, totals, tokens)
-    return Step(result, warnings, mean_stats(call, totals, sum(info.anchor_counts)), checks_labels)
+        result, stats = compute_result(comm, call, batches, placer.in_backward)
+    return Step(result, stats, warnings, checks_labels)
 
 
 @contextmanager
@@ -67,7 +58,8 @@ def _enqueue_transaction(terms: Sequence[Term], batches: Sequence[Batch]) -> Ite
             storage = write.storage
             if not write.before_scoring:
                 batch.queue = storage.contents()
-                later += [(storage, write.new_rows(batch))] if storage.is_training else []
+                if storage.is_training:
+                    later.append((storage, write.new_rows(batch)))
             elif storage.is_training:
                 batch.queue = storage.write(write.new_rows(batch), undo)
             else:  # not a write and an undo, since a signal handler may save the queue in between

@@ -14,8 +14,7 @@ from ..comm.module import GroupModule
 from ..comm.payload import LocalRows, gather_rows
 from ..errors import UnsupportedError
 from ..sharding.spec import ShardSpec
-from ..sharding.state_dict import for_state_dict
-from ..sharding.state_tensor import ShardedStateTensor, local_part, unpack_state
+from ..sharding.state_tensor import ShardedStateTensor, for_state_dict, local_part, unpack_state
 from .checkpoint import check_saved_queue, check_shapes
 from .sharded_storage import ShardedStorage
 from .storage import QueueStorage

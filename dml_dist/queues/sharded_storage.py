@@ -36,12 +36,10 @@ class ShardedStorage(QueueStorage):
             self.spec.require_whole("this queue")
         with torch.inference_mode(False):
             for name, old in self.columns.items():
-                local = (
-                    spec.take_local(old)
-                    if self.num_filled
-                    else allocate(spec.local_size, old.shape[1:], like=old)
-                )
-                self.set_column(name, local)
+                if self.num_filled:
+                    self.set_column(name, spec.take_local(old))
+                else:
+                    self.set_column(name, allocate(spec.local_size, old.shape[1:], like=old))
         self.spec = spec
 
     def describe_contents(self) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """Which references match a query, and how well: by labels, or by graded relevance."""
 
 from collections.abc import Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +14,8 @@ from ..errors import InputTypeError
 from .corpus import is_excluded
 
 Grades = dict[int, dict[int, float]]
-
-
-class Relevant(NamedTuple):
-    """(queries, n) each: a query's matches, padded with grade 0. Index -1 is not among the references."""
-
-    indices: Tensor
-    grades: Tensor
+# The indices and grades of each query's matches, padded with grade 0. Index -1 is not among the references.
+Relevant = tuple[Tensor, Tensor]
 
 
 class LabelRelevance:
@@ -43,7 +38,7 @@ class LabelRelevance:
         indices = self.order[(self.starts[queries, None] + columns).clamp(max=len(self.order) - 1)]
         is_match = columns < self.max_matches[queries, None]
         is_match &= ~is_excluded(self.keys[queries], self.ref_keys[indices])
-        return Relevant(indices.where(is_match, -1), is_match.double())
+        return indices.where(is_match, -1), is_match.double()
 
 
 class GradedRelevance:
@@ -70,7 +65,7 @@ class GradedRelevance:
         padded = pad_sequence(grades, batch_first=True)
         indices = torch.searchsorted(self.ordered, ids).clamp(max=len(self.ordered) - 1)
         is_searched = (self.ordered[indices] == ids) & (padded > 0)
-        return Relevant(self.order[indices].where(is_searched, -1), padded)
+        return self.order[indices].where(is_searched, -1), padded
 
 
 def read_grades(relevance: Any) -> Grades:

@@ -1,6 +1,6 @@
 """The queries or the references of an evaluation: this rank's rows, and every rank's labels and ids."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -25,10 +25,6 @@ REFERENCES = "ref_emb", "ref_labels", "ref_ids", "ref_cameras"
 class LocalSet(NamedTuple):
     rows: Tensor
     metadata: dict[str, Tensor]  # "labels", "ids" and "cameras", on the CPU. With `relevance`, labels are ids
-
-    def sizes(self, name: str) -> dict[Hashable, int]:
-        """For the handshake. `name` is that of the labels."""
-        return {(name, "rows"): len(self.rows), (name, "type"): label_type(self.metadata["labels"])}
 
 
 class GlobalSet(NamedTuple):
@@ -69,16 +65,17 @@ def read_sets(
     elif given := [name for name, each in zip(REFERENCES, references, strict=True) if each is not None]:
         raise InputError(f"{given[0]} was given without ref_emb")
     for name, local in zip(("labels", "ref_labels"), sets, strict=False):
-        header.per_rank |= local.sizes(name)
+        header.per_rank[name, "rows"] = len(local.rows)
+        header.per_rank[name, "type"] = label_type(local.metadata["labels"])
     return sets
 
 
 def gather_sets(comm: Communicator, header: Header, sets: Sequence[LocalSet]) -> tuple[GlobalSet, GlobalSet]:
     """The queries and the references, after the handshake of `read_sets`. Equal sets become one object."""
-    queries = _gather_set(comm, "labels", sets[0], header.gathered())
+    queries = _gather_set(comm, header, "labels", sets[0])
     if len(sets) == 1:
         return queries, queries
-    references = _gather_set(comm, "ref_labels", sets[1], header.gathered())
+    references = _gather_set(comm, header, "ref_labels", sets[1])
     return queries, queries if _are_the_same(comm, queries, references) else references
 
 
@@ -110,11 +107,9 @@ def _read_set(
     return LocalSet(rows, metadata | {"labels": checked})
 
 
-def _gather_set(
-    comm: Communicator, name: str, local_set: LocalSet, sizes: Mapping[Hashable, list[int]]
-) -> GlobalSet:
-    """Gathers the metadata and drops repeats. `sizes` holds every rank's `LocalSet.sizes(name)`."""
-    counts, types = sizes[name, "rows"], sizes[name, "type"]
+def _gather_set(comm: Communicator, header: Header, name: str, local_set: LocalSet) -> GlobalSet:
+    """Gathers the metadata and drops repeats. `name` is that of the labels."""
+    counts, types = header.gathered()[name, "rows"], header.gathered()[name, "type"]
     sent = local_set.metadata | {"labels": unify_label_dtype(comm, name, local_set.metadata["labels"], types)}
     gathered = gather_rows(comm, [LocalRows(each, counts) for each in sent.values()])
     metadata = dict(zip(sent, gathered, strict=True))

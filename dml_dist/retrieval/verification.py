@@ -142,9 +142,8 @@ class _ScoredPairs:
 
         def add(counts: Tensor, keys: Tensor, kinds: Tensor) -> None:
             digits = keys.bitwise_right_shift_(self.bits - DIGIT_BITS).add_(DIGITS // 2)
-            counts += (
-                digits.add_(kinds, alpha=DIGITS).flatten().bincount(minlength=counts.numel()).view_as(counts)
-            )
+            bins = digits.add_(kinds, alpha=DIGITS).flatten()
+            counts += bins.bincount(minlength=counts.numel()).view_as(counts)
 
         return self._count(1, add)[0]
 

@@ -19,8 +19,7 @@ from ..comm.payload import send_rows
 from ..errors import InputError, UnsupportedError
 from .optimizer_state import fit_live_optimizers, watch_optimizers
 from .spec import ShardSpec
-from .state_dict import for_state_dict
-from .state_tensor import GROUP, SHARD_SPEC, is_shard, local_part
+from .state_tensor import GROUP, SHARD_SPEC, for_state_dict, is_shard, local_part
 
 SCORE_ALL_CLASSES = ("get_logits", "get_cosine", "get_outliers")
 

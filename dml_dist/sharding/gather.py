@@ -8,8 +8,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..comm.communicator import Communicator
 from ..comm.handshake import require_same
 from .optimizer_state import fit_live_optimizers
-from .state_dict import gather_to_first_rank
-from .state_tensor import ShardedStateTensor, unpack_state
+from .state_tensor import ShardedStateTensor, gather_to_first_rank, unpack_state
 
 
 def gather_state(state: Any, *, group: ProcessGroup | None = None, timeout: float | None = None) -> Any:

@@ -15,8 +15,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..errors import CheckpointError
-from .state_dict import for_state_dict
-from .state_tensor import SHARD_SPEC, group_of, is_shard, local_part, tag_with_spec, unpack_state
+from .state_tensor import (
+    SHARD_SPEC,
+    for_state_dict,
+    group_of,
+    is_shard,
+    local_part,
+    tag_with_spec,
+    unpack_state,
+)
 
 
 @cache

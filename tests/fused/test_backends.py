@@ -9,9 +9,9 @@ import torch
 from torch.nn.functional import normalize, softplus
 
 from dml_dist.fused import backends
+from dml_dist.fused.masks import AllNegative, PairType, Partners, Relation, SameLabel
 from dml_dist.fused.pairs import Pairs
 from dml_dist.fused.reductions import Hinge, Largest, LogSumExp, Reduction, SelfWeighted, Softplus, Sum
-from dml_dist.fused.relations import AllNegative, PairType, Partners, Relation, SameLabel
 from dml_dist.fused.score import COSINE, DOT, Score
 from dml_dist.fused.score_matrix import Layout, ScoreFilter, ScoreMatrix
 from tests.helpers.oracle import assert_close, grad, randint, randn, tiny_blocks

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ...base.autograd import Number
 from ..listed import ListedScores
+from ..masks import PairType
 from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import Hinge, LogSumExp, SelfWeighted, softplus
-from ..relations import PairType
 
 FLOAT64_UNDERFLOW = -745.13  # below this, softplus is 0 in float64 too, and the reducer does not count it
 

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from ...base.autograd import Number, detach_number
 from ..listed import ListedScores
-from ..masked_scores import MASKED
+from ..masks import MASKED, PairType
 from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import LogSumExp, Softplus, Sum, capped_softplus, softplus
-from ..relations import PairType
 
 # pml adds the smallest float to the softmax, which caps a term. This is the cap in float64.
 CAP = -math.log(torch.finfo(torch.float64).tiny)

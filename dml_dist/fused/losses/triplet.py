@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ...base.autograd import Number, detach_number
 from ..listed import ListedScores
+from ..masks import PairType
 from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import Reduction, TileResult
-from ..relations import PairType
 
 
 class Window(NamedTuple):

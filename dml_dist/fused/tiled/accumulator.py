@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...base.autograd import needs_grad
 from ...base.tensors import narrow_rows
-from ..masked_scores import MaskedScores
+from ..masks import MaskedScores
 from ..reductions import LOG2_E, Reduction, TileResult
 from ..score_matrix import ScoreFilter
 

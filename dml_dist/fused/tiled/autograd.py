@@ -14,9 +14,8 @@ from torch import Tensor
 from ...base.autograd import Context, Number, needs_grad, refuse_double_backward
 from ...base.tensors import without_autocast
 from ..dense import reduce_masked
-from ..masked_scores import MaskedScores
+from ..masks import MaskedScores, PairType
 from ..reductions import Reduction
-from ..relations import PairType
 from ..score_matrix import Backend, ReductionResult, ScoreFilter
 from .accumulator import Accumulator, Upstream
 from .backend import GradientMode, TiledBackend

@@ -27,10 +27,9 @@ from torch import Tensor
 from ...base.autograd import needs_grad
 from ...base.tensors import narrow_rows
 from ..dense import hardest_of
-from ..masked_scores import MASKED, MaskedScores
+from ..masks import MASKED, MaskedScores, PairType
 from ..operations import add_transpose
 from ..reductions import Reduction, TileResult
-from ..relations import PairType
 from ..score_matrix import Layout, ScoreMatrix
 from .accumulator import Accumulator, PairWeights, Upstream
 from .positives import PositiveIndex, index_positives

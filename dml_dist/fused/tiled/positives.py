@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..relations import Partners, SameLabel
+from ..masks import Partners, SameLabel
 from ..score import MatrixIndices
 from ..score_matrix import Layout, ScoreMatrix
 from .tiles import Tile, Tiling, limits_of

@@ -113,8 +113,7 @@ class Products:
     def backward_through_normalization(self, gradient: Tensor, operand: PreparedRows) -> Tensor:
         """Turns `gradient`, in place, into that of the original rows.
 
-        For a dot product, returns each row's sum of weight * score, (rows, 1): its part of the scale's
-        gradient.
+        Returns (rows, 1): for a dot product, each row's part of the scale's gradient.
         """
         compared = operand.compared()
         along = (gradient * compared).sum(1, keepdim=True)

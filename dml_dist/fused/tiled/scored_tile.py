@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..masked_scores import MaskedScores
+from ..masks import MaskedScores, PairType
 from ..reductions import TileResult
-from ..relations import PairType
 from ..score_matrix import Backend, ScoreFilter
 from .accumulator import PairWeights
 from .positives import PositiveIndex

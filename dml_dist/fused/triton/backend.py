@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..masks import AllNegative, PairType, Partners, SameLabel
 from ..reductions import LOG2_E, Hinge, LogSumExp, Reduction, SelfWeighted, Softplus, Sum
-from ..relations import AllNegative, PairType, Partners, SameLabel
 from ..score_matrix import Layout, ScoreMatrix
 from ..tiled.accumulator import Accumulator, RunningSums, Upstream
 from ..tiled.backend import GradientMode, Gradients, TiledBackend

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..relations import PairType, SameLabel
+from ..masks import PairType, SameLabel
 from ..tiled.products import PreparedRows
 
 EVERYTHING = slice(None)

@@ -1,14 +1,18 @@
-"""Splits a sentence-transformers column of features into chunks, and hashes its rows into ids."""
+"""A sentence-transformers column of features: embedding it, whole or in chunks, and hashing its rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...base.ids import id_number
-from ...base.tensors import split_range
+from ...base.tensors import pad_to, split_range
+from ...caching.cached_loss import cached_loss
 from ...caching.chunks import split_by_rows
 
+POOLED = ("sentence_embedding",)
+TOKENS = ("token_embeddings", "attention_mask")
 Features = dict[str, Any]
 # These features describe how rows are padded or packed, not their content.
 LAYOUT = (
@@ -22,6 +26,50 @@ LAYOUT = (
 )
 # Odd multipliers that spread a value and its position over 64 bits.
 SCATTER = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F
+
+
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """The model inside DDP, FSDP and torch.compile."""
+    children = dict(model.named_children())
+    inner = [children[name] for name in ("module", "_fsdp_wrapped_module", "_orig_mod") if name in children]
+    return unwrap_model(inner[0]) if inner else model
+
+
+def is_multi_vector(model: nn.Module) -> bool:
+    return any(kind.__name__ == "MultiVectorEncoder" for kind in type(unwrap_model(model)).__mro__)
+
+
+def embed(
+    model: nn.Module, features: Features, keys: Sequence[str], chunk_size: int | None, **options: Any
+) -> dict[str, Tensor]:
+    """The model's outputs under `keys`, for this rank's rows. `options` go to its forward."""
+    if chunk_size is None:
+        outputs = model(features, **options)
+        return {key: outputs[key] for key in keys}
+    encoder = _ChunkEncoder(model, keys, _longest(features), options)
+    return cached_loss(lambda outputs: outputs, encoder, features, chunk_size=chunk_size, split=split_column)
+
+
+def _longest(features: Features) -> int:
+    mask = features.get("attention_mask")
+    return int(features.get("max_length_q", 0)) if mask is None else mask.shape[-1]
+
+
+class _ChunkEncoder(nn.Module):
+    """Chunks lose their trailing padding, so their tokens are padded again to the column's length."""
+
+    def __init__(self, model: nn.Module, keys: Sequence[str], tokens: int, options: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.keys = keys
+        self.tokens = tokens
+        self.options = options
+
+    def forward(self, **features: Any) -> dict[str, Tensor]:
+        outputs = self.model(features, **self.options)
+        return {
+            key: pad_to(outputs[key], self.tokens) if key in TOKENS else outputs[key] for key in self.keys
+        }
 
 
 def count_rows(features: Features) -> int:
@@ -72,14 +120,11 @@ def _split_bags(features: Features, spans: list[slice]) -> list[Features]:
     """StaticEmbedding's layout: all the tokens in one vector, and where each row starts."""
     tokens, offsets = features["input_ids"], features["offsets"]
     starts = [*offsets.tolist(), len(tokens)]
-    return [
-        features
-        | {
-            "input_ids": tokens[starts[span.start] : starts[span.stop]],
-            "offsets": offsets[span] - starts[span.start],
-        }
-        for span in spans
-    ]
+    chunks = []
+    for span in spans:
+        first, end = starts[span.start], starts[span.stop]
+        chunks.append(features | {"input_ids": tokens[first:end], "offsets": offsets[span] - first})
+    return chunks
 
 
 def _hash_tokens(features: Features, name: str, rows: int) -> Tensor:

@@ -17,8 +17,7 @@ from ...pipeline.trainer import require_prepared_trainer, running_trainer
 from ...queues.storage import QueueStorage
 from ..transformers.evaluation import count_real_rows
 from ..transformers.trainer import prepared_losses
-from .columns import Features, split_column
-from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrap_model
+from .columns import POOLED, TOKENS, Features, embed, is_multi_vector, split_column, unwrap_model
 from .our_losses import OURS, call_ours
 from .their_losses import TheirLoss, is_theirs
 

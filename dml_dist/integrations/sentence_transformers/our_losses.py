@@ -15,8 +15,7 @@ from ...losses.siglip import SigLIPLoss
 from ...pml.memory import CrossBatchMemory
 from ...pml.two_tower import TwoTowerLoss
 from ...pml.wrapper import DistributedLossWrapper
-from .columns import Features, row_ids
-from .embedding import POOLED, TOKENS
+from .columns import POOLED, TOKENS, Features, row_ids
 
 OURS = (InfoNCELoss, TwoTowerLoss, SigLIPLoss, DistributedLossWrapper, CrossBatchMemory, RowLoss)
 IGNORED_LABELS = (

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -16,8 +16,7 @@ from ...comm.handshake import handshake
 from ...comm.payload import shared_rng
 from ...errors import InputError, UnsupportedError
 from ...pipeline.state_sync import StateVersion, state_version, sync_state
-from .columns import Features
-from .embedding import POOLED, TOKENS, embed, is_multi_vector, unwrap_model
+from .columns import POOLED, TOKENS, Features, embed, is_multi_vector, unwrap_model
 
 # These read nothing of a batch but the labels, and the embeddings that the model returns.
 EXACT = frozenset(
@@ -66,8 +65,7 @@ class TheirLoss(Migrating):
     ) -> Any:
         """`model` is the one to run, which may be in DDP by now.
 
-        Collectives: one handshake, and those of `all_gather` for the labels and for each output of an
-        encoder.
+        Collectives: one handshake, and those of `all_gather` for the labels and each encoder output.
         """
         from sentence_transformers.base.losses.merged_forward import column_merging_disabled
 
@@ -145,7 +143,7 @@ class GlobalEncoder:
 def _settings(name: str, part: nn.Module) -> Settings:
     """The constructor arguments of one of their losses, apart from the modules among them."""
     settings: Settings = {}
-    for argument in constructor_arguments(part, ("sentence_transformers.",)):
+    for argument in constructor_arguments(cast(type, type(part)), ("sentence_transformers.",)):
         settings |= flatten_settings(f"{name}.{argument}", vars(part).get(argument))
     return settings
 

@@ -1,6 +1,7 @@
 """The state of losses in a Trainer's checkpoint folder. Each process group's is in a file of its own."""
 
 import warnings
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,27 @@ from ...sharding.gather import gather_state
 from ...sharding.state_tensor import ShardedStateTensor
 
 
-def save_losses(losses: nn.ModuleList, folder: str, should_save: bool) -> None:
+def keep_in_checkpoints(trainer: Any, losses: nn.ModuleList) -> None:
+    save_model, load_optimizer = trainer.save_model, trainer._load_optimizer_and_scheduler
+
+    # A checkpoint that is made on SIGTERM calls no `on_save`.
+    @wraps(save_model)
+    def save_with_losses(output_dir: str | None = None, _internal_call: bool = False) -> None:
+        save_model(output_dir, _internal_call=_internal_call)
+        if _internal_call and output_dir is not None:  # a checkpoint
+            _save_losses(losses, str(output_dir), trainer.args.should_save)
+
+    @wraps(load_optimizer)
+    def load_with_losses(checkpoint: str | None) -> None:
+        load_optimizer(checkpoint)
+        if checkpoint is not None:
+            load_losses(losses, checkpoint)
+
+    trainer.save_model = save_with_losses
+    trainer._load_optimizer_and_scheduler = load_with_losses
+
+
+def _save_losses(losses: nn.ModuleList, folder: str, should_save: bool) -> None:
     """`should_save` is the Trainer's flag for this rank. Collectives: none, unless a loss is sharded."""
     by_file: dict[Path, dict[str, Any]] = {}
     for number, loss in enumerate(losses):

@@ -1,7 +1,6 @@
 """The losses' `.stats` in a Trainer's logs, as means since the last entry."""
 
 from collections.abc import Iterable, Mapping
-from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +10,9 @@ from ...pipeline.module import DistributedModule
 
 
 class StatsLog:
-    def __init__(self) -> None:
+    def __init__(self, trainer: Any) -> None:
+        # `on_log` comes after the history is written, and after the callbacks that report it.
+        self._log, trainer.log = trainer.log, self.log
         self.losses: list[DistributedModule] = []
         self.seen: list[Mapping[str, Tensor]] = []
         self.sums: dict[bool, dict[str, tuple[Any, int]]] = {True: {}, False: {}}  # in training, and not
@@ -32,7 +33,7 @@ class StatsLog:
                     total, count = self.sums[training].get(key, (0, 0))
                     self.sums[training][key] = total + value, count + 1
 
-    def add_to(self, logs: dict[str, float]) -> None:
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         prefixes = {True: "" if "loss" in logs else None}
         evaluations = (key.removesuffix("runtime") for key in logs if key.endswith("_runtime"))
         prefixes[False] = next(evaluations, None)
@@ -41,27 +42,4 @@ class StatsLog:
                 for key, (total, count) in self.sums[training].items():
                     logs.setdefault(prefix + key, float(total / count))
                 self.sums[training] = {}
-
-
-def log_stats(trainer: Any, stats: StatsLog) -> None:
-    from transformers import TrainerCallback
-
-    log = trainer.log
-
-    class NoteStats(TrainerCallback):
-        def on_step_end(self, *_: object, **__: object) -> None:
-            stats.note(training=True)
-
-        on_substep_end = on_step_end
-
-        def on_prediction_step(self, *_: object, **__: object) -> None:
-            stats.note(training=False)
-
-    # `on_log` comes after the history is written, and after the callbacks that report it.
-    @wraps(log)
-    def log_with_stats(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        stats.add_to(logs)
-        log(logs, *args, **kwargs)
-
-    trainer.log = log_with_stats
-    trainer.add_callback(NoteStats())
+        self._log(logs, *args, **kwargs)

@@ -1,6 +1,6 @@
 """`prepare`: adapts a Hugging Face Trainer to losses that span ranks."""
 
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -13,11 +13,11 @@ from ...caching.parallel import SHARDING
 from ...errors import UnsupportedError
 from ...pipeline.trainer import PREPARED
 from ...queues.storage import QueueStorage
-from .checkpoints import load_losses, save_losses
+from .checkpoints import keep_in_checkpoints, load_losses
 from .evaluation import leave_padding_out_of_eval_loss
 from .multi_dataset import draw_from_one_dataset_per_step
 from .optimizer import require_trained, serve_sharded_heads, train_parameters
-from .stats_log import StatsLog, log_stats
+from .stats_log import StatsLog
 
 
 def prepare(trainer: Any, *losses: nn.Module) -> None:
@@ -47,7 +47,7 @@ class PreparedLosses:
         self.given = nn.ModuleList()  # passed to `prepare`
         self.found: list[nn.Module] = []  # in the trainer's sentence-transformers `Loss` modules
         self.all = nn.ModuleList()  # in the order that numbers them in a checkpoint
-        self.stats = StatsLog()
+        self.stats = StatsLog(trainer)
         self._covered: WeakSet[nn.Module] = WeakSet()
 
     def update(self) -> None:
@@ -77,50 +77,39 @@ def prepared_losses(trainer: Any) -> PreparedLosses:
     if not hasattr(trainer, PREPARED):
         prepared = PreparedLosses(trainer)
         _scale_for_accumulation_alone(trainer)
-        _keep_in_checkpoints(trainer, prepared)
+        _add_callback(trainer, prepared)
+        keep_in_checkpoints(trainer, prepared.all)
         train_parameters(trainer, prepared.given)
         serve_sharded_heads(trainer, prepared.all)
         leave_padding_out_of_eval_loss(trainer)
-        log_stats(trainer, prepared.stats)
         if hasattr(trainer, "get_multi_dataset_batch_sampler"):
             draw_from_one_dataset_per_step(trainer)
         setattr(trainer, PREPARED, prepared)
     return getattr(trainer, PREPARED)
 
 
-def _keep_in_checkpoints(trainer: Any, losses: PreparedLosses) -> None:
+def _add_callback(trainer: Any, losses: PreparedLosses) -> None:
     from transformers import TrainerCallback
-
-    save_model, load_optimizer = trainer.save_model, trainer._load_optimizer_and_scheduler
-
-    # A checkpoint that is made on SIGTERM calls no `on_save`.
-    @wraps(save_model)
-    def save_with_losses(output_dir: str | None = None, _internal_call: bool = False) -> None:
-        save_model(output_dir, _internal_call=_internal_call)
-        is_checkpoint = _internal_call and output_dir is not None
-        if is_checkpoint:
-            save_losses(losses.all, str(output_dir), trainer.args.should_save)
-
-    @wraps(load_optimizer)
-    def load_with_losses(checkpoint: str | None) -> None:
-        load_optimizer(checkpoint)
-        if checkpoint is not None:
-            load_losses(losses.all, checkpoint)
 
     class FollowTheModel(TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
             require_trained(trainer, losses.given)
             _require_gradient_reduction(trainer)
 
+        def on_substep_end(self, *_: object, **__: object) -> None:
+            losses.stats.note(training=True)
+
         def on_step_end(self, *_: object, **__: object) -> None:
+            losses.stats.note(training=True)
             losses.all.zero_grad()  # the Trainer clears only the model's
+
+        def on_prediction_step(self, *_: object, **__: object) -> None:
+            losses.stats.note(training=False)
 
         def on_train_end(self, args: Any, state: Any, *_: object, **__: object) -> None:
             if args.load_best_model_at_end and state.best_model_checkpoint is not None:
                 load_losses(losses.all, state.best_model_checkpoint)
 
-    trainer.save_model = save_with_losses
-    trainer._load_optimizer_and_scheduler = load_with_losses
     trainer.add_callback(FollowTheModel())
 
 

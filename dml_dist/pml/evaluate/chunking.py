@@ -1,13 +1,14 @@
 """Splits a Comparison into chunks of anchors, and sums a function over them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import repeat
+from typing import NamedTuple
 
 from pytorch_metric_learning import distances, miners
 from torch import Tensor, nn
 
-from ...base.chunked import PartialLoss, Scalars, chunk_budget, sum_over_chunks
+from ...base.chunked import PartialLoss, chunk_budget, sum_over_chunks
 from ...base.tensors import split_range
 from ...base.tuples import Indices, split_by_anchor
 from ...pipeline.objective import Batch, Parameters
@@ -16,11 +17,9 @@ from ..anchor_loss import AnchorLoss
 from .comparison import Comparison
 
 
-@dataclass
-class Chunk:
+class Chunk(NamedTuple):
     rows: slice  # of the comparison's anchors
     indices: Indices | None = None  # with anchors counted from the first of `rows`
-    counts: Scalars = field(default_factory=dict)  # added to the counts of the chunk's PartialLoss
 
 
 def split_into_chunks(comparison: Comparison, *workers: nn.Module | None) -> Iterator[Chunk]:
@@ -49,10 +48,7 @@ def sum_over_anchor_chunks(
 
     def compute_chunk(chunk: Chunk, inputs: tuple[Tensor, References, Parameters]) -> PartialLoss:
         anchors, refs, parameters = inputs
-        part = replace(comparison, anchors=anchors, refs=refs).part(chunk.rows, chunk.indices)
-        partial_loss = function(part, parameters)
-        partial_loss.counts |= chunk.counts
-        return partial_loss
+        return function(replace(comparison, anchors=anchors, refs=refs).part(*chunk), parameters)
 
     inputs = comparison.anchors, comparison.refs, batch.parameters
     is_constant = not comparison.is_queue  # a queue is overwritten before backward

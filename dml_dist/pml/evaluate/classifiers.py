@@ -14,9 +14,9 @@ from ...base.modules import override_attributes
 from ...base.tuples import Indices
 from ...errors import InputError
 from ...fused.dense import SubCenterBackend
+from ...fused.masks import PairType, SameLabel
 from ...fused.pairs import Pairs
 from ...fused.reductions import LogSumExp, Sum, softplus
-from ...fused.relations import PairType, SameLabel
 from ...fused.score import COSINE
 from ...pipeline.objective import TUPLES, Batch, Parameters
 from ...sharding.class_weights import shard_spec, sub_centers_of, tag_weights

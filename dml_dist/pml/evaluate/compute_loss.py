@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ...base.chunked import PartialLoss, chunk_budget
 from ...base.modules import Attributes, override_attributes, uses_method
 from ...base.tuples import Indices, as_pairs, as_triplets, select_anchors
-from ...fused.relations import PairType
+from ...fused.masks import PairType
 from ...pipeline.objective import Batch, Parameters
 from ..anchor_loss import AnchorLoss
 from ..routing.catalog import ROW_WISE_DISTANCES, Loss, Miner, TermType, ZeroLossRule
@@ -35,12 +35,14 @@ class ComputeLoss:
     mined: Indices | None = None
 
     def compute_partial(self, batch: Batch) -> PartialLoss:
-        name = self.description.name
+        total, name = PartialLoss(), self.description.name
+        chunks = self._chunks(total)
         with override_attributes(self._distances_in_blocks()):
-            return sum_over_anchor_chunks(self._compute_chunk, self._chunks(), self.comparison, batch, name)
+            total.add(sum_over_anchor_chunks(self._compute_chunk, chunks, self.comparison, batch, name))
+        return total
 
-    def _chunks(self) -> Iterator[Chunk]:
-        """Lists the tuples of one chunk at a time."""
+    def _chunks(self, total: PartialLoss) -> Iterator[Chunk]:
+        """Lists the tuples of one chunk at a time, and adds their counts to `total`."""
         for chunk in split_into_chunks(self.comparison, self.loss, self.miner):
             if self._takes_labels(chunk):
                 yield chunk
@@ -51,9 +53,8 @@ class ComputeLoss:
             if self.description.info.term_type is not TermType.TRIPLET:
                 indices = as_pairs(indices)
                 counts |= pair_counts(len(indices[0]), len(indices[2]))
-            for rows, tuples in self._within_budget(chunk.rows, indices):
-                yield Chunk(rows, tuples, counts)
-                counts = {}
+            total.add(PartialLoss(counts=counts))
+            yield from self._within_budget(chunk.rows, indices)
 
     def _takes_labels(self, chunk: Chunk) -> bool:
         """An AnchorLoss builds its masks from the labels, and needs no list of all pairs."""
@@ -69,7 +70,7 @@ class ComputeLoss:
             return chunk.indices
         return self.comparison.part(chunk.rows).all_pairs()
 
-    def _within_budget(self, rows: slice, indices: Indices) -> Iterator[tuple[slice, Indices]]:
+    def _within_budget(self, rows: slice, indices: Indices) -> Iterator[Chunk]:
         """Splits the tuples until positives x negatives fits the budget: by anchor, then by positive."""
         fits = self._pair_matrix_numel(indices) <= chunk_budget(self.comparison.anchors)
         count = rows.stop - rows.start
@@ -83,7 +84,7 @@ class ComputeLoss:
             for anchors, positives in zip(a1.chunk(2), p.chunk(2), strict=True):
                 yield from self._within_budget(rows, (anchors, positives, a2, n))
         else:
-            yield rows, indices
+            yield Chunk(rows, indices)
 
     def _pair_matrix_numel(self, indices: Indices) -> int:
         """The size of the positives x negatives matrix that pml makes for these pairs, if it makes one."""

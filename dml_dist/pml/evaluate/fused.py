@@ -15,8 +15,8 @@ from ...fused import backends
 from ...fused import miners as fused_miners
 from ...fused.listed import listed_pairs, listed_scores
 from ...fused.losses.triplet import Window
+from ...fused.masks import Partners, Relation, SameLabel
 from ...fused.pairs import FusedTerms, Pairs
-from ...fused.relations import Partners, Relation, SameLabel
 from ...fused.score_matrix import Layout, ScoreMatrix
 from ...fused.tiled.positives import anchors_that_fit
 from ...pipeline.objective import Batch, Parameters

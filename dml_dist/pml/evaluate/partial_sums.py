@@ -21,8 +21,8 @@ from ...base.autograd import Number, forbid_double_backward
 from ...base.chunked import PartialLoss, Scalars, at_least_one
 from ...base.tuples import Indices
 from ...errors import UnsupportedError
+from ...fused.masks import PairType
 from ...fused.pairs import Direction, FusedTerms
-from ...fused.relations import PairType
 from ..anchor_loss import LossDict
 from ..routing.catalog import MINED_COUNTS, Loss, TermType, name_of
 from ..routing.description import LossDescription

@@ -9,28 +9,8 @@ from torch import Tensor, nn
 
 from ...base.autograd import Number
 from ...fused.score import COSINE
-from .catalog import (
-    LOSSES,
-    MINED_COUNTS,
-    NOT_OPTED_IN,
-    OPT_IN,
-    ROW_WISE_DISTANCES,
-    Formula,
-    Loss,
-    LossInfo,
-    Miner,
-    TermType,
-    compares_with_references,
-    fused_score,
-    loss_info,
-    miner_info,
-    name_of,
-    opted_in,
-    replaced_methods,
-    samples_triplets,
-    score_of,
-    uses_rng,
-)
+from . import catalog
+from .catalog import Formula, Loss, LossInfo, Miner, TermType, name_of
 from .reducers import ADDITIVE_REDUCERS, reducers_of, reduces_per_anchor, sub_losses
 
 CACHE_SIZE = 256
@@ -64,7 +44,7 @@ class LossDescription:
 
 
 _PLAIN = {bool, float, int, str, type(None)}
-_NOT_SETTINGS = {*vars(nn.Module()), *MINED_COUNTS, "_record_these", "_record_these_stats"}
+_NOT_SETTINGS = {*vars(nn.Module()), *catalog.MINED_COUNTS, "_record_these", "_record_these_stats"}
 _cache: dict[tuple[object, ...], LossDescription] = {}
 
 
@@ -85,7 +65,7 @@ def describe(loss: Loss, miner: Miner | None) -> tuple[LossDescription, dict[tup
 def _add_settings(module: nn.Module, settings: list[object]) -> None:
     """Appends everything that a description may depend on. It runs in every call, so it must be fast."""
     attributes = vars(module)
-    settings += type(module), getattr(type(module), OPT_IN, None)
+    settings += type(module), getattr(type(module), catalog.OPT_IN, None)
     recorded = attributes.get("_record_these_stats", ())
     for name in attributes.keys() - _NOT_SETTINGS:
         if name not in recorded:
@@ -107,7 +87,7 @@ def _summary(value: object) -> object:
 
 
 def _read(loss: Loss, miner: Miner | None) -> LossDescription:
-    info = loss_info(loss)
+    info = catalog.loss_info(loss)
     cannot_split = info.whole_because or _why_options_prevent_splitting(loss, info)
     whole_because = cannot_split or _find_replaced_method(loss)
     mined_whole_because = None if miner is None else why_mined_whole(miner)
@@ -134,11 +114,11 @@ def _read(loss: Loss, miner: Miner | None) -> LossDescription:
         info=info,
         sub_losses={} if cannot_split else sub_losses(loss),
         parameters=_learnable_tensors(loss, with_attributes=not cannot_split),
-        uses_rng=uses_rng(parts),
+        uses_rng=catalog.uses_rng(parts),
         keeps_statistics=keeps_statistics,
         records_in_forward=keeps_statistics and has_own_statistics,
         # Finding the size of the largest class, or duplicate rows, syncs the device.
-        fused_syncs_device=needs_whole_rows or any(score_of(owner).euclidean for owner in owners),
+        fused_syncs_device=needs_whole_rows or any(catalog.score_of(owner).euclidean for owner in owners),
         whole_because=whole_because,
         mined_whole_because=mined_whole_because,
         not_in_queue=_why_not_in_queue(loss, whole_because),
@@ -162,27 +142,31 @@ def _learnable_tensors(loss: Loss, with_attributes: bool) -> tuple[tuple[str, st
 
 
 def why_mined_whole(miner: Miner) -> str | None:
-    return miner_info(miner).whole_because or _find_replaced_method(miner) or _find_unknown_distance(miner)
+    return (
+        catalog.miner_info(miner).whole_because
+        or _find_replaced_method(miner)
+        or _find_unknown_distance(miner)
+    )
 
 
 def _find_replaced_method(owner: nn.Module, allowed: tuple[str, ...] = ()) -> str | None:
     """A method replaced on `owner` or a submodule is as unknown to us as a subclass's method."""
     for part in owner.modules():
         arguments = ["aggregation_func"] if isinstance(part, reducers.PerAnchorReducer) else []
-        if names := sorted(set(replaced_methods(part)) - {*allowed, *arguments}):
+        if names := sorted(set(catalog.replaced_methods(part)) - {*allowed, *arguments}):
             return f"{name_of(part)}.{names[0]} has been replaced"
     return None
 
 
 def _find_unknown_distance(owner: Loss | Miner) -> str | None:
-    is_row_wise = type(owner.distance) in ROW_WISE_DISTANCES or opted_in(owner.distance)
-    return None if is_row_wise else f"its distance {name_of(owner.distance)} {NOT_OPTED_IN}"
+    is_row_wise = type(owner.distance) in catalog.ROW_WISE_DISTANCES or catalog.opted_in(owner.distance)
+    return None if is_row_wise else f"its distance {name_of(owner.distance)} {catalog.NOT_OPTED_IN}"
 
 
 def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
     if getattr(loss, "swap", False):
         return "swap=True needs the distances from positives to negatives"
-    entropy = getattr(loss, "cross_entropy", None) if type(loss) in LOSSES else None
+    entropy = getattr(loss, "cross_entropy", None) if type(loss) in catalog.LOSSES else None
     if entropy is not None and (type(entropy) is not nn.CrossEntropyLoss or entropy.reduction != "none"):
         return 'its cross_entropy is not a CrossEntropyLoss with reduction="none"'
     if reason := _find_unknown_distance(loss):
@@ -201,20 +185,20 @@ def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
 
 def _why_not_fused(loss: Loss, formula: Formula | None, miner: Miner | None) -> str | None:
     if formula is None:
-        names = ", ".join(kind.__name__ for kind, info in LOSSES.items() if info.formula)
+        names = ", ".join(kind.__name__ for kind, info in catalog.LOSSES.items() if info.formula)
         return f"only {names} are fused, and no subclass of them"
-    if getattr(loss, "swap", False) or getattr(loss, "smooth_loss", False) or samples_triplets(loss):
+    if getattr(loss, "swap", False) or getattr(loss, "smooth_loss", False) or catalog.samples_triplets(loss):
         return "swap, smooth_loss and triplets_per_anchor are not fused"
-    if miner is not None and not miner_info(miner).is_fused:
+    if miner is not None and not catalog.miner_info(miner).is_fused:
         return f"the miner {name_of(miner)} is not fused"
     if getattr(miner, "allowed_pos_range", None) or getattr(miner, "allowed_neg_range", None):
         return "a miner's allowed ranges are not fused"
     for owner in (loss, miner):
-        if owner is not None and fused_score(owner) is None:
+        if owner is not None and catalog.fused_score(owner) is None:
             return f"the distance of {name_of(owner)} is not cosine, a dot product, or L2 with power 1 or 2"
     is_triplet_loss = type(loss) is losses.TripletMarginLoss
     is_triplet_miner = type(miner) is miners.TripletMarginMiner
-    if is_triplet_miner and not (is_triplet_loss and score_of(miner) == score_of(loss)):
+    if is_triplet_miner and not (is_triplet_loss and catalog.score_of(miner) == catalog.score_of(loss)):
         return "TripletMarginMiner is fused only with a TripletMarginLoss that has the same distance"
     served = [reducers.MeanReducer, reducers.SumReducer]
     if formula.counts_nonzero:
@@ -234,9 +218,9 @@ def _why_not_fused(loss: Loss, formula: Formula | None, miner: Miner | None) -> 
 
 def _why_not_sharded_by_class(loss: Loss, info: LossInfo) -> str | None:
     if not info.is_shardable:
-        names = ", ".join(kind.__name__ for kind, each in LOSSES.items() if each.is_shardable)
+        names = ", ".join(kind.__name__ for kind, each in catalog.LOSSES.items() if each.is_shardable)
         return f"the wrapper shards {names}, and our queues shard themselves"
-    if fused_score(loss) != COSINE:
+    if catalog.fused_score(loss) != COSINE:
         return "its distance is not the cosine"
     if loss.weight_regularizer is not None:
         return "a weight_regularizer needs all the classes"
@@ -251,7 +235,7 @@ def _why_not_sharded_by_class(loss: Loss, info: LossInfo) -> str | None:
 
 def _why_not_in_queue(loss: Loss, whole_because: str | None) -> str | None:
     misread = "pml reads a positive's queue slot as a row of the batch, which gives a wrong value"
-    if not compares_with_references(loss):
+    if not catalog.compares_with_references(loss):
         return "it does not compare anchors with labelled references"
     if getattr(loss, "swap", False):
         return f"with swap=True, {misread}"
