@@ -3,8 +3,7 @@
 from . import errors, integrations
 from .base import migration
 from .caching.cached_loss import cached_backward, cached_loss
-from .comm.collectives import all_gather, all_mean, all_sum, global_arange
-from .comm.shuffle import shuffle_batch
+from .comm.collectives import all_gather, all_mean, all_sum, global_arange, shuffle_batch
 from .losses.infonce import InfoNCELoss
 from .losses.maxsim import maxsim
 from .losses.moco import MoCoLoss

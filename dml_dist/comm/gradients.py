@@ -48,8 +48,7 @@ def scale_gradient_by_world_size(comm: Communicator, rows: Tensor) -> Tensor:
 def attach_replicated_gradient(comm: Communicator, shard: LocalRows, gathered: Tensor) -> Tensor:
     """Connects `gathered` to `shard`, for a result that every rank computes whole.
 
-    Each rank then has the whole gradient, and keeps its own rows of it, times the world size. Collectives in
-    backward: none.
+    Each rank then has the whole gradient, and keeps its rows of it, times the world size, with no collective.
     """
     stage, counts = _stage(comm), shard.counts
 

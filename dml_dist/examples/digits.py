@@ -64,10 +64,8 @@ def check_gradients(
     encoder: nn.Module, loss_fn: dml_dist.CrossBatchMemory, pixels: Tensor, labels: Tensor
 ) -> None:
     """One more step in float64: shared out among the ranks, and whole through pml's own queue."""
-    alone, shared = (
-        copy.deepcopy(encoder).double(),
-        data_parallel(copy.deepcopy(encoder).double(), pixels.device),
-    )
+    alone = copy.deepcopy(encoder).double()
+    shared = data_parallel(copy.deepcopy(alone), pixels.device)
     ours = copy.deepcopy(loss_fn).double()
     theirs = losses.CrossBatchMemory(ours.loss, EMBEDDING_SIZE, MEMORY_SIZE)
     theirs.embedding_memory, theirs.label_memory = ours.embedding_memory.clone(), ours.label_memory.clone()

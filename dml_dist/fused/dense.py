@@ -29,10 +29,8 @@ class Dense(Backend):
     def reduce(
         self, reductions: Sequence[Reduction], score_filter: ScoreFilter | None, with_grad_bias: bool
     ) -> list[ReductionResult]:
-        by_type = {
-            pair_type: self._masked(pair_type, score_filter)
-            for pair_type in {reduction.pair_type for reduction in reductions}
-        }
+        pair_types = {reduction.pair_type for reduction in reductions}
+        by_type = {pair_type: self._masked(pair_type, score_filter) for pair_type in pair_types}
         return [reduce_masked(each, by_type[each.pair_type], with_grad_bias) for each in reductions]
 
     def positives(self, score_filter: ScoreFilter | None) -> MaskedScores:

@@ -13,7 +13,7 @@ from torch.nn.functional import threshold
 from .masks import Relation
 from .operations import dot_products, row_norms, unit_rows
 
-MatrixIndices = tuple[Tensor, Tensor]  # row indices and column indices
+Positions = tuple[Tensor, ...]  # of some entries of a tensor: one vector for each axis
 
 # The squared distance given to an anchor and its own copy: no loss reads it, so skip its recomputation.
 FAR = 1e12
@@ -76,27 +76,23 @@ class Score:
         squared, left_squares = self._squared_distances(left, right)
         squared = squared.view(-1).index_select(0, indices)
         with torch.no_grad():
-            (close,) = torch.where(squared <= left_squares.amax() * _relative_error(squared))
-            if len(close):
+            close = _find_close(squared, left_squares.amax())
+            if close is not None:
                 rows, columns = indices[close] // len(right), indices[close] % len(right)
                 squared[close] = self._exact_squares(left, right, rows, columns)
-        return self._of_squared(squared, may_be_zero=len(close) > 0)
+        return self._of_squared(squared, may_be_zero=close is not None)
 
     def recompute_close_entries(
         self, squared: Tensor, left_squares: Tensor, left: Tensor, right: Tensor
-    ) -> MatrixIndices | None:
+    ) -> Positions | None:
         """Recomputes in place, from row differences, the entries of `squared` that are mostly rounding error.
 
         Returns their indices, or None if there are none. `left_squares` is (rows, 1). Syncs the device once.
         """
-        limits = left_squares * _relative_error(squared)
-        if squared.is_cpu and not (squared.amin(1, keepdim=True) <= limits).any():
-            return None  # amin is ten times as fast as torch.where
-        rows, columns = torch.where(squared <= limits)
-        if len(rows) == 0:
-            return None
-        squared[rows, columns] = self._exact_squares(left, right, rows, columns)
-        return rows, columns
+        close = _find_close(squared, left_squares)
+        if close is not None:
+            squared[close] = self._exact_squares(left, right, *close)
+        return close
 
     def _exact_squares(self, left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         parts = zip(rows.split(RECOMPUTED_AT_ONCE), columns.split(RECOMPUTED_AT_ONCE), strict=True)
@@ -144,6 +140,14 @@ def _safe_root(squared: Tensor) -> Tensor:
     """The square root, whose first and second derivatives are 0 at 0, as torch.cdist's gradient is."""
     tiny = torch.finfo(squared.dtype).tiny
     return threshold(squared.clamp(min=tiny).sqrt(), 2 * tiny**0.5, 0)
+
+
+def _find_close(squared: Tensor, left_squares: Tensor) -> Positions | None:
+    limits = left_squares * _relative_error(squared)
+    if squared.numel() == 0 or (squared.is_cpu and not (squared.amin(-1, keepdim=True) <= limits).any()):
+        return None  # amin is ten times as fast as torch.where
+    close = torch.where(squared <= limits)
+    return close if len(close[0]) else None
 
 
 def _relative_error(like: Tensor) -> float:

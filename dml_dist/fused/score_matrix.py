@@ -47,12 +47,6 @@ class ScoreMatrix:
         return rows + columns if self.layout is Layout.BOTH else rows
 
     @property
-    def num_pairs(self) -> int:
-        """The number of pairs of an anchor and a reference."""
-        rows, columns = self.shape
-        return rows * columns * (2 if self.layout is Layout.BOTH else 1)
-
-    @property
     def references_are_anchors(self) -> bool:
         return self.references is self.anchors
 

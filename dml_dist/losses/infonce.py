@@ -1,6 +1,6 @@
 """InfoNCE for retrieval: queries, their documents, and hard negatives."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,8 +29,7 @@ from ..fused.score import COSINE, DOT, Score
 from ..fused.score_matrix import Layout, ScoreFilter
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Batch, Objective, Parameters
-from ..pipeline.routes import Method, Route, fused_route
+from ..pipeline.objective import Batch, Method, Objective, Parameters, Route, fused_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .matryoshka import AtWidth, sum_over_widths
 from .stats import STATS, rounding_error, summed_stats
@@ -165,9 +164,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         if self.memory_size:
             sources = {"rows": ("documents", "negatives"), "labels": ("ids", "negative_ids")}
             write = QueueWrite(self.queue, sources)
-        objective = self._objective(rows, temperature)
-        objective.stats = STATS if self.collect_stats else ()
-        return [Term(objective, queue=write)]
+        return [Term(self._objective(rows, temperature), queue=write)]
 
     def _objective(self, rows: RowType | None, temperature: Number) -> Objective:
         margin = self.false_negative_margin
@@ -187,6 +184,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
             symmetric=bool(self.symmetric),
             margin=margin,
             widths=sorted(self.dims or ()),
+            stats=STATS if self.collect_stats else (),
         )
 
 
@@ -209,6 +207,7 @@ class InfoNCE(Objective):
     symmetric: bool
     margin: float | None
     widths: list[int]  # ascending, for Matryoshka. Empty without `dims`
+    stats: Collection[str]
 
     name = "InfoNCE"
 

@@ -15,8 +15,7 @@ from ..fused.reductions import Largest, LogSumExp, softplus
 from ..fused.score import Score
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Batch, Objective
-from ..pipeline.routes import Route, fused_route
+from ..pipeline.objective import Batch, Objective, Route, fused_route
 from ..queues.pml_names import EmbeddingQueueOwner
 from .stats import STATS, summed_stats
 

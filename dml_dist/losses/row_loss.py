@@ -22,8 +22,7 @@ from ..errors import InputError, InputTypeError
 from ..fused.cross_rank import ADDING_UP
 from ..pipeline.call import AnyTensors, Call, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import FIRST_TRAINING_CALL, Batch, Objective
-from ..pipeline.routes import Method, Placement, Route
+from ..pipeline.objective import FIRST_TRAINING_CALL, Batch, Method, Objective, Placement, Route
 
 
 class RowLoss(DistributedModule):

@@ -13,8 +13,7 @@ from ..fused.reductions import Softplus
 from ..fused.score import COSINE, Score
 from ..pipeline.call import Call, Term, read_two_towers
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Batch, Objective
-from ..pipeline.routes import Route, fused_route
+from ..pipeline.objective import Batch, Objective, Route, fused_route
 from ..pipeline.row_numbers import refuse_row_numbers
 
 

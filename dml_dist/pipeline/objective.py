@@ -1,8 +1,9 @@
-"""The interface between a loss and the pipeline: the Batch that it is given, and the Objective it defines."""
+"""The interface between a loss and the pipeline: the Objective that it defines, its Route, and its Batch."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,18 +12,78 @@ from ..base.chunked import PartialLoss, at_least_one
 from ..base.settings import Settings
 from ..base.tuples import Indices
 from ..comm.communicator import Communicator
+from ..errors import InputError, UnsupportedError
 from ..fused import backends
+from ..fused.backends import RowType, why_triton_cannot_run
 from ..fused.masks import Relation
 from ..fused.pairs import Pairs
 from ..fused.score import Score
 from ..fused.score_matrix import Layout, ScoreMatrix
 from ..queues.storage import Contents, References
-from .routes import Method, Placement, Route
 
-FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of `Batch.flags`
 Parameters = dict[Any, Any]  # numbers and tensors, under any keys that the objective likes
-
+BACKENDS = ("auto", "pml", "blockwise", "triton")
+FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of `Batch.flags`
 TUPLES = "the given tuples"  # listing this in `Objective.constants` fills `Batch.all_indices`
+
+
+class Method(Enum):
+    """The values are what `repr` shows. BLOCKWISE and TRITON are the two fused backends."""
+
+    WHOLE = "whole"
+    BY_ROWS = "by rows"
+    LISTED = "listed"
+    BLOCKWISE = "blockwise"
+    TRITON = "triton"
+
+    @property
+    def is_fused(self) -> bool:
+        return self in (Method.BLOCKWISE, Method.TRITON)
+
+    @property
+    def tolerates_nan(self) -> bool:
+        """pml's own code may index out of range on a non-finite row."""
+        return self.is_fused or self is Method.LISTED
+
+
+class Placement(Enum):
+    """Which anchors and references a rank evaluates."""
+
+    ALL = auto()
+    LOCAL_ANCHORS = auto()
+    LOCAL_REFERENCES = auto()  # all the anchors, against this rank's shard of a queue or of the classes
+
+
+class Route(NamedTuple):
+    """How an objective is evaluated. It is chosen once per call, so `repr` and the computation agree."""
+
+    method: Method
+    placement: Placement
+    syncs_device: bool = False  # True if evaluating syncs the device
+    warning: str | None = None  # why every rank does the whole work despite efficient=True
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise InputError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+
+
+def fused_route(
+    name: str,
+    backend: str,
+    rows: RowType | None = None,
+    *,
+    not_triton: str | None = None,
+    sharded: bool = False,
+) -> Route:
+    """The route of one of our own fused losses."""
+    check_backend(backend)
+    if backend == "pml":
+        raise UnsupportedError(f"backend='pml' cannot serve {name}: it wraps no pml loss")
+    if backend == "triton" and (reason := not_triton or why_triton_cannot_run(rows)):
+        raise UnsupportedError(f"backend='triton' cannot serve {name}: {reason}")
+    method = Method.TRITON if backend == "triton" else Method.BLOCKWISE
+    return Route(method, Placement.LOCAL_REFERENCES if sharded else Placement.LOCAL_ANCHORS)
 
 
 @dataclass

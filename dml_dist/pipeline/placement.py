@@ -24,11 +24,10 @@ from ..comm.payload import LocalRows, gather_rows, unify_label_dtype
 from .batch_info import BatchInfo
 from .call import Call, Inputs, Numbering, Term
 from .given_tuples import local_tuples
-from .objective import TUPLES, Batch
-from .routes import Placement
+from .objective import TUPLES, Batch, Placement
 
 
-class Placer:
+class BatchBuilder:
     """The constructor casts this rank's inputs and parameters, and issues no collective."""
 
     def __init__(self, comm: Communicator, call: Call, info: BatchInfo) -> None:

@@ -12,7 +12,7 @@ from ..comm.payload import shared_rng
 from .batch_info import NON_FINITE, BatchInfo
 from .call import Call, Term
 from .objective import FIRST_TRAINING_CALL, Batch
-from .placement import Placer
+from .placement import BatchBuilder
 from .result import compute_result, non_finite_result
 
 
@@ -26,12 +26,12 @@ class Step(NamedTuple):
 def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) -> Step:
     for name, length in info.lengths.items():
         call.inputs.rows[name] = pad_to(call.inputs.rows[name], length)
-    placer = Placer(comm, call, info)
+    builder = BatchBuilder(comm, call, info)
     if info.flags[NON_FINITE]:
-        return Step(*non_finite_result(call, placer.in_backward))
+        return Step(*non_finite_result(call, builder.in_backward))
 
     comm.mark_device()
-    batches = placer.batches()
+    batches = builder.batches()
     work = list(zip(call.objectives, batches, strict=True))
     ranks_with_rows = sum(map(bool, info.anchor_counts))
     checks_labels = info.flags[FIRST_TRAINING_CALL] and ranks_with_rows >= min(2, comm.size)
@@ -44,7 +44,7 @@ def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) ->
 
     uses_rng = any(objective.uses_rng for objective in call.objectives)
     with _enqueue_transaction(call.terms, batches), shared_rng(comm) if uses_rng else nullcontext():
-        result, stats = compute_result(comm, call, batches, placer.in_backward)
+        result, stats = compute_result(comm, call, batches, builder.in_backward)
     return Step(result, stats, warnings, checks_labels)
 
 

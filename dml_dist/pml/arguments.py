@@ -1,13 +1,16 @@
-"""Validates the arguments of a pml-style call, and records which of them were given."""
+"""Describes a pml-style call: its validated arguments, and how a loss is to pair them."""
 
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from pytorch_metric_learning import losses
 from torch import Tensor
 
+from ..base.autograd import Number
 from ..base.checks import describe_presence, read_embeddings, read_indices, read_labels, read_mask
 from ..errors import InputError
 from ..pipeline.call import Inputs
+from ..queues.storage import QueueStorage
 
 # The attribute that marks a wrapped miner's index tensors. It holds the range of this rank's references.
 MINED = "_dml_dist_mined"
@@ -24,6 +27,22 @@ class PairingMode(Enum):
     STACKED = auto()  # both inputs, concatenated, against themselves
 
 
+class LossPart(NamedTuple):
+    """A plain loss, and how it is called."""
+
+    loss: Any
+    mode: PairingMode = PairingMode.GIVEN
+    miner: Any = None
+    weight: Number = 1
+    queue: QueueStorage | None = None
+    is_sharded: bool = False  # its queue, or else its class weights
+    sample_rate: float = 1.0  # the fraction of a sharded head's classes to use
+
+    @property
+    def is_queue(self) -> bool:
+        return self.queue is not None or isinstance(self.loss, losses.CrossBatchMemory)
+
+
 class CallSignature(NamedTuple):
     """Which arguments a call has.
 
@@ -34,15 +53,10 @@ class CallSignature(NamedTuple):
     labels: bool = True
     indices: int = 0  # the length of the indices_tuple, if there is one
     ref_given: bool = False
-    ref_labels: bool = False  # given, and not the same object as `labels`
+    references_lack_labels: bool = False  # the call has labels and ref_emb, but no ref_labels
     same_rows: bool = True
     same_labels: bool = True
     mask: bool = False
-    mined: bool = False  # the indices come from a wrapped miner
-
-    @property
-    def references_lack_labels(self) -> bool:
-        return self.labels and not self.ref_labels and not self.same_labels
 
 
 PLAIN_CALL = CallSignature()
@@ -94,11 +108,9 @@ def read_arguments(
         labels=labels is not None,
         indices=0 if indices is None else len(indices),
         ref_given=ref_emb is not None,
-        ref_labels="ref_labels" in given,
+        references_lack_labels=labels is not None and not same_labels and ref_labels is None,
         same_rows="ref_emb" not in rows,
         same_labels=same_labels,
         mask=enqueue_mask is not None,
-        mined=mined is not None,
     )
-    inputs = Inputs(rows, given, indices, must_match, {MINED: signature.mined}, mined_references=mined)
-    return inputs, signature
+    return Inputs(rows, given, indices, must_match, {MINED: bool(mined)}, mined_references=mined), signature

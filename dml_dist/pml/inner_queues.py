@@ -16,9 +16,10 @@ from ..errors import UnsupportedError
 from ..pipeline.module import DistributedModule
 from ..queues.pml_names import PmlStorage
 from ..queues.storage import QueueStorage
+from .arguments import LossPart
 from .memory import CrossBatchMemory
 from .routing.catalog import is_plain_queue
-from .terms import LossPart, split_into_parts
+from .terms import split_into_parts
 
 
 def attach_storages(wrapper: nn.Module, loss: nn.Module) -> None:

@@ -10,11 +10,11 @@ from ..base.checks import LabelsLike, read_labels, read_matrix, whole_labels
 from ..errors import InputError, InputTypeError
 from ..pipeline.call import Call
 from ..queues.pml_names import EmbeddingQueueOwner
-from .arguments import PairingMode, read_arguments
+from .arguments import LossPart, read_arguments
 from .module import PmlModule
 from .routing.catalog import require_miner
 from .routing.routes import Options
-from .terms import LossPart, unwrap_miner
+from .terms import queue_part, unwrap_miner
 
 
 class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
@@ -94,8 +94,8 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
 
         self._enqueue(embeddings, read)
 
-    def _route_options(self) -> Options:
-        return Options(bool(self.efficient), self.backend, self.queue.is_sharded)
+    def _options(self) -> Options:
+        return super()._options() | ({"sharded": True} if self.queue.is_sharded else {})
 
     def _parts(self) -> list[LossPart]:
-        return [LossPart(self.loss, PairingMode.QUEUE, unwrap_miner(self.miner), queue=self.queue)]
+        return [queue_part(self, self.queue)]

@@ -12,8 +12,7 @@ from ..base.tuples import Indices, no_tuples, renumber, rotate, select_anchors, 
 from ..errors import InputError, InputTypeError
 from ..pipeline.call import Call, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Batch, Objective
-from ..pipeline.routes import Method, Placement
+from ..pipeline.objective import Batch, Method, Objective, Placement
 from ..pipeline.row_numbers import refuse_row_numbers
 from .arguments import MINED, PLAIN_CALL, CallSignature, PairingMode, read_arguments
 from .evaluate.comparison import Comparison, compare

@@ -9,13 +9,13 @@ from ..base.checks import require_aligned, require_matrix, whole_labels
 from ..errors import InputError
 from ..pipeline.call import Inputs, Term
 from ..pipeline.module import DistributedModule
-from ..pipeline.routes import Method, Route, check_backend
+from ..pipeline.objective import Method, Route, check_backend
 from ..queues.owner import refuse_recomputation
-from .arguments import PLAIN_CALL, CallSignature, PairingMode
+from .arguments import PLAIN_CALL, CallSignature, LossPart, PairingMode
 from .routing.catalog import Loss, TermType, is_pml_type, loss_info, name_of, takes_class_indices
 from .routing.description import describe
 from .routing.routes import Options, choose_route
-from .terms import LossPart, build_terms
+from .terms import build_terms
 
 MINER_BESIDE_A_QUEUE = (
     "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a queue reads "
@@ -34,12 +34,8 @@ class PmlModule(DistributedModule):
     def _parts(self) -> list[LossPart]:
         raise NotImplementedError
 
-    def _route_options(self) -> Options:
-        return Options(bool(self.efficient), self.backend)
-
-    def _options(self) -> dict[str, object]:
-        efficient, backend, sharded = self._route_options()
-        return {"efficient": efficient, "backend": backend} | ({"sharded": True} if sharded else {})
+    def _options(self) -> Options:
+        return {"efficient": bool(self.efficient), "backend": self.backend}
 
     def _terms(
         self,
@@ -48,17 +44,16 @@ class PmlModule(DistributedModule):
         temperature: Number | None = None,
     ) -> list[Term]:
         """`temperature`, if given, replaces that of each loss that has one."""
-        options = self._route_options()
-        check_backend(options.backend)
+        parts = self._parts()  # first, since it validates the options
+        options = self._options()
+        check_backend(options["backend"])
         terms = []
-        for part in self._parts():
+        for part in parts:
             description, parameters = describe(part.loss, part.miner)
-            part_options = options if part.queue is None else options._replace(sharded=part.queue.is_sharded)
-            rows = inputs.type if inputs else None
-            route = choose_route(description, part.mode, signature, part_options, rows)
+            route = choose_route(part, description, signature, inputs.type if inputs else None, options)
             if inputs is not None:
                 _check_call(part, route, inputs, signature)
-                if signature.mined and part.is_queue:
+                if inputs.mined_references and part.is_queue:
                     self._warn_once(MINER_BESIDE_A_QUEUE)
                 own_temperature = part.loss.temperature if description.info.has_temperature else None
                 if temperature is not None and hasattr(part.loss, "temperature"):

@@ -1,17 +1,15 @@
 """Splits a pml loss into a weighted sum of plain losses, and builds the pipeline's terms from those."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from pytorch_metric_learning import losses
 from torch import nn
 
 from ..base.autograd import Number
 from ..pipeline.call import Numbering, QueueWrite, Term
-from ..pipeline.objective import Parameters
-from ..pipeline.routes import Method, Route
+from ..pipeline.objective import Method, Parameters, Route
 from ..queues.storage import QueueStorage
-from .arguments import CallSignature, PairingMode
+from .arguments import CallSignature, LossPart, PairingMode
 from .evaluate.classifiers import ClassifierByRows, ShardedClassifier
 from .evaluate.fused import FusedLoss, ListedLoss
 from .evaluate.objective import PmlLoss
@@ -28,21 +26,6 @@ OBJECTIVES: dict[Method, tuple[type[PmlLoss], type[PmlLoss]]] = {
     Method.BY_ROWS: (LossByRows, ClassifierByRows),
     Method.WHOLE: (WholeLoss, WholeLoss),
 }
-
-
-class LossPart(NamedTuple):
-    """A plain loss, and how it is called."""
-
-    loss: Loss
-    mode: PairingMode = PairingMode.GIVEN
-    miner: Miner | None = None
-    weight: Number = 1
-    queue: QueueStorage | None = None
-    sample_rate: float = 1.0  # the fraction of a sharded head's classes to use
-
-    @property
-    def is_queue(self) -> bool:
-        return self.queue is not None or isinstance(self.loss, losses.CrossBatchMemory)
 
 
 def split_into_parts(
@@ -62,9 +45,14 @@ def split_into_parts(
         mode = PairingMode.STACKED if loss.symmetric else PairingMode.FORWARD
         yield part._replace(loss=loss.loss, mode=mode)
     elif part.miner is None and (storage := storage_of(loss)) is not None:
-        yield LossPart(loss.loss, PairingMode.QUEUE, unwrap_miner(loss.miner), part.weight, storage)
+        yield queue_part(loss, storage, part.weight)
     else:
         yield part
+
+
+def queue_part(memory: Loss, storage: QueueStorage, weight: Number = 1) -> LossPart:
+    miner = unwrap_miner(memory.miner)
+    return LossPart(memory.loss, PairingMode.QUEUE, miner, weight, storage, storage.is_sharded)
 
 
 def unwrap_miner(miner: Miner | None) -> Miner | None:
@@ -105,9 +93,7 @@ def build_terms(
     kind = OBJECTIVES[route.method][description.is_classifier]
     terms = []
     for mode in [part.mode] if is_one_pass else directions:
-        objective = kind(
-            loss, part.miner, mode, names, signature, description, route, parameters, part.sample_rate
-        )
+        objective = kind(part._replace(mode=mode), names, signature, description, route, parameters)
         terms.append(Term(objective, weight, write, numbering))
     if route.method is not Method.WHOLE and loss.embedding_regularizer is not None:
         for mode in directions:

@@ -8,10 +8,10 @@ from torch.distributed import ProcessGroup
 from ..base.checks import LabelsLike
 from ..errors import InputError, InputTypeError, UnsupportedError
 from ..pipeline.call import Call, read_two_towers
-from .arguments import CallSignature, PairingMode
+from .arguments import CallSignature, LossPart, PairingMode
 from .module import PmlModule
 from .routing.catalog import compares_with_references, name_of
-from .terms import LossPart, split_into_parts
+from .terms import split_into_parts
 
 
 class TwoTowerLoss(PmlModule):

@@ -18,12 +18,12 @@ from ..queues.checkpoint import check_shapes
 from ..sharding import class_weights
 from ..sharding.state_tensor import local_part
 from . import inner_queues
-from .arguments import read_arguments
+from .arguments import LossPart, read_arguments
 from .memory import CrossBatchMemory
 from .module import PmlModule
 from .routing import catalog
 from .routing.routes import Options
-from .terms import LossPart, split_into_parts, unwrap_miner
+from .terms import split_into_parts, unwrap_miner
 
 WRAPPABLE = (
     losses.BaseMetricLossFunction,
@@ -159,8 +159,11 @@ class DistributedLossWrapper(PmlModule):
             self._require_sharded_head("sample_rate")
         return self.sample_rate if self.training else 1.0
 
-    def _options(self) -> dict[str, object]:
-        return super()._options() | ({"sample_rate": float(self.sample_rate)} if self._shards_classes else {})
+    def _options(self) -> Options:
+        options = super()._options() | ({"sharded": True} if self.sharded else {})
+        if self.backend == "auto" and isinstance(self.loss, CrossBatchMemory):
+            options["backend"] = self.loss.backend
+        return options | ({"sample_rate": float(self.sample_rate)} if self._shards_classes else {})
 
     def _sync_state(self, comm: Communicator, settings: Mapping[str, Tensor]) -> None:
         if self._shards_classes:
@@ -177,18 +180,13 @@ class DistributedLossWrapper(PmlModule):
     def _group_and_timeout(self) -> tuple[Group, float | None]:
         return inner_queues.shared_group_and_timeout(self, self.loss)
 
-    def _route_options(self) -> Options:
-        backend = self.backend
-        if backend == "auto" and isinstance(self.loss, CrossBatchMemory):
-            backend = self.loss.backend
-        return Options(bool(self.efficient), backend, bool(self.sharded))
-
     def _parts(self) -> list[LossPart]:
         if self.sharded:
             _check_can_shard(self.loss)
         if self.miner is not None:
             _check_can_mine(self.loss, self.miner)
-        whole = LossPart(self.loss, miner=self.miner, sample_rate=self._sample_rate_now())
+        sample_rate = self._sample_rate_now()
+        whole = LossPart(self.loss, miner=self.miner, is_sharded=bool(self.sharded), sample_rate=sample_rate)
         return list(split_into_parts(whole, partial(inner_queues.storage_of, self)))
 
 

@@ -16,6 +16,7 @@ and for dot products the gradients are two more matmuls per tile: grad_a = w @ r
 A plain sum of terms f(x_ij) works alike, without m_i and with w_ij = g_i * scale * f'(x_ij).
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from itertools import groupby
@@ -78,7 +79,8 @@ class TiledBackend:
 
     def forward(self, accumulators: Sequence[Accumulator]) -> None:
         """Runs all `accumulators` in one pass over the tiles. They must have the same score filter."""
-        num_weights = self.matrix.num_pairs * len(accumulators)
+        directions = 2 if self.matrix.layout is Layout.BOTH else 1
+        num_weights = math.prod(self.matrix.shape) * directions * len(accumulators)
         can_save = num_weights <= limits_of(self.matrix).saved_weights
         for scored in self._scored_tiles():
             self._accumulate_tile(accumulators, scored, can_save)

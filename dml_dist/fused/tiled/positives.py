@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..masks import Partners, SameLabel
-from ..score import MatrixIndices
+from ..score import Positions
 from ..score_matrix import Layout, ScoreMatrix
 from .tiles import Tile, Tiling, limits_of
 
@@ -136,8 +136,8 @@ class LabelIndex(PositiveIndex):
     def __init__(self, matrix: ScoreMatrix, tiling: Tiling, directions: list[Matches]) -> None:
         super().__init__(matrix)
         steps = torch.arange(max(each.most for each in directions), device=matrix.anchors.device)
-        self.slots = _concatenate([each.slots(steps) for each in directions])
-        self.matches = _concatenate([each.counts for each in directions])
+        self.slots = torch.cat([each.slots(steps) for each in directions])
+        self.matches = torch.cat([each.counts for each in directions])
         is_match = steps < self.matches.unsqueeze(1)
         self_index = directions[0].relation.self_indices()
         is_positive = is_match if self_index is None else is_match & (self.slots != self_index.unsqueeze(1))
@@ -162,19 +162,13 @@ class LabelIndex(PositiveIndex):
                 self.entries[number] = TileEntries(*entries)
 
 
-def _concatenate(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
 def _directions(matrix: ScoreMatrix, relation: SameLabel) -> list[Matches]:
     if matrix.layout is Layout.BOTH:
         return [Matches(relation), Matches(SameLabel(relation.reference_labels, relation.labels))]
     return [Matches(relation)]
 
 
-def _tile_coordinates(
-    matrix: ScoreMatrix, tiling: Tiling, anchors: Tensor, references: Tensor
-) -> MatrixIndices:
+def _tile_coordinates(matrix: ScoreMatrix, tiling: Tiling, anchors: Tensor, references: Tensor) -> Positions:
     """The rows and columns at which the computed tiles hold the scores of these pairs."""
     if all(tile.mirror is None for tile in tiling.tiles):
         return anchors, references

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...base.autograd import detach_number
 from ...base.tensors import predates_ampere
 from ..operations import MIN_NORM, scaled_product
-from ..score import FAR, MatrixIndices
+from ..score import FAR, Positions
 from ..score_matrix import ScoreMatrix
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -36,7 +36,7 @@ class PreparedRows(NamedTuple):
 
 class TileScores(NamedTuple):
     scores: Tensor
-    close: MatrixIndices | None = None  # the entries that may be at distance 0
+    close: Positions | None = None  # the entries that may be at distance 0
 
 
 class Products:

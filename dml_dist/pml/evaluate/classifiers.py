@@ -121,8 +121,8 @@ class ShardedClassifier(Classifier):
 
     def _pairs(self, batch: Batch, rows: Tensor, labels: Tensor) -> Pairs:
         weights, classes, centres = self.loss.W, self._local_classes(labels), sub_centers_of(self.loss)
-        if self.sample_rate < 1:
-            sampled = _sample_classes(classes, labels, self.sample_rate)
+        if self.part.sample_rate < 1:
+            sampled = _sample_classes(classes, labels, self.part.sample_rate)
             columns = (sampled[:, None] * centres + torch.arange(centres, device=sampled.device)).flatten()
             weights, classes = weights.gather(1, columns.expand(len(weights), -1)), classes[sampled]
         pairs = batch.pairs(rows, weights.T, COSINE, SameLabel(labels, classes), stored=True)

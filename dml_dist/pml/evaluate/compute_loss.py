@@ -18,8 +18,7 @@ from ..anchor_loss import AnchorLoss
 from ..routing.catalog import ROW_WISE_DISTANCES, Loss, Miner, TermType, ZeroLossRule
 from ..routing.description import LossDescription
 from ..routing.reducers import reducers_of, reduces_per_anchor
-from .chunking import Chunk, split_into_chunks, sum_over_anchor_chunks
-from .comparison import Comparison, append_tuples
+from .comparison import Chunk, Comparison, append_tuples, split_into_chunks, sum_over_anchor_chunks
 from .mining import mine
 from .partial_sums import StatisticKey, mined_counts, pair_counts, reduce_terms
 

@@ -19,12 +19,10 @@ from ...fused.masks import Partners, Relation, SameLabel
 from ...fused.pairs import FusedTerms, Pairs
 from ...fused.score_matrix import Layout, ScoreMatrix
 from ...fused.tiled.positives import anchors_that_fit
-from ...pipeline.objective import Batch, Parameters
-from ...pipeline.routes import Placement
+from ...pipeline.objective import Batch, Parameters, Placement
 from ..arguments import PairingMode
 from ..routing.catalog import Loss, Miner, formula_of, score_of
-from .chunking import Chunk, split_into_chunks, sum_over_anchor_chunks
-from .comparison import Comparison
+from .comparison import Chunk, Comparison, split_into_chunks, sum_over_anchor_chunks
 from .objective import SplitLoss
 from .partial_sums import SubLossKey, pair_counts, reduce_fused_terms
 

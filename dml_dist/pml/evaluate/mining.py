@@ -11,8 +11,7 @@ from torch import Tensor
 from ...base.modules import override_attributes, uses_method
 from ...base.tuples import Indices, aligned_groups, concatenate_tuples, no_tuples, renumber, shift_anchors
 from ..routing.catalog import MINERS, Miner, pml_ancestor
-from .chunking import split_into_chunks
-from .comparison import Comparison
+from .comparison import Comparison, split_into_chunks
 from .masking_labels import MaskingLabels
 
 

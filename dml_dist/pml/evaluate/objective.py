@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 
-from pytorch_metric_learning import losses
 from torch import Tensor
 
 from ...base.autograd import Number
 from ...base.chunked import PartialLoss
 from ...base.settings import Settings
 from ...base.tuples import Indices
-from ...pipeline.objective import TUPLES, Batch, Objective, Parameters
-from ...pipeline.routes import Route
+from ...pipeline.objective import TUPLES, Batch, Objective, Parameters, Route
 from ...pipeline.row_numbers import refuse_row_numbers
-from ..arguments import MINED, CallSignature, PairingMode
-from ..routing.catalog import MINED_COUNTS, Loss, Miner, samples_triplets, settings_of, takes_class_indices
+from ..arguments import MINED, CallSignature, LossPart, PairingMode
+from ..routing.catalog import MINED_COUNTS, samples_triplets, settings_of, takes_class_indices
 from ..routing.description import LossDescription
 from ..routing.routes import why_call_is_mined_whole
 from .comparison import Comparison, compare
@@ -24,21 +22,18 @@ from .partial_sums import fill_missing, finalize_loss
 
 @dataclass
 class PmlLoss(Objective):
-    loss: Loss
-    miner: Miner | None
-    mode: PairingMode
+    part: LossPart
     names: tuple[str, ...]  # of the call's embeddings
     signature: CallSignature
     description: LossDescription
     route: Route
     parameters: Parameters
-    sample_rate: float  # the fraction of its classes that a sharded head uses in this call
 
     def __post_init__(self) -> None:
-        description = self.description
-        self.name = description.name
-        self.uses_rng = description.uses_rng
-        self.mines_whole = why_call_is_mined_whole(description, self.mode, self.signature) is not None
+        self.loss, self.miner, self.mode = self.part.loss, self.part.miner, self.part.mode
+        self.name = self.description.name
+        self.uses_rng = self.description.uses_rng
+        self.mines_whole = why_call_is_mined_whole(self.description, self.mode, self.signature) is not None
 
     def settings(self) -> Settings:
         return (
@@ -47,8 +42,7 @@ class PmlLoss(Objective):
 
     def check_labels(self, batch: Batch) -> None:
         # The user's own tuples replace the labels, except in a queue, which adds all pairs to them.
-        has_queue = self.mode is PairingMode.QUEUE or isinstance(self.loss, losses.CrossBatchMemory)
-        compares_labels = has_queue or not self.signature.indices or batch.flags[MINED]
+        compares_labels = self.part.is_queue or not self.signature.indices or batch.flags[MINED]
         if compares_labels and not takes_class_indices(self.loss):
             refuse_row_numbers(batch, min_views=1 if len(self.names) > 1 else 2)
 

@@ -10,8 +10,7 @@ from ...base.chunked import PartialLoss
 from ...base.modules import override_attributes
 from ...base.stateless import require_stateless
 from ...base.tuples import Indices
-from ...pipeline.objective import FIRST_TRAINING_CALL, Batch, Objective, Parameters
-from ...pipeline.routes import Method, Placement, Route
+from ...pipeline.objective import FIRST_TRAINING_CALL, Batch, Method, Objective, Parameters, Placement, Route
 from ...queues.pml_names import copy_of_state
 from ..anchor_loss import AnchorLoss
 from ..arguments import PairingMode

@@ -1,28 +1,24 @@
 """Chooses how a pml loss is evaluated. The choice depends on no row count, so all ranks make the same."""
 
-from typing import NamedTuple
+from typing import Any
 
 from ...errors import UnsupportedError
 from ...fused.backends import RowType, why_triton_cannot_run
-from ...pipeline.routes import Method, Placement, Route
-from ..arguments import CallSignature, PairingMode
+from ...pipeline.objective import Method, Placement, Route
+from ..arguments import CallSignature, LossPart, PairingMode
 from .catalog import Miner, TermType, name_of
 from .description import LossDescription, why_mined_whole
 
+Options = dict[str, Any]  # a module's, by the names of its arguments
 LACKS_LABELS = "the call has ref_emb but no ref_labels"
 
 
-class Options(NamedTuple):
-    efficient: bool
-    backend: str
-    sharded: bool = False
-
-
 def choose_route(
-    loss: LossDescription, mode: PairingMode, signature: CallSignature, options: Options, rows: RowType | None
+    part: LossPart, loss: LossDescription, signature: CallSignature, rows: RowType | None, options: Options
 ) -> Route:
     """The fastest route that can serve the call. `rows` is None where there is no call, as in `repr`."""
-    efficient, backend, sharded = options
+    efficient, backend = options["efficient"], options["backend"]
+    mode, sharded = part.mode, part.is_sharded
     if mode is PairingMode.QUEUE and loss.not_in_queue:
         raise UnsupportedError(f"a queue cannot serve {loss.name}: {loss.not_in_queue}")
     cannot_split = loss.whole_because or _why_call_cannot_split(loss, mode, signature)
