@@ -45,8 +45,10 @@ def seed_rng(seed: int, device: torch.device) -> None:
     """Seeds the generators that `current_state([device])` saves."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":  # torch.manual_seed would seed the other GPUs too, and they are not restored
+        module = torch.get_device_module(device)  # one from outside torch need only have manual_seed_all
+        seed_device = module.manual_seed if hasattr(module, "manual_seed") else module.manual_seed_all
         with torch.accelerator.device_index(device.index):
-            torch.get_device_module(device).manual_seed(seed)
+            seed_device(seed)
     np.random.seed(seed)
     random.seed(seed)
 

@@ -38,3 +38,14 @@ class TestRandomState(RankTestCase):
         ):
             self.assertNotEqual(gpus.states[1], 1)
         self.assertEqual(gpus.states, [0, 1])
+
+    def test_a_backend_from_outside_torch_needs_only_manual_seed_all(self):
+        gpus = TwoGpus()
+        backend = mock.Mock(["get_rng_state", "set_rng_state", "manual_seed_all"], wraps=gpus)
+        with (
+            mock.patch("torch.get_device_module", return_value=backend),
+            mock.patch("torch.accelerator.device_index"),
+            per_rank_rng(3, torch.device("cuda", 1)),
+        ):
+            self.assertNotEqual(gpus.states[1], 1)
+        self.assertEqual(gpus.states[1], 1)
