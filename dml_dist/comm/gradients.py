@@ -48,7 +48,7 @@ def scale_gradient_by_world_size(comm: Communicator, rows: Tensor) -> Tensor:
 def attach_replicated_gradient(comm: Communicator, shard: LocalRows, gathered: Tensor) -> Tensor:
     """Connects `gathered` to `shard`, for a result that every rank computes whole.
 
-    Each rank then has the whole gradient, and keeps its rows of it, times the world size, with no collective.
+    Each rank then has the whole gradient, and keeps its rows of it, times the world size. Collectives: none.
     """
     stage, counts = _stage(comm), shard.counts
 

@@ -34,7 +34,7 @@ class Header:
     must_match: dict[str, object]  # keyed by the name that an error shows
     per_rank: dict[Hashable, int] = field(default_factory=dict)  # the same keys on all ranks, in one order
     vector: Sequence[int] = ()  # its length may differ between ranks
-    summands: dict[Any, Number] = field(default_factory=dict)  # keyed like `per_rank`. Not beside `vector`
+    summands: dict[Any, Number] = field(default_factory=dict)  # for `sums`, in place of a `vector`
     _received: Sequence[Sequence[float]] = ()
 
     def gathered(self) -> dict[Hashable, list[int]]:

@@ -70,21 +70,6 @@ def copy_from_first_rank(comm: Communicator, tensor: Tensor) -> Tensor:
     return _from_bytes(comm.broadcast(_to_bytes(tensor)), 1, tensor[None])[0]
 
 
-def _row_bytes(rows: Tensor) -> int:
-    return math.prod(rows.shape[1:]) * rows.element_size()
-
-
-def _to_bytes(tensor: Tensor) -> Tensor:
-    # contiguous() may leave any stride on an axis of length 0 or 1, which a view as bytes refuses.
-    return tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _from_bytes(data: Tensor, rows: int, like: Tensor) -> Tensor:
-    result = like.new_empty(rows, *like.shape[1:])  # a copy, because `data` may not be aligned for the dtype
-    result.view(-1).view(torch.uint8).view(data.shape).copy_(data)
-    return result
-
-
 def unify_label_dtype(comm: Communicator, name: str, labels: Tensor, types: Sequence[int]) -> Tensor:
     """`labels` in a dtype that holds those of all ranks. Empty ones are ignored, as `[]` has no dtype."""
     if labels.dtype == torch.bool:
@@ -117,3 +102,18 @@ def shared_rng(comm: Communicator) -> AbstractContextManager[None]:
     of_torch = {device: state.clone() for device, state in zip(local.of_torch, states, strict=True)}
     of_numpy = kind, whole[len(words) :], position, has_gaussian, gaussian
     return replay_rng(RandomState(of_torch, of_numpy, (version, tuple(whole[: len(words)]), None)))
+
+
+def _row_bytes(rows: Tensor) -> int:
+    return math.prod(rows.shape[1:]) * rows.element_size()
+
+
+def _to_bytes(tensor: Tensor) -> Tensor:
+    # contiguous() may leave any stride on an axis of length 0 or 1, which a view as bytes refuses.
+    return tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _from_bytes(data: Tensor, rows: int, like: Tensor) -> Tensor:
+    result = like.new_empty(rows, *like.shape[1:])  # a copy, because `data` may not be aligned for the dtype
+    result.view(-1).view(torch.uint8).view(data.shape).copy_(data)
+    return result

@@ -68,9 +68,9 @@ class RowLoss(DistributedModule):
         `references` are named tensors with any number of rows each, which appear in `batch` alone. `shared`
         must be equal on all ranks, and a tensor among them gets the single-process gradient.
 
-        Collectives: two handshakes and one gather forward; one and two more if a rank has no rows.
-        Backward: one handshake, one reduce-scatter for each tensor that needs a gradient, and one all-reduce
-        for shared tensors and parameters.
+        Collectives: two handshakes and one gather forward, or three of each if a rank has no rows. Backward:
+        one handshake, one reduce-scatter for each tensor that needs a gradient, and one all-reduce for shared
+        tensors and parameters.
         """
         given = list(rows.values()) if isinstance(rows, Mapping) else []
         with self._checking_arguments(next(iter(given), None)) as comm:

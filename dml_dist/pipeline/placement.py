@@ -103,9 +103,8 @@ class BatchBuilder:
 
         received = iter(gather_rows(self.comm, shards))
         gathered = {name: next(received).to(self.tensors[name].dtype) for name in names}
-        return gathered, {
-            numbering: tuple(islice(received, len(parts))) for numbering, parts in tuples.items()
-        }
+        all_tuples = {numbering: tuple(islice(received, len(parts))) for numbering, parts in tuples.items()}
+        return gathered, all_tuples
 
     def _gathered_for(self, term: Term) -> Collection[str]:
         """The names of the inputs that the term needs from all ranks."""
