@@ -1,7 +1,7 @@
 """The state of one reduction while the tiles are visited: running sums, and what backward needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -30,29 +30,38 @@ class RunningSums:
     counts: Tensor | None = None  # see Reduction.with_counts
     excluded: Tensor | None = None  # the number of masked pairs
 
-    @classmethod
-    def concatenated(cls, blocks: Sequence["RunningSums"]) -> "RunningSums":
-        if len(blocks) == 1:
-            return blocks[0]
-        names = [each.name for each in fields(cls) if getattr(blocks[0], each.name) is not None]
-        return cls(**{name: torch.cat([getattr(block, name) for block in blocks]) for name in names})
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
 
-    def update_max(self, tile_max: Tensor) -> Tensor | None:
-        """Rescales the sums to a new maximum. Returns the factor for the tile's own sums, if any."""
-        if self.running_max is None:
-            self.running_max = tile_max
-            return None
-        earlier = self.running_max
-        self.running_max = torch.maximum(earlier, tile_max)
-        if self.total is None:  # a maximum has no sums
-            return None
-        decay = (earlier - self.running_max).exp2_()
-        for sums in (self.total, self.grad_bias, self.grad_scale):
-            if sums is not None:
-                sums.mul_(decay)
-        if self.grad_anchor is not None:
-            self.grad_anchor.mul_(decay.unsqueeze(1))
-        return (tile_max - self.running_max).exp2_()
+    @classmethod
+    def concatenated(cls, parts: Sequence["RunningSums"]) -> "RunningSums":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(**{name: torch.cat([getattr(part, name) for part in parts]) for name in parts[0].tensors})
+
+    def of_no_pairs(self, size: int) -> "RunningSums":
+        """The same fields for `size` anchors, before any tile."""
+        zeros = {name: each.new_zeros(size, *each.shape[1:]) for name, each in self.tensors.items()}
+        if self.running_max is not None:
+            zeros["running_max"].fill_(-torch.inf)
+        return RunningSums(**zeros)
+
+    def add(self, anchors: slice, tile: "RunningSums") -> None:
+        """Adds, in place, the sums that one tile gives `anchors`."""
+        more = tile.tensors
+        if self.running_max is not None:
+            earlier, tile_max = narrow_rows(self.running_max, anchors), more.pop("running_max")
+            new_max = torch.maximum(earlier, tile_max)
+            decay, factor = (earlier - new_max).exp2_(), (tile_max - new_max).exp2_()
+            earlier.copy_(new_max)
+        for name, values in more.items():
+            sums = narrow_rows(getattr(self, name), anchors)
+            if self.running_max is None or not sums.is_floating_point():
+                sums.add_(values)
+            else:
+                shape = (-1, 1)[: sums.ndim]
+                sums.mul_(decay.view(shape)).addcmul_(values, factor.view(shape))
 
 
 class PairWeights(NamedTuple):
@@ -81,36 +90,24 @@ class Accumulator:
         self.score_filter = score_filter
         self.needs_grad_bias = with_grad_bias or needs_grad(reduction.bias)
         self.needs_grad_scale = needs_grad(reduction.scale)
-        self.blocks: dict[int, RunningSums] = {}  # for each block of anchors, by its first index
+        self.parts: list[RunningSums] = []  # of consecutive ranges of the anchors
         self.saved_weights: dict[int, list[PairWeights]] = {}  # by tile number
 
-    def add(self, anchors: slice, masked: MaskedScores, result: TileResult) -> Tensor | None:
-        """Adds the `result` of one tile to the sums of `anchors`.
-
-        Returns the factor that rescales the tile's `grad_logits` to the new maximum, if they need one.
-        """
-        sums = self.blocks.setdefault(anchors.start, RunningSums())
-        factor = None if result.running_max is None else sums.update_max(result.running_max)
-        if result.total is not None:
-            sums.total = _plus(sums.total, result.total, factor)
+    def sums_of_tile(self, masked: MaskedScores, result: TileResult) -> RunningSums:
+        sums = RunningSums(result.running_max, result.total)
         if result.grad_logits is not None and self.needs_grad_bias:
-            sums.grad_bias = _plus(sums.grad_bias, result.grad_logits.sum(1), factor)
+            sums.grad_bias = result.grad_logits.sum(1)
         if result.grad_logits is not None and self.needs_grad_scale:
-            sums.grad_scale = _plus(sums.grad_scale, (result.grad_logits * masked.scores).sum(1), factor)
+            sums.grad_scale = (result.grad_logits * masked.scores).sum(1)
         if result.counts is not None:
-            sums.counts = _plus(sums.counts, result.counts.long())
+            sums.counts = result.counts.long()
         if masked.excluded is not None:
-            sums.excluded = _plus(sums.excluded, masked.excluded_per_anchor.long())
-        return factor
-
-    def add_grad_anchor(self, anchors: slice, grad_anchor: Tensor, factor: Tensor | None) -> None:
-        sums = self.blocks[anchors.start]
-        column = None if factor is None else factor.unsqueeze(1)
-        sums.grad_anchor = _plus(sums.grad_anchor, grad_anchor, column)
+            sums.excluded = masked.excluded_per_anchor.long()
+        return sums
 
     def finalize(self) -> None:
-        self.sums = RunningSums.concatenated([self.blocks[start] for start in sorted(self.blocks)])
-        self.blocks = {}
+        self.sums = RunningSums.concatenated(self.parts)
+        self.parts = []
 
     def value(self) -> Tensor:
         running_max, total = self.sums.running_max, self.sums.total
@@ -141,9 +138,3 @@ class Upstream:
         self.factors = {}
         self.grad_positives = None
         return taken
-
-
-def _plus(sums: Tensor | None, more: Tensor, factor: Tensor | None = None) -> Tensor:
-    if sums is None:
-        return more
-    return sums.add_(more) if factor is None else sums.addcmul_(more, factor)

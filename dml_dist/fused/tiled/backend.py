@@ -32,7 +32,7 @@ from ..masks import MASKED, MaskedScores, PairType
 from ..operations import add_transpose
 from ..reductions import Reduction, TileResult
 from ..score_matrix import Layout, ScoreMatrix
-from .accumulator import Accumulator, PairWeights, Upstream
+from .accumulator import Accumulator, PairWeights, RunningSums, Upstream
 from .positives import PositiveIndex, index_positives
 from .products import Products
 from .scored_tile import ScoredTile, TileView
@@ -183,24 +183,32 @@ class TiledBackend:
             # The last reader of the scores overwrites them: a copy would push them out of a CPU's cache.
             gradient_reads_scores = self.matrix.score.power == 1 or accumulator.needs_grad_scale
             in_place = step == len(steps) and not gradient_reads_scores
-            self._accumulate_view(accumulator, scored, view, in_place, can_save)
+            sums = self._reduce_and_save(accumulator, scored, view, in_place, can_save)
+            if len(self.tiling.tiles) == 1:
+                accumulator.parts.append(sums)
+                continue
+            # One allocation for all anchors: small ones between the tiles' would fragment the heap.
+            accumulator.parts = accumulator.parts or [sums.of_no_pairs(self.matrix.size)]
+            accumulator.parts[0].add(view.anchors, sums)
 
-    def _accumulate_view(
+    def _reduce_and_save(
         self, accumulator: Accumulator, scored: ScoredTile, view: TileView, in_place: bool, can_save: bool
-    ) -> None:
+    ) -> RunningSums:
+        """The sums over one view of a tile. Saves its pair weights, if backward is to use them."""
         result = _reduce_view(accumulator.reduction, view, in_place)
-        factor = accumulator.add(view.anchors, view.masked, result)
-        if result.grad_logits is None:
-            return
-        tile = scored.tile
-        if self.mode is GradientMode.IN_FORWARD:
-            anchors = self.products.anchors.part(tile.rows)
-            weights = scored.weights(view, result).weights
-            grad_anchor = torch.zeros_like(anchors.rows, dtype=self.products.dtype)
-            self.products.add_gradient(grad_anchor, weights, anchors, self.products.references(tile.columns))
-            accumulator.add_grad_anchor(tile.rows, grad_anchor, factor)
-        elif self.mode is GradientMode.IN_BACKWARD and can_save:
+        sums, tile = accumulator.sums_of_tile(view.masked, result), scored.tile
+        if result.grad_logits is not None and self.mode is GradientMode.IN_FORWARD:
+            anchors, references = (
+                self.products.anchors.part(tile.rows),
+                self.products.references(tile.columns),
+            )
+            sums.grad_anchor = torch.zeros_like(anchors.rows, dtype=self.products.dtype)
+            self.products.add_gradient(
+                sums.grad_anchor, scored.weights(view, result).weights, anchors, references
+            )
+        elif result.grad_logits is not None and self.mode is GradientMode.IN_BACKWARD and can_save:
             accumulator.saved_weights.setdefault(tile.number, []).append(scored.weights(view, result))
+        return sums
 
     def _scale_accumulated_gradient(self, upstream: Upstream) -> Gradients:
         """Backward of GradientMode.IN_FORWARD."""

@@ -152,8 +152,7 @@ class TritonBackend(TiledBackend):
     def _reduce(self, accumulator: Accumulator) -> None:
         needs_grad_anchor = self.mode is GradientMode.IN_FORWARD
         for inputs in self._directions(accumulator):
-            sums = self._sums(accumulator, inputs, needs_grad_anchor and self.is_narrow)
-            accumulator.blocks[inputs.span.start] = sums
+            accumulator.parts.append(self._sums(accumulator, inputs, needs_grad_anchor and self.is_narrow))
         accumulator.finalize()
         if needs_grad_anchor and not self.is_narrow:
             ones = self.matrix.anchors.new_ones(self.matrix.size)
@@ -191,7 +190,7 @@ class TritonBackend(TiledBackend):
             excluded=inputs.excluded(accumulator.reduction.pair_type),
         )
         back = inputs.order if isinstance(inputs.order, slice) else inputs.order.argsort()
-        return RunningSums(**{name: field[back] for name, field in vars(sums).items() if field is not None})
+        return RunningSums(**{name: field[back] for name, field in sums.tensors.items()})
 
     def _gradient(
         self, accumulator: Accumulator, inputs: KernelInputs, factors: Tensor, holds_anchors: bool
