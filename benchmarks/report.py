@@ -22,7 +22,8 @@ def table(title, header, rows):
 
 def write(path, title, command, sections, hardware=None):
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    hardware = hardware or f"{processor[1] if processor else platform.machine()}, {os.cpu_count()} cores"
+    name = processor[1] if processor else platform.machine()
+    hardware = hardware or f"{name} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores"
     head = f"# {title}\n\nWritten by `{command}` on {hardware}, with torch {torch.__version__}."
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n\n".join([head, *sections]) + "\n")
