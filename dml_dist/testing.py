@@ -22,7 +22,7 @@ from .base.checks import require_positive_int
 from .base.random_state import RandomState, current_state, has_drawn_since, replay_rng, seed_rng
 from .comm.absence import name_ranks
 from .comm.collectives import all_gather, all_mean, global_arange
-from .comm.cpu_groups import default_group_of_size, gather_objects, local_group
+from .comm.cpu_groups import default_group_of_size, gather_objects, local_group, object_of_first_rank
 from .comm.groups import Group, rank_and_size
 from .comm.module import GroupModule
 from .errors import InputError, InputTypeError, WholeBatchWarning
@@ -162,7 +162,7 @@ def _failures(
         expected = list(steps(batches))
         hints = [RANDOM_HINT] if has_drawn_since(seeded) else []
     with default_group_of_size(rank_and_size()[1]), _seeded_float64():
-        batches, expected = gather_objects((batches, expected))[0]
+        batches, expected = object_of_first_rank((batches, expected))
         for (title, actual), (_, wanted) in zip(steps(batches), expected, strict=True):
             by_rank = gather_objects(list(_differences(actual, wanted, tolerance)))
             if any(by_rank):

@@ -19,6 +19,11 @@ def detach_number(value: Number) -> Number:
     return value.detach() if isinstance(value, Tensor) else value
 
 
+def is_on_gpu(number: Number) -> bool:
+    """Whether reading it would sync a device."""
+    return isinstance(number, Tensor) and not number.is_cpu
+
+
 def as_scalar(value: Number) -> Number:
     """A Python float, or a 0-dim view of a tensor with one element."""
     if isinstance(value, Tensor):

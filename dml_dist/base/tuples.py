@@ -77,11 +77,14 @@ def concatenate_tuples(parts: list[Indices]) -> Indices:
     return tuple(torch.cat(vectors) for vectors in zip(*parts, strict=True))
 
 
+def anchors_within(indices: Indices, start: int, stop: int) -> Indices:
+    """The tuples whose anchor is in [start, stop)."""
+    return filter_anchors(indices, lambda anchors: (anchors >= start) & (anchors < stop))
+
+
 def select_anchors(indices: Indices, start: int, stop: int) -> Indices:
-    """The tuples whose anchor is in [start, stop), with anchors counted from `start`."""
-    return shift_anchors(
-        filter_anchors(indices, lambda anchors: (anchors >= start) & (anchors < stop)), -start
-    )
+    """The same, with anchors counted from `start`."""
+    return shift_anchors(anchors_within(indices, start, stop), -start)
 
 
 def split_by_anchor(indices: Indices, step: int, anchors: int) -> Iterator[Indices]:

@@ -38,3 +38,9 @@ def gather_objects(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def object_of_first_rank(value: Any) -> Any:
+    values = [value]
+    dist.broadcast_object_list(values, 0)
+    return values[0]

@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .. import errors
-from ..base.autograd import Number, detach_number
+from ..base.autograd import Number, detach_number, is_on_gpu
 from .absence import name_ranks
 from .communicator import Communicator
 from .groups import warn_if_launched_without_a_group
@@ -54,7 +53,7 @@ class Header:
         on_device = sorted({int(index) for row in by_rank for index in row[len(numbers) :]})
         if on_device:
             zero = torch.zeros((), dtype=torch.float64, device=comm.device)
-            values = [numbers[index] if _is_on_gpu(numbers[index]) else zero for index in on_device]
+            values = [numbers[index] if is_on_gpu(numbers[index]) else zero for index in on_device]
             sent = torch.stack([*values, zero]).detach()  # type: ignore[list-item]
             for index, of_devices in zip(on_device, comm.all_reduce(sent).unbind(), strict=False):
                 totals[index] = of_devices + totals[index] if totals[index] else of_devices
@@ -99,13 +98,9 @@ def gather_json(comm: Communicator, value: object) -> list[Any]:
 
 def _without_sync(numbers: Collection[Number]) -> list[float]:
     """Returns the values with 0 for each GPU tensor, then those tensors' indices."""
-    on_device = [index for index, number in enumerate(numbers) if _is_on_gpu(number)]
+    on_device = [index for index, number in enumerate(numbers) if is_on_gpu(number)]
     known = (0 if index in on_device else detach_number(number) for index, number in enumerate(numbers))
     return [*map(float, known), *on_device]
-
-
-def _is_on_gpu(number: Number) -> bool:
-    return isinstance(number, Tensor) and not number.is_cpu
 
 
 def _exchange(

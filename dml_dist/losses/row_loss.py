@@ -157,7 +157,7 @@ class RowFunction(Objective):
             [*whole.values(), *tree_leaves(dict(self.shared))], first
         )
         local = {name: batch.local[name].split(size) for name in self.rows}
-        arguments = Arguments(local, whole, dict(batch.parameters))
+        arguments = Arguments(local, whole, batch.parameters)
         chunks = split_range(len(first), size)
         constants = {key: value for key, value in self.shared.items() if key not in batch.parameters}
         shared = {key: _constant(value, first.device) for key, value in constants.items()}

@@ -8,7 +8,7 @@ from ..base.checks import LabelsLike, read_matrix
 from ..base.chunked import PartialLoss
 from ..base.settings import Settings
 from ..base.tensors import local_slice
-from ..base.tuples import Indices, no_tuples, renumber, rotate, select_anchors, shift_anchors
+from ..base.tuples import Indices, anchors_within, no_tuples, renumber, rotate, shift_anchors
 from ..errors import InputError, InputTypeError
 from ..pipeline.call import Call, Term
 from ..pipeline.module import DistributedModule
@@ -113,8 +113,7 @@ class PmlMiner(Objective):
     def _mine_local(self, whole: Comparison, local: slice) -> Indices:
         """The tuples of the anchors in `local`, with indices into the global batch."""
         if self.route.method is Method.WHOLE:
-            selected = select_anchors(mine(self.miner, whole), local.start, local.stop)
-            return shift_anchors(selected, local.start)
+            return anchors_within(mine(self.miner, whole), local.start, local.stop)
         if local.stop > local.start:
             return shift_anchors(mine_in_chunks(self.miner, whole.part(local)), local.start)
         # Only the miner knows whether it returns pairs or triplets.

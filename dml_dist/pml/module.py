@@ -12,8 +12,8 @@ from ..pipeline.module import DistributedModule
 from ..pipeline.objective import Method, Route, check_backend
 from ..queues.owner import refuse_recomputation
 from .arguments import PLAIN_CALL, CallSignature, LossPart, PairingMode
-from .routing.catalog import Loss, TermType, is_pml_type, loss_info, name_of, takes_class_indices
-from .routing.description import describe
+from .routing.catalog import Loss, is_pml_type, name_of, takes_class_indices
+from .routing.description import LossDescription, describe
 from .routing.routes import Options, choose_route
 from .terms import build_terms
 
@@ -52,7 +52,7 @@ class PmlModule(DistributedModule):
             description, parameters = describe(part.loss, part.miner)
             route = choose_route(part, description, signature, inputs.type if inputs else None, options)
             if inputs is not None:
-                _check_call(part, route, inputs, signature)
+                _check_call(part, description, route, inputs, signature)
                 if inputs.mined_references and part.is_queue:
                     self._warn_once(MINER_BESIDE_A_QUEUE)
                 own_temperature = part.loss.temperature if description.info.has_temperature else None
@@ -65,7 +65,9 @@ class PmlModule(DistributedModule):
         return terms
 
 
-def _check_call(part: LossPart, route: Route, inputs: Inputs, signature: CallSignature) -> None:
+def _check_call(
+    part: LossPart, description: LossDescription, route: Route, inputs: Inputs, signature: CallSignature
+) -> None:
     """Raises unless the call's arguments suit this part, and casts labels to int64 where it needs that."""
     is_whole = route.method is Method.WHOLE
     if not is_whole or part.mode is not PairingMode.GIVEN or is_pml_type(type(part.loss)):
@@ -88,17 +90,19 @@ def _check_call(part: LossPart, route: Route, inputs: Inputs, signature: CallSig
         _check_two_views(inputs, signature)
     elif part.miner is not None and signature.indices:
         raise InputError("a loss with a miner of its own takes no indices_tuple")
-    elif not signature.labels and _needs_labels(part, is_whole, signature):
+    elif not signature.labels and _needs_labels(part, description, is_whole, signature):
         raise InputError(f"labels is None, but {name_of(part.loss)} needs labels here")
 
 
-def _needs_labels(part: LossPart, is_whole: bool, signature: CallSignature) -> bool:
+def _needs_labels(
+    part: LossPart, description: LossDescription, is_whole: bool, signature: CallSignature
+) -> bool:
     """Given tuples stand in for the labels of a pair or triplet loss, but not for a classifier's."""
     if part.miner is not None:
         return True
     if is_whole:
         return False  # the loss's own forward decides
-    return not signature.indices or loss_info(part.loss).term_type is TermType.ROW
+    return not signature.indices or description.is_classifier
 
 
 def _has_a_training_queue(loss: Loss) -> bool:

@@ -196,17 +196,16 @@ class TiledBackend:
     ) -> RunningSums:
         """The sums over one view of a tile. Saves its pair weights, if backward is to use them."""
         result = _reduce_view(accumulator.reduction, view, in_place)
-        sums, tile = accumulator.sums_of_tile(view.masked, result), scored.tile
-        if result.grad_logits is not None and self.mode is GradientMode.IN_FORWARD:
-            anchors, references = (
-                self.products.anchors.part(tile.rows),
-                self.products.references(tile.columns),
-            )
-            sums.grad_anchor = torch.zeros_like(anchors.rows, dtype=self.products.dtype)
-            self.products.add_gradient(
-                sums.grad_anchor, scored.weights(view, result).weights, anchors, references
-            )
-        elif result.grad_logits is not None and self.mode is GradientMode.IN_BACKWARD and can_save:
+        sums = accumulator.sums_of_tile(view.masked, result)
+        if result.grad_logits is None:
+            return sums
+        tile, products = scored.tile, self.products
+        if self.mode is GradientMode.IN_FORWARD:
+            anchors = products.anchors.part(tile.rows)
+            weights = scored.weights(view, result).weights
+            sums.grad_anchor = torch.zeros_like(anchors.rows, dtype=products.dtype)
+            products.add_gradient(sums.grad_anchor, weights, anchors, products.references(tile.columns))
+        elif self.mode is GradientMode.IN_BACKWARD and can_save:
             accumulator.saved_weights.setdefault(tile.number, []).append(scored.weights(view, result))
         return sums
 

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from ...base.autograd import Number
+from ...base.autograd import Number, is_on_gpu
 from ...base.chunked import PartialLoss
 from ...base.settings import Settings
 from ...base.tuples import Indices
@@ -95,6 +93,5 @@ class SplitLoss(PmlLoss):
         if self.miner is not None:
             for name in MINED_COUNTS:  # training loops print them
                 count = partial_loss.counts[name]
-                is_on_gpu = isinstance(count, Tensor) and not count.is_cpu  # int() would sync the device
-                setattr(self.miner, name, count if is_on_gpu else int(count))
+                setattr(self.miner, name, count if is_on_gpu(count) else int(count))
         return finalize_loss(partial_loss, self.description, self.directions)
