@@ -170,6 +170,12 @@ class TestSavedModules(RankTestCase):
                     with self.case(file.name, name, module is built):
                         found = released.step(name, module, 2, released.own_rows(self.rank))
                         assert_close(found, saved["next"])
+                if "trained" in saved:
+                    optimizer = torch.optim.Adam(built.parameters(), 0.1)
+                    states = released.from_bytes(saved["in training"], weights_only=True)
+                    built.load_state_dict(states[0]), optimizer.load_state_dict(states[1])
+                    weights = released.train(built, optimizer, released.own_rows(self.rank))
+                    assert_close(weights, saved["trained"], file.name)
 
     @on_ranks(2)
     def test_pickles_with_a_group_or_from_a_prepared_trainer(self):

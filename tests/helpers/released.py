@@ -148,7 +148,25 @@ def _save_shards(file):
                 step(name, module, seed, own)
             saved[name] = {"pickle": as_bytes(module), "state": as_bytes(module.state_dict())}
             saved[name]["next"] = step(name, module, 2, own)
+            if "head" in name:
+                saved[name] |= _with_an_optimizer(module, own)
     _save_by_rank(saved, file)
+
+
+def train(module, optimizer, own):
+    """One step of a head. Returns its weights."""
+    rows = torch.randn(6, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    optimizer.zero_grad()
+    module(rows[own], (torch.arange(6) % 3)[own]).backward()
+    optimizer.step()
+    return module.loss.W.detach().clone()
+
+
+def _with_an_optimizer(module, own):
+    optimizer = torch.optim.Adam(module.parameters(), 0.1)
+    train(module, optimizer, own)
+    states = as_bytes([module.state_dict(), optimizer.state_dict()])
+    return {"in training": states, "trained": train(module, optimizer, own)}
 
 
 def _save_sampler(file):
