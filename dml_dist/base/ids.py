@@ -45,3 +45,15 @@ def read_ids(name: str, value: Any, shape: tuple[int, ...], device: torch.device
     if ids.shape != shape and (ids.numel() or 0 not in shape):
         raise InputError(f"{name} has shape {tuple(ids.shape)}, but there are {tuple(shape)} rows")
     return move_to(ids.flatten(), device)
+
+
+def id_bytes(ids: Ids, rows: int) -> Tensor:
+    """(rows, longest) in uint8: the UTF-8 of each string id, padded with zeros. Other ids are all zeros."""
+    encoded = (
+        []
+        if isinstance(ids, Tensor)
+        else [each.encode(errors="surrogatepass") if isinstance(each, str) else b"" for each in ids]
+    )
+    if not any(encoded):
+        return torch.empty(rows, 0, dtype=torch.uint8, device="cpu")
+    return torch.from_numpy(np.array(encoded).view(np.uint8).reshape(rows, -1))

@@ -67,12 +67,27 @@ def query_id_keys(ids: Tensor) -> Tensor:
 class Corpus:
     rows: Tensor  # in any floating-point dtype and layout. They are never copied whole
     keys: Tensor
-    first: int  # the number of references on earlier ranks
+    # Each reference's index among all ranks' references, ascending. An int n means n, n + 1, n + 2, ...
+    indices: Tensor | int
     metric: Metric
     kept: Tensor | None = None  # the indices of the rows to use, or None for all
 
     def __len__(self) -> int:
         return len(self.rows if self.kept is None else self.kept)
+
+    def global_indices(self, positions: Tensor) -> Tensor:
+        if isinstance(self.indices, int):
+            return positions + self.indices
+        return self.indices[positions] if len(self) else positions
+
+    def local_positions(self, indices: Tensor) -> Tensor:
+        """The inverse of `global_indices`, with -1 for the references of other ranks."""
+        if isinstance(self.indices, int):
+            positions = indices - self.indices
+        else:
+            positions = torch.searchsorted(self.indices, indices.contiguous())
+        positions = positions.clamp(0, len(self) - 1)
+        return positions.where(self.global_indices(positions) == indices, -1)
 
     def take(self, indices: slice | Tensor) -> Tensor:
         indices = indices if self.kept is None else self.kept[indices]

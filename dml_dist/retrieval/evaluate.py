@@ -1,7 +1,6 @@
 """Retrieval metrics over every rank's rows."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +21,13 @@ from .corpus import QueryBlock, Rows, is_excluded, no_keys, query_id_keys
 from .exact_scores import Metric, read_metric
 from .metrics import OVER_THE_WHOLE_RANKING, average_precision, metric_names, metrics_of
 from .nearest import Neighbours
+from .overlap import check_overlap
 from .relevance import GradedRelevance, Grades, LabelRelevance, read_grades
 from .search import Round, plan_rounds, progress_bar
 from .sets import GlobalSet, LocalSet, class_numbers, gather_sets, read_sets
 
 COUNTED = "the queries with a match"
-FOUND_THEMSELVES = "the queries that found their own row under their own id"
+LEAVE_OUT_OWN_ROWS = "To leave each query's own row out, pass ids, ref_ids and skip_own_id=True."
 
 
 @torch.compiler.disable
@@ -60,11 +60,12 @@ def evaluate_retrieval(
     them. Queries without a match are left out; if none remains, the values are NaN.
 
     Args:
-        embeddings, labels: this rank's queries, (rows, width) and (rows,).
-        ref_emb, ref_labels: this rank's references. Without them, or if they are the queries, each query
-            searches all the others.
-        ids, ref_ids: an integer or a string for each row. Rows that repeat one count once. Without ids, so do
-            a data loader's padding, and ranks that hold the same rows.
+        embeddings, labels: this rank's queries, (rows, width) and (rows,). Labels may be strings.
+        ref_emb, ref_labels: this rank's references. Without them, or if `ref_emb` is the very tensor
+            `embeddings`, each query searches all the others.
+        ids, ref_ids: an integer or a string for each row. Rows that share one count once, and equal
+            scores go to the lower id. Without ids, a data loader's padding and ranks with the same inputs
+            count once, or are refused where they could be data.
         relevance: {query id: {reference id: grade}}, in place of labels, for at least this rank's queries.
             A grade above 0 is a match. A set or list of ids stands for grades of 1.
         k: the cut-offs.
@@ -73,7 +74,7 @@ def evaluate_retrieval(
         cameras, ref_cameras: leave out a reference with both the query's label and its camera.
         full_ranking: add `mean_average_precision`, over the whole ranking.
 
-    Collectives: three handshakes, up to four small gathers for each side, and those of `search` for each
+    Collectives: four handshakes, up to four small gathers for each side, and those of `search` for each
     round of queries. `full_ranking` adds a gather, two handshakes and two all-reduces to a round.
     """
     with Communicator("evaluate_retrieval", group, timeout, embeddings) as comm, torch.device("cpu"):
@@ -95,13 +96,15 @@ def evaluate_retrieval(
             if ref_emb is not None:
                 _check_pair(*sets, skip_own_id=skip_own_id)
         queries, references = gather_sets(comm, header, sets)
+        if not skip_own_id and cameras is None:  # either leaves a query's own row out
+            check_overlap(comm, queries, references, LEAVE_OUT_OWN_ROWS)
         evaluation = Evaluation(
             comm, queries, references, grades, cutoffs, scoring, skip_own_id, full_ranking
         )
         sums = evaluation.sums(progress)
         names = metric_names(cutoffs, full_ranking)
         with handshake(comm, "(adding up the ranks' scores)") as header:
-            header.summands = {name: sums[name] for name in (FOUND_THEMSELVES, COUNTED, *names)}
+            header.summands = {name: sums[name] for name in (COUNTED, *names)}
             header.summands |= _count_known(grades or {}, queries, references)
         totals = header.sums()
 
@@ -110,12 +113,6 @@ def evaluate_retrieval(
             raise InputError(
                 f"no {side} in relevance is among the rows' ids. Are they integers here, and strings there?"
             )
-    if totals[FOUND_THEMSELVES]:
-        warnings.warn(
-            "Some queries are also in ref_emb, under the same ids, and find themselves. Pass "
-            "skip_own_id=True to leave those references out.",
-            stacklevel=4,  # past the two decorators
-        )
     return {name: totals[name] / totals[COUNTED] if totals[COUNTED] else math.nan for name in names}
 
 
@@ -157,15 +154,16 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         queries, references = self.queries, self.references
-        keys, self.ref_keys = self._exclusion_keys().split([queries.size, references.size])
-        self.keys = keys[queries.local]
-        labels = queries.metadata["labels"][queries.local], references.metadata["labels"]
+        order = references.tie_order()  # from here on, the references are numbered in this order
+        keys, ref_keys = self._exclusion_keys().split([queries.size, references.size])
+        self.keys, self.ref_keys = keys[queries.local], ref_keys[order]
+        labels = queries.metadata["labels"][queries.local], references.metadata["labels"][order]
         self.relevance: LabelRelevance | GradedRelevance
         if self.grades is None:
             self.relevance = LabelRelevance(*labels, self.keys, self.ref_keys)
         else:
             self.relevance = GradedRelevance(self.grades, *labels, in_references=queries is references)
-        self.corpus = references.corpus(self.ref_keys[references.local], self.metric)
+        self.corpus = references.corpus(self.ref_keys, self.metric, order)
 
     def sums(self, progress: bool) -> Counter[str]:
         """The sum of each metric over this rank's queries. Collectives: one handshake, and the search's."""
@@ -211,8 +209,7 @@ class Evaluation:
             yield chosen, by_rank["queries", level], max(by_rank["depth", level])
 
     def _evaluate_round(self, each: Round, chosen: Tensor) -> dict[str, float]:
-        rows = self.queries.take(chosen)
-        gathered = each.gather(QueryBlock(rows, self.keys[chosen]), self.corpus)
+        gathered = each.gather(QueryBlock(self.queries.take(chosen), self.keys[chosen]), self.corpus)
         result = Neighbours(*(part.cpu() for part in each.nearest(gathered, self.corpus)))
         if len(chosen) == 0:
             if self.full_ranking:
@@ -228,17 +225,4 @@ class Evaluation:
             metrics[OVER_THE_WHOLE_RANKING] = average_precision(positions, (ranked >= 0).sum(1), grades)
         counts = (grades > 0).any(1)
         sums = {name: values[counts].sum(dtype=torch.float64).item() for name, values in metrics.items()}
-        return sums | {
-            COUNTED: int(counts.sum()),
-            FOUND_THEMSELVES: self._count_own_rows(chosen, rows, result),
-        }
-
-    def _count_own_rows(self, chosen: Tensor, rows: Tensor, result: Neighbours) -> int:
-        """Counts the queries that found themselves. Equal ids are not enough: both sets may count from 0."""
-        if "ids" not in self.queries.metadata or "ids" not in self.references.metadata:
-            return 0
-        ids = self.queries.metadata["ids"][self.queries.local][chosen]
-        has_own_id = self.references.metadata["ids"][result.indices] == ids[:, None]
-        with_itself = self.metric.per_query(self.metric.prepare(rows), self.metric.prepare(rows[:, None]))
-        is_own_row = torch.isclose(result.scores, with_itself.cpu(), rtol=1e-4)
-        return int((has_own_id & is_own_row).sum())
+        return sums | {COUNTED: int(counts.sum())}

@@ -62,7 +62,7 @@ def nearest_local(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
     """(queries, k), with indices into all ranks' references."""
     count = 2 * (k + SPARE) if _uses_tf32(corpus.rows) else k + SPARE  # TF32 leaves more scores in doubt
     result = _search(queries, corpus, k, [count, RETRY_FACTOR * count])
-    indices = (result.indices + corpus.first).masked_fill_(result.scores == -torch.inf, -1)
+    indices = corpus.global_indices(result.indices).masked_fill(result.scores == -torch.inf, -1)
     return Neighbours(result.scores, indices)
 
 
@@ -90,7 +90,8 @@ def _scan(queries: QueryBlock, corpus: Corpus, k: int) -> Neighbours:
 def count_up_to(queries: QueryBlock, corpus: Corpus, matches: Neighbours) -> Tensor:
     """For each match, the number of this rank's references that rank no lower. `matches` must be sorted."""
     descending = -matches.scores  # torch searches in ascending rows
-    span = max(int(matches.indices.max()), corpus.first + len(corpus)) + 2
+    last = corpus.global_indices(matches.indices.new_tensor(len(corpus) - 1))
+    span = int(matches.indices.max().maximum(last)) + 3
     # A match or a reference is ranked by the number of matches with a higher score, then by its index.
     higher = torch.searchsorted(descending, descending)
     ranks = higher * span + matches.indices.where(matches.indices >= 0, span - 2) + 1
@@ -98,7 +99,7 @@ def count_up_to(queries: QueryBlock, corpus: Corpus, matches: Neighbours) -> Ten
     for rows, columns, scores in corpus.tiles(queries):
         higher = torch.searchsorted(descending[rows], scores.neg_())
         is_tied = descending[rows].gather(1, higher.clamp(max=ranks.shape[1] - 1)) == scores
-        indices = torch.arange(columns.start, columns.stop, device=scores.device) + (corpus.first + 1)
+        indices = corpus.global_indices(torch.arange(columns.start, columns.stop, device=scores.device)) + 1
         matches_before = torch.searchsorted(ranks[rows], higher.mul_(span).add_(indices * is_tied))
         counts[rows].scatter_add_(1, matches_before, (scores != torch.inf).long())
     return counts.cumsum(1)[:, :-1]

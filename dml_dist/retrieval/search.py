@@ -123,6 +123,9 @@ class Round:
         received = (send_rows(comm, part, self.counts, [local] * comm.size) for part in result)
         by_query = [part.view(comm.size, local, self.depth).transpose(0, 1).flatten(1) for part in received]
         comm.wait_for_device()
+        if isinstance(corpus.indices, Tensor):  # equal scores go to the lower index, whichever rank holds it
+            order = by_query[1].argsort(1)
+            by_query = [part.gather(1, order) for part in by_query]
         return Neighbours(*by_query).best(self.depth)
 
     def positions_in_ranking(self, queries: QueryBlock, corpus: Corpus, matches: Tensor) -> Tensor:
@@ -162,8 +165,7 @@ def progress_bar(comm: Communicator, queries: int, is_shown: bool) -> tqdm:
 
 def _local_scores_at(queries: QueryBlock, corpus: Corpus, indices: Tensor) -> Tensor:
     """The scores at `indices`, with zeros for the references of other ranks."""
-    positions = indices - corpus.first
-    is_held = (positions >= 0) & (positions < len(corpus))
     if len(corpus) == 0:
         return torch.zeros(indices.shape, dtype=corpus.metric.dtype, device=indices.device)
-    return corpus.scores_at(queries, positions.where(is_held, 0)).where(is_held, 0)
+    positions = corpus.local_positions(indices)
+    return corpus.scores_at(queries, positions.clamp(min=0)).where(positions >= 0, 0)

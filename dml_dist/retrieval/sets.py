@@ -1,14 +1,16 @@
 """The queries or the references of an evaluation: this rank's rows, and every rank's labels and ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..base.checks import describe_presence, label_type, read_labels, to_common_dtype
-from ..base.ids import NO_ID, read_ids
+from ..base.ids import id_bytes, read_ids
+from ..base.tensors import pad_to
 from ..comm.communicator import Communicator
 from ..comm.connections import CPU
 from ..comm.handshake import Header
@@ -16,15 +18,17 @@ from ..comm.payload import LocalRows, gather_rows, unify_label_dtype
 from ..errors import InputError
 from .corpus import Corpus, read_rows, require_same_width
 from .exact_scores import Metric
-from .repeats import are_copies, gather_projections, rows_to_keep
+from .repeats import GivenSet, rows_to_keep
 
+ONE_SET = "the references are the queries themselves"
 QUERIES = "embeddings", "labels", "ids", "cameras"
 REFERENCES = "ref_emb", "ref_labels", "ref_ids", "ref_cameras"
 
 
 class LocalSet(NamedTuple):
     rows: Tensor
-    metadata: dict[str, Tensor]  # "labels", "ids" and "cameras", on the CPU. With `relevance`, labels are ids
+    # "labels", "cameras", "ids" and "id bytes", on the CPU. With `relevance`, the labels are the ids.
+    metadata: dict[str, Tensor]
 
 
 class GlobalSet(NamedTuple):
@@ -44,10 +48,25 @@ class GlobalSet(NamedTuple):
         """Some of this rank's kept rows."""
         return self.rows[self.kept[chosen].to(self.rows.device)]
 
-    def corpus(self, keys: Tensor, metric: Metric) -> Corpus:
-        """This rank's kept rows as references, with their exclusion `keys`."""
-        kept = None if len(self.kept) == len(self.rows) else self.kept.to(self.rows.device)
-        return Corpus(self.rows, keys.to(self.rows.device), self.local.start, metric, kept)
+    def tie_order(self) -> Tensor | slice:
+        """The order of all the rows among equal scores: by id if there are ids, with strings last."""
+        if "ids" not in self.metadata:
+            return slice(None)
+        order, text = self.metadata["ids"].argsort(), self.metadata["id bytes"]
+        if text.shape[1]:
+            strings = text[order].numpy().view(f"S{text.shape[1]}")[:, 0]
+            order = order[torch.from_numpy(np.argsort(strings, kind="stable"))]
+        return order
+
+    def corpus(self, keys: Tensor, metric: Metric, order: Tensor | slice = slice(None)) -> Corpus:
+        """This rank's kept rows as references, numbered in `order`. `keys` are all ranks', in that order."""
+        device = self.rows.device
+        if isinstance(order, slice):
+            kept = None if len(self.kept) == len(self.rows) else self.kept.to(device)
+            return Corpus(self.rows, keys[self.local].to(device), self.local.start, metric, kept)
+        (indices,) = torch.where((order >= self.local.start) & (order < self.local.stop))
+        kept = self.kept[order[indices] - self.local.start].to(device)
+        return Corpus(self.rows, keys[indices].to(device), indices.to(device), metric, kept)
 
 
 def read_sets(
@@ -67,16 +86,23 @@ def read_sets(
     for name, local in zip(("labels", "ref_labels"), sets, strict=False):
         header.per_rank[name, "rows"] = len(local.rows)
         header.per_rank[name, "type"] = label_type(local.metadata["labels"])
+        if "ids" in local.metadata:
+            header.per_rank[name, "id bytes"] = local.metadata["id bytes"].shape[1]
+    first, last = sets[0].metadata, sets[-1].metadata
+    has_same_rows = ref_emb is None or ref_emb is queries[0] or len(sets[0].rows) == len(sets[-1].rows) == 0
+    header.per_rank[ONE_SET] = has_same_rows and all(
+        torch.equal(*to_common_dtype(first[role], last[role])) for role in first.keys() & last.keys()
+    )
     return sets
 
 
 def gather_sets(comm: Communicator, header: Header, sets: Sequence[LocalSet]) -> tuple[GlobalSet, GlobalSet]:
-    """The queries and the references, after the handshake of `read_sets`. Equal sets become one object."""
-    queries = _gather_set(comm, header, "labels", sets[0])
-    if len(sets) == 1:
-        return queries, queries
-    references = _gather_set(comm, header, "ref_labels", sets[1])
-    return queries, queries if _are_the_same(comm, queries, references) else references
+    """The queries and the references, after the handshake of `read_sets`. One object, if they are one set."""
+    given = [_gather_metadata(comm, header, *each) for each in zip((QUERIES, REFERENCES), sets, strict=False)]
+    if all(header.gathered()[ONE_SET]):
+        given = [given[0]._replace(metadata=given[-1].metadata | given[0].metadata)]
+    result = [_select(comm, *each) for each in zip(given, rows_to_keep(comm, given), strict=True)]
+    return result[0], result[-1]
 
 
 def class_numbers(queries: GlobalSet, references: GlobalSet) -> Tensor:
@@ -100,51 +126,37 @@ def _read_set(
     for role, name, each in zip(QUERIES[2:], names[2:], (ids, cameras), strict=True):
         if each is not None:
             metadata[role] = read_ids(name, each, (len(rows),), CPU)
-    on_cpu = torch.empty(len(rows), 0, device=CPU)
-    checked = metadata["ids"] if graded else read_labels(names[1], labels, names[0], on_cpu)
-    if checked is None:
-        raise InputError(f"{names[1]} is None, but the metrics need labels, or for retrieval `relevance`")
+    if ids is not None:
+        metadata["id bytes"] = id_bytes(ids, len(rows))
+    checked = metadata["ids"] if graded else _read_classes(names, labels, len(rows))
     return LocalSet(rows, metadata | {"labels": checked})
 
 
-def _gather_set(comm: Communicator, header: Header, name: str, local_set: LocalSet) -> GlobalSet:
-    """Gathers the metadata and drops repeats. `name` is that of the labels."""
-    counts, types = header.gathered()[name, "rows"], header.gathered()[name, "type"]
-    sent = local_set.metadata | {"labels": unify_label_dtype(comm, name, local_set.metadata["labels"], types)}
+def _read_classes(names: Sequence[str], labels: Any, rows: int) -> Tensor:
+    is_listed = isinstance(labels, Iterable) and not isinstance(labels, Tensor)
+    if is_listed and isinstance(next(iter(labels), None), str):
+        return read_ids(names[1], labels, (rows,), CPU)
+    checked = read_labels(names[1], labels, names[0], torch.empty(rows, 0, device=CPU))
+    if checked is None:
+        raise InputError(f"{names[1]} is None, but the metrics need labels, or for retrieval `relevance`")
+    return checked
+
+
+def _gather_metadata(comm: Communicator, header: Header, names: Sequence[str], local: LocalSet) -> GivenSet:
+    name, by_rank = names[1], header.gathered()
+    counts, sent = by_rank[name, "rows"], dict(local.metadata)
+    sent["labels"] = unify_label_dtype(comm, name, sent["labels"], by_rank[name, "type"])
+    if "ids" in sent:
+        sent["id bytes"] = pad_to(sent["id bytes"], max(by_rank[name, "id bytes"]))
     gathered = gather_rows(comm, [LocalRows(each, counts) for each in sent.values()])
-    metadata = dict(zip(sent, gathered, strict=True))
-    if "ids" in metadata:
-        kept = _first_of_each(metadata["ids"], metadata["labels"])
-    else:
-        kept = rows_to_keep(comm, local_set.rows, metadata["labels"], counts)
+    return GivenSet(names[2], local.rows, dict(zip(sent, gathered, strict=True)), counts)
+
+
+def _select(comm: Communicator, given: GivenSet, kept: Tensor) -> GlobalSet:
+    counts, metadata = given.counts, given.metadata
     edges = torch.searchsorted(kept, kept.new_tensor([0, *accumulate(counts)]))
     start, stop = edges[comm.rank : comm.rank + 2].tolist()
     if len(kept) < sum(counts):
         metadata = {role: each[kept] for role, each in metadata.items()}
     local = kept[start:stop] - sum(counts[: comm.rank])
-    return GlobalSet(local_set.rows, local, metadata, slice(start, stop), edges.diff().tolist())
-
-
-def _are_the_same(comm: Communicator, queries: GlobalSet, references: GlobalSet) -> bool:
-    """Whether the references are the queries again. Collectives: two gathers, if their labels are equal."""
-    shared = queries.metadata.keys() & references.metadata.keys()
-    has_same_metadata = all(torch.equal(queries.metadata[key], references.metadata[key]) for key in shared)
-    if queries.size == 0 or not has_same_metadata:
-        return False
-    projections = [gather_projections(comm, s.rows, s.kept, s.counts) for s in (queries, references)]
-    return are_copies(*projections)
-
-
-def _first_of_each(ids: Tensor, labels: Tensor) -> Tensor:
-    if (ids == NO_ID).sum() > 1:
-        raise InputError("several rows have None as their id, and would count as one: give each row an id")
-    ordered, order = ids.sort(stable=True)
-    is_first = torch.ones(len(ids), dtype=torch.bool)
-    is_repeat = ordered[1:] == ordered[:-1]
-    if (labels[order[1:][is_repeat]] != labels[order[:-1][is_repeat]]).any():
-        raise InputError(
-            "rows with the same id have different labels, and would count as one. Ids are compared across "
-            "ranks: use each row's index in the dataset, or dml_dist.global_arange(n)."
-        )
-    is_first[order[1:]] = ~is_repeat
-    return torch.where(is_first)[0]
+    return GlobalSet(given.rows, local, metadata, slice(start, stop), edges.diff().tolist())

@@ -24,10 +24,12 @@ from ..base.checks import LabelsLike
 from ..base.ids import Ids
 from ..base.tensors import without_autocast
 from ..comm.communicator import Communicator
+from ..comm.connections import CPU
 from ..comm.handshake import handshake
 from ..errors import InputError
 from .corpus import QueryBlock, Rows, no_keys
 from .exact_scores import Metric, key_bits, read_metric, score_of_key, sort_keys
+from .overlap import check_overlap
 from .search import plan_rounds, progress_bar
 from .sets import GlobalSet, class_numbers, gather_sets, read_sets
 
@@ -68,7 +70,7 @@ def evaluate_verification(
         normalize: scores are cosines, or else dot products.
         progress: show a bar on the first rank.
 
-    Collectives: one handshake, and up to four small gathers for each side. Then two passes, or three for
+    Collectives: two handshakes, and up to four small gathers for each side. Then two passes, or three for
     float64, each with one all-reduce, and a gather and a handshake for each round of up to 4,096 rows.
     """
     with Communicator("evaluate_verification", group, timeout, embeddings) as comm, torch.device("cpu"):
@@ -79,6 +81,7 @@ def evaluate_verification(
             sets = read_sets(header, (embeddings, labels, ids, None), (ref_emb, ref_labels, ref_ids, None))
             metric = read_metric("dot", normalize, sets[0].rows, sets[-1].rows)
         queries, references = gather_sets(comm, header, sets)
+        check_overlap(comm, queries, references, "To pair one set with itself, pass no ref_emb.")
         passes = key_bits(metric.dtype) // DIGIT_BITS
         with progress_bar(comm, passes * queries.size, progress) as bar:
             pairs = _ScoredPairs(comm, queries, references, metric, bar)
@@ -133,7 +136,7 @@ class _ScoredPairs:
         self.is_one_set = queries is references
         self.bar = bar
         self.bits = key_bits(metric.dtype)
-        self.corpus = references.corpus(no_keys(len(references.kept), references.rows.device), metric)
+        self.corpus = references.corpus(no_keys(references.size, CPU), metric)
         classes = class_numbers(queries, references).to(references.rows.device, torch.int32)
         self.classes, self.ref_classes = classes[: queries.size], classes[queries.size :][references.local]
 
@@ -186,7 +189,7 @@ class _ScoredPairs:
         In one set, row i is paired with the half of the rows that follow it, wrapping around at the end. That
         counts each pair once, and gives all ranks equal work.
         """
-        size, first, device = self.queries.size, self.corpus.first, self.corpus.rows.device
+        size, first, device = self.queries.size, self.queries.local.start, self.corpus.rows.device
         partners = (size - 1) // 2 + (indices < size // 2) * (size % 2 == 0)
         lasts = indices + partners
 

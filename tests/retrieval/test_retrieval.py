@@ -1,7 +1,6 @@
 """evaluate_retrieval against pml's AccuracyCalculator."""
 
 import contextlib
-import functools
 import io
 import itertools
 import math
@@ -10,10 +9,9 @@ from unittest import mock
 
 import pytrec_eval
 import torch
-from accelerate.data_loader import BatchSamplerShard
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 from torch.nn.functional import normalize
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import DistributedSampler
 
 import dml_dist
 from dml_dist import errors, evaluate_retrieval
@@ -21,52 +19,8 @@ from dml_dist.retrieval import search as searching
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import plain_ranking
 from tests.helpers.oracle import assert_close, everyones, layouts, randint, randn, shard, sharded, tiny_blocks
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
-
-
-def data(rows, classes, seed=0):
-    labels = randint(classes, rows, seed)
-    return {"embeddings": randn(40, 6, seed=9)[labels] + randn(rows, 6, seed=seed), "labels": labels}
-
-
-def expected(queries, references=None):
-    rows, labels = normalize(queries["embeddings"]).float().cpu(), queries["labels"].cpu()
-    refs, ref_labels = rows, labels
-    if references is not None:
-        refs, ref_labels = normalize(references["embeddings"]).float().cpu(), references["labels"].cpu()
-    names = ("precision_at_1", "r_precision", "mean_average_precision_at_r")
-    calculator = AccuracyCalculator(names, device=torch.device("cpu"))
-    metrics = calculator.get_accuracy(rows, labels, refs, ref_labels, ref_includes_query=references is None)
-    scores, matches = rows @ refs.T, labels[:, None] == ref_labels
-    if references is None:
-        scores.fill_diagonal_(-2), matches.fill_diagonal_(False)
-    hits = matches.gather(1, scores.argsort(1, descending=True))[matches.any(1)]
-    metrics |= {f"recall_at_{k}": hits[:, :k].any(1).double().mean().item() for k in (1, 5, 10)}
-    grades = {str(q): {str(r): 1 for r in row.nonzero().flatten().tolist()} for q, row in enumerate(matches)}
-    return metrics | by_trec_eval(scores, grades)
-
-
-def by_trec_eval(scores, grades, cutoffs=(1, 5, 10)):
-    evaluator = pytrec_eval.RelevanceEvaluator(
-        {query: each for query, each in grades.items() if any(each.values())},
-        {"recip_rank", *(f"{name}.{k}" for name in ("ndcg_cut", "recall", "P", "map_cut") for k in cutoffs)},
-    )
-    metrics = {}
-    for k in cutoffs:
-        run = {
-            str(q): {str(r): float(row[r]) for r in row.topk(k).indices.tolist()}
-            for q, row in enumerate(scores)
-        }
-        found = list(evaluator.evaluate(run).values())
-        for ours, theirs in (
-            ("ndcg", f"ndcg_cut_{k}"),
-            ("mrr", "recip_rank"),
-            ("precision", f"P_{k}"),
-            ("map", f"map_cut_{k}"),
-            ("trec_recall", f"recall_{k}"),
-        ):
-            metrics[f"{ours}_at_{k}"] = sum(query[theirs] for query in found) / len(found)
-    return metrics
+from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.retrieval import by_trec_eval, data, expected
 
 
 def by_a_plain_sort(queries, references, grades, left_out, cosine, cutoffs):
@@ -166,8 +120,9 @@ class TestProtocols(RankTestCase):
             (shard(self, each) for each in data(20, 4).values()),
             shard(self, torch.arange(20)),
         )
-        for expected, references, options in (
+        for warned, references, options in (
             (0, rows, {}),  # the references are the queries, and so each searches the others
+            (1, rows.clone(), {}),
             (1, rows[1:], {"ref_ids": ids[1:]}),
             (1, rows[1:], {"ref_ids": ids[1:], "normalize": False}),
             (0, rows[1:], {"ref_ids": ids[1:], "skip_own_id": True}),
@@ -183,7 +138,7 @@ class TestProtocols(RankTestCase):
                     labels[-len(references) :],
                     **{"ids": ids, "ref_ids": ids} | options,
                 )
-            self.assertEqual(sum("skip_own_id" in str(each.message) for each in caught), expected, options)
+            self.assertEqual(sum("skip_own_id" in str(each.message) for each in caught), warned, options)
 
     def test_options_that_lack_their_arguments(self):
         rows, labels = data(9, 2).values()
@@ -280,70 +235,6 @@ class TestRetrieval(RankTestCase):
         with mock.patch.object(searching, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:
             evaluate_retrieval(**queries)
         self.assertLess(used.peak, 3000 * 1500)
-
-
-def as_accelerate_deals(case, rows, batch_size):
-    batches = BatchSampler(range(rows), batch_size, drop_last=False)
-    return [index for batch in BatchSamplerShard(batches, case.size, case.rank) for index in batch]
-
-
-class TestRepeats(RankTestCase):
-    @on_ranks(2, 3)
-    def test_a_loader_s_padding_counts_once_without_ids(self):
-        queries, references = data(61, 12), data(47, 5, seed=1)
-        wanted, wanted_of_both = expected(queries), expected(queries, references)
-        for deal in (
-            lambda rows: list(DistributedSampler(range(rows), self.size, self.rank)),
-            *(functools.partial(as_accelerate_deals, self, batch_size=size) for size in (4, 10, 14, 64)),
-        ):
-            own = [each[deal(len(each))] for side in (queries, references) for each in side.values()]
-            own[0] = own[0] + 1e-12 * randn(*own[0].shape, seed=self.rank)  # other batches round differently
-            assert_close(evaluate_retrieval(*own[:2]), wanted)
-            assert_close(evaluate_retrieval(*own), wanted_of_both)
-
-    @on_ranks(2)
-    def test_padding_that_half_precision_has_rounded_differently(self):
-        rows, labels = randn(61, 32).float(), randint(12, 61)
-        own, count = as_accelerate_deals(self, 61, 4), 61 // self.size
-        rounded = torch.cat([rows[own[:count]], rows[own[count:]].bfloat16()])
-        self.assertEqual(*(evaluate_retrieval(rounded, labels[own], ids=ids) for ids in (None, own)))
-
-    @on_ranks(1, 3)
-    def test_gathered_rows_and_the_queries_as_references(self):
-        batch = data(61, 12)
-        rows, labels = batch.values()
-        own_rows, own_labels = sharded(self, batch).values()
-        order = torch.randperm(61, generator=torch.Generator().manual_seed(self.rank))
-        for arguments in (
-            (rows, labels),
-            (rows[order], labels[order]),
-            (rows, labels, rows, labels),
-            (own_rows, own_labels, own_rows),
-            (own_rows, own_labels, own_rows.clone(), own_labels.clone()),
-            (own_rows, own_labels, rows, labels),
-            (own_rows.cpu().numpy(), own_labels.cpu().numpy()),
-        ):
-            assert_close(evaluate_retrieval(*arguments), expected(batch))
-
-    @on_ranks(1, 3)
-    def test_true_duplicates_stay(self):
-        labels = torch.arange(60, device=DEVICE) % 5
-        tight = {"embeddings": randn(5, 6)[labels] + 1e-3 * randn(60, 6, seed=1), "labels": labels}
-        duplicated = data(60, 12)
-        for each in duplicated.values():
-            each[[19, 25, 39, 59]] = each[[3, 4, 4, 30]]  # some of them at the end of a rank
-        views = data(20, 20)["embeddings"].repeat(3, 1) + 0.005 * randn(60, 6, seed=2)
-        for batch in (duplicated, tight, {"embeddings": views, "labels": torch.arange(60) % 20}):
-            own = [each.tensor_split(self.size)[self.rank] for each in batch.values()]
-            ids = dml_dist.global_arange(len(own[0]))
-            self.assertEqual(evaluate_retrieval(*own), evaluate_retrieval(*own, ids=ids))
-
-    @on_ranks(2)
-    def test_ids_that_number_each_rank_s_rows_are_refused(self):
-        self.require_peers()
-        rows, labels = sharded(self, data(20, 7)).values()
-        with self.assertRaisesRegex(errors.InputError, "same id.*global_arange"):
-            evaluate_retrieval(rows, labels, ids=torch.arange(len(rows)))
 
     def test_numpy_rows_and_relevance_as_sets(self):
         queries, references = randn(3, 6).cpu(), randn(9, 6, seed=1).cpu()
