@@ -22,7 +22,7 @@ from .retrieval.verification import evaluate_verification
 from .sharding.clipping import clip_grad_norm_
 from .sharding.gather import gather_state
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "AnchorLoss",
@@ -53,8 +53,4 @@ __all__ = [
     "shuffle_batch",
 ]
 
-# Pickles then name these classes as `dml_dist.MoCoLoss`, so their files can move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
 migration.register_old_names()

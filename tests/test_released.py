@@ -109,9 +109,25 @@ SIGNATURES = {
 }
 
 # Each of these needs an entry in base/migration.py if it is ever moved or renamed.
-PRIVATE_IN_PICKLES = {
-    *("QueueStorage", "PmlStorage", "ShardedStorage", "_Column", "ShardSpec", "refuse_partial_result"),
-    *("TheirLoss", "_OfDotProducts"),
+NAMED_IN_PICKLES = {
+    "integrations.open_clip": "ClipLoss SigLipLoss _OfDotProducts",
+    "integrations.sentence_transformers.loss": "Loss",
+    "integrations.sentence_transformers.their_losses": "TheirLoss",
+    "losses.infonce": "InfoNCELoss",
+    "losses.moco": "MoCoLoss",
+    "losses.row_loss": "RowLoss",
+    "losses.siglip": "SigLIPLoss",
+    "pml.anchor_loss": "AnchorLoss",
+    "pml.memory": "CrossBatchMemory",
+    "pml.miner": "DistributedMinerWrapper",
+    "pml.two_tower": "TwoTowerLoss",
+    "pml.wrapper": "DistributedLossWrapper",
+    "queues.pml_names": "PmlStorage",
+    "queues.queue": "Queue",
+    "queues.sharded_storage": "ShardedStorage",
+    "queues.storage": "QueueStorage _Column",
+    "sharding.class_weights": "refuse_partial_result",
+    "sharding.spec": "ShardSpec",
 }
 
 
@@ -193,15 +209,22 @@ class TestSavedModules(RankTestCase):
                     module.load_state_dict(module.state_dict())
 
     @on_ranks(2)
-    def test_new_pickles_name_no_hook_and_few_private_things(self):
+    def test_new_pickles_name_no_hook_and_only_known_places(self):
         named, own = set(), slice(self.rank, None, self.size)
         old = [(name, released.from_bytes(saved["pickle"])) for name, saved in released.fixtures()]
         for name, module in (*released.build().items(), *old):
             released.step(name, module, 0, own)
             operations = pickletools.genops(pickle.dumps(module, protocol=2))
             named |= {argument for operation, argument, _ in operations if operation.name == "GLOBAL"}
-        private = {name.split()[1] for name in named if name.startswith("dml_dist.")}
-        self.assertLessEqual(private, {"Loss", "ClipLoss", "SigLipLoss", *PRIVATE_IN_PICKLES})
+        known = {
+            f"dml_dist.{file} {name}" for file, names in NAMED_IN_PICKLES.items() for name in names.split()
+        }
+        self.assertEqual({name for name in named if name.startswith("dml_dist")}, known)
+
+    def test_the_source_of_every_public_class_can_be_shown(self):
+        for kind in (*vars(dml_dist).values(), dml_dist.integrations.sentence_transformers.Loss):
+            if inspect.isclass(kind):
+                self.assertIn(f"class {kind.__name__}(", inspect.getsource(kind))
 
     def test_a_pickled_sampler_draws_what_the_release_drew(self):
         for file in FIXTURES.glob("sampler_*.pt"):

@@ -96,13 +96,18 @@ def sum_over_chunks(
 
     sums = _SumsWithGradients(name, tree_leaves(inputs))
     leaves = tree_map_only(Tensor, sums.leaf_for, inputs)
-    # An enclosing activation checkpoint would take the chunks' saved tensors, and run its whole region again
-    # when we ask for them.
-    with saved_tensors_hooks(_pack, _unpack):
+    with untracked_by_checkpoints():
         for chunk in chain(first_two, rest):
             while not sums.try_to_add(function(chunk, leaves)):
                 pass  # float16 overflowed, and the loss scale is lower now
         return sums.attached()
+
+
+def untracked_by_checkpoints() -> saved_tensors_hooks:
+    """For a graph that ends within the body. An enclosing activation checkpoint would take its saved tensors,
+    and run its whole region again when we ask for them.
+    """
+    return saved_tensors_hooks(_pack, _unpack)
 
 
 class _SumsWithGradients:

@@ -1,5 +1,6 @@
 """Describing the settings of a loss, so that the ranks can check that theirs are equal."""
 
+import hashlib
 import inspect
 import zlib
 from collections.abc import Iterable, Mapping
@@ -39,7 +40,11 @@ def flatten_settings(name: str, value: object, packages: tuple[str, ...] = ()) -
         arguments = constructor_arguments(cast(type, type(value)), packages)
         members = {f"{name}.{argument}": getattr(value, argument, None) for argument in arguments}
     elif isinstance(value, partial):
-        members = {f"{name}.{member}": getattr(value, member) for member in ("func", "args", "keywords")}
+        bound = {f"args[{index}]": each for index, each in enumerate(value.args)}
+        bound |= {f"keywords[{key!r}]": value.keywords[key] for key in sorted(value.keywords)}
+        # A dict is a config, which may hold `local_rank`. It is left out, as a module's attributes are.
+        members = {f"{name}.{key}": each for key, each in bound.items() if not isinstance(each, Mapping)}
+        members[f"{name}.func"] = value.func
     elif inspect.isfunction(value) or inspect.ismethod(value):
         summary = f"{value.__qualname__} (line {value.__code__.co_firstlineno})"
 
@@ -65,11 +70,24 @@ def tensor_values(tensor: Tensor) -> object:
 
 
 def checksum(tensors: Iterable[Tensor]) -> str:
+    return f"checksum {fingerprint(tensors):08x}"
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> int:
+    """A CRC of the tensors' bytes. This syncs the device."""
     value = 0
     for tensor in tensors:
         for block in tensor.flatten().split(2**20) if tensor.numel() else ():
             value = zlib.crc32(block.cpu().contiguous().view(torch.uint8).numpy().data, value)
-    return f"checksum {value:08x}"
+    return value
+
+
+def sampled_fingerprint(matrix: Tensor) -> int:
+    """A 48-bit hash of about 4,096 of its values, or 0 if those are all equal. This syncs the device."""
+    values = matrix.detach().flatten()[:: matrix.numel() // 4096 | 1].cpu().double()
+    if len(values.unique()) < 2 or not values.isfinite().all():
+        return 0
+    return int.from_bytes(hashlib.blake2b(values.contiguous().numpy().data, digest_size=6).digest(), "little")
 
 
 def _layout(tensor: Tensor) -> str:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..base.stateless import refuse_inside_a_loss_function
+from ..base.row_functions import refuse_inside_a_loss_function
 from ..errors import DmlDistError, InputError, RankFailedError, RankLostError
 from .absence import Wait, WaitingRanks, announce_leaving
 from .connections import CPU, Connection, given_connection, side_connection

@@ -1,7 +1,7 @@
 """Finds the DDP modules that wrap a given module."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from weakref import WeakSet
 
@@ -18,21 +18,16 @@ def running_ddp() -> DistributedDataParallel | None:
 
 
 def is_inside_a_ddp(module: nn.Module) -> bool:
-    """Whether some DDP module reduces its gradients."""
-    return rank_and_size()[1] > 1 and any_live_ddp(lambda ddp: shares_weights([ddp], module))
+    """Whether some DDP module reduces its gradients. A module does not know its parent."""
+    if rank_and_size()[1] == 1 or not shares_weights(_live_ddps(), module):
+        return False
+    gc.collect()  # the match may be unreachable already
+    return shares_weights(_live_ddps(), module)
 
 
 def shares_weights(owners: Iterable[DistributedDataParallel], module: nn.Module) -> bool:
     owned = {id(weight) for owner in owners for weight in owner._module_parameters if weight.requires_grad}
     return any(id(weight) in owned for weight in module.parameters())
-
-
-def any_live_ddp(condition: Callable[[DistributedDataParallel], bool]) -> bool:
-    """Whether any DDP module of this process meets `condition`. A module does not know its parent."""
-    if not any(map(condition, _live_ddps())):
-        return False
-    gc.collect()  # the match may be unreachable already
-    return any(map(condition, _live_ddps()))
 
 
 @cache

@@ -32,7 +32,7 @@ class Header:
     _comm: Communicator
     must_match: dict[str, object]  # keyed by the name that an error shows
     per_rank: dict[Hashable, int] = field(default_factory=dict)  # the same keys on all ranks, in one order
-    vector: Sequence[int] = ()  # its length may differ between ranks
+    vector: Sequence[float] = ()  # its length may differ between ranks
     summands: dict[Any, Number] = field(default_factory=dict)  # for `sums`, in place of a `vector`
     _received: Sequence[Sequence[float]] = ()
 
@@ -40,8 +40,8 @@ class Header:
         """For each key of `per_rank`, its value on every rank."""
         return {key: [int(row[index]) for row in self._received] for index, key in enumerate(self.per_rank)}
 
-    def gathered_vectors(self) -> list[list[int]]:
-        return [[int(number) for number in row[len(self.per_rank) :]] for row in self._received]
+    def gathered_vectors(self, kind: type = int) -> list[list[Any]]:
+        return [[kind(number) for number in row[len(self.per_rank) :]] for row in self._received]
 
     def sums(self) -> dict[Any, Any]:
         """`summands`, added up over the ranks. Collectives: one all-reduce, if any of them is on a GPU."""

@@ -10,6 +10,8 @@ from ..errors import UnsupportedError
 from .communicator import Communicator, check_timeout
 from .groups import Group, restore_group, save_group
 
+WHICH_MODULE = "the module's first call (do the ranks call different modules?), counted in collectives"
+
 
 class GroupModule(Migrating, nn.Module):
     """Holds a `group` and a `timeout`, and no connection: the process group is looked up at each call."""

@@ -28,6 +28,7 @@ from ..fused.reductions import Largest, LogSumExp, Sum, softplus
 from ..fused.score import COSINE, DOT, Score
 from ..fused.score_matrix import Layout, ScoreFilter
 from ..pipeline.call import Call, Inputs, QueueWrite, Term
+from ..pipeline.likely_mistakes import refuse_row_numbers
 from ..pipeline.module import DistributedModule
 from ..pipeline.objective import Batch, Method, Objective, Parameters, Route, fused_route
 from ..queues.pml_names import EmbeddingQueueOwner
@@ -48,6 +49,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         dims: Matryoshka widths. The loss is summed over these leading widths, each normalised anew.
         embedding_size, memory_size: the width and rows of a queue of earlier documents and negatives.
         collect_stats: leave `accuracy`, `positive_score` and `hardest_negative_score` in `.stats`.
+        check_labels: refuse ids that number each rank's own rows, as `arange(n)` does, in the first step.
         backend: "auto", "blockwise" or "triton".
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -64,6 +66,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         embedding_size: int | None = None,
         memory_size: int = 0,
         collect_stats: bool = False,
+        check_labels: bool = True,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -76,6 +79,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         self.false_negative_margin = false_negative_margin
         self.dims = dims
         self.collect_stats = collect_stats
+        self.check_labels = check_labels
         self.backend = backend
         if memory_size != 0:
             self._make_queue(embedding_size, memory_size)  # type: ignore[arg-type]
@@ -217,6 +221,10 @@ class InfoNCE(Objective):
             self.references.append("queries")
         elif self.symmetric and self.margin is not None:
             self.constants = ["queries"]
+        self.merges_across_ranks = self.symmetric and not self.widths
+
+    def check_labels(self, batch: Batch) -> None:
+        refuse_row_numbers(batch, min_views=1, name="ids")
 
     def compute_partial(self, batch: Batch) -> PartialLoss:
         scale = 1 / batch.parameters["temperature"]

@@ -15,10 +15,11 @@ from ..base.checks import require_axis_to_pad, require_positive_int, require_ten
 from ..base.chunked import PartialLoss, chunk_budget, sum_over_chunks
 from ..base.modules import override_attributes
 from ..base.random_state import per_rank_rng
-from ..base.stateless import require_stateless
+from ..base.row_functions import TRIED_ROWS, differ_beyond_rounding, running_function, try_function
 from ..base.tensors import move_to, split_range, widen_dtype
+from ..comm.absence import name_ranks
 from ..comm.handshake import gather_json, require_same
-from ..errors import InputError, InputTypeError
+from ..errors import InputError, InputTypeError, RankMismatchError
 from ..fused.cross_rank import ADDING_UP
 from ..pipeline.call import AnyTensors, Call, Term
 from ..pipeline.module import DistributedModule
@@ -33,8 +34,9 @@ class RowLoss(DistributedModule):
     such with the key "loss". The means of the other keys are left in `.stats`.
 
     Args:
-        function: it runs once for each chunk of rows, so it must not change any tensor or call a collective.
-            It is never called with no rows. It may be a module with parameters.
+        function: it runs once for each chunk of rows, so a row's value must depend neither on earlier calls
+            nor on the rest of its chunk. The first training call tries that on a few rows. The function is
+            never called with no rows, and may be a module with parameters.
         chunk_size: the most rows in one call. None picks it so that memory is linear in the batch.
         pad: the names of the tensors whose axis 1 may differ between ranks. It is filled up with zeros.
         group: the ranks that make up the batch. None is all of them, on a side group.
@@ -176,14 +178,10 @@ class RowFunction(Objective):
                 )
             return partial_loss
 
-        inputs: dict[str, object] = {f"rows[{name!r}]": batch.local[name] for name in self.rows}
-        inputs |= {f"batch[{name!r}]": tensor for name, tensor in whole.items()}
-        inputs |= {f"its argument {key}": value for key, value in shared.items()}
-        inputs |= {
-            f"its parameter {key[1]}": value for key, value in batch.parameters.items() if key not in shared
-        }
+        if batch.flags[FIRST_TRAINING_CALL] and len(whole[self.rows[0]]):
+            self._try_function(batch, shared, size)
         with (
-            require_stateless(self.name, self.function, inputs, batch.flags[FIRST_TRAINING_CALL]),
+            running_function(self.name, _by_name({name: batch.local[name] for name in self.rows}, whole)),
             per_rank_rng(batch.rank, first.device) if batch.is_split else nullcontext(),
         ):
             result = sum_over_chunks(
@@ -200,6 +198,34 @@ class RowFunction(Objective):
             of_others = max(gather_json(batch.cross_rank, list(stats)), key=len)
             stats = stats if chunks else dict.fromkeys(of_others, 0)
         return PartialLoss({"loss": result.sums.get("loss", 0)}, {"loss": len(first)}, stats=stats)
+
+    def _try_function(self, batch: Batch, shared: dict[str, Any], chunk_size: int) -> None:
+        """Every rank tries it on the first rows of the global batch, and must get the same values."""
+        first, precision = batch.gathered[self.rows[0]], batch.autocast or batch.dtype
+        whole = {name: batch.gathered[name].clone() for name in self.references}
+
+        def values_of(span: slice) -> Tensor:
+            rows = {name: whole[name][span].clone() for name in self.rows}
+            index = torch.arange(span.start, span.stop, device=first.device)
+            with running_function(self.name, _by_name(rows, whole)):
+                result = self._call(
+                    rows, index, Arguments({}, whole, batch.parameters), shared, batch.autocast
+                )
+            return _read_result(result, len(index))["loss"]
+
+        count = min(TRIED_ROWS, chunk_size, len(first))
+        values = try_function(self.name, self.function, values_of, count, shared, first.device, precision)
+        if (comm := batch.cross_rank) is None:
+            return
+        require_same(comm, ADDING_UP)
+        by_rank = comm.all_gather(values)
+        others = zip(comm.ranks, by_rank, strict=True)
+        if odd := [rank for rank, other in others if differ_beyond_rounding(by_rank[0], other, precision)]:
+            comm.failure = RankMismatchError(
+                f"the function of RowLoss gives the same rows other values on {name_ranks(odd)} than on rank "
+                f"{comm.ranks[0]}. What it reads from a closure or a config must be equal on all ranks."
+            )
+            raise comm.failure
 
     def _call(
         self,
@@ -227,7 +253,12 @@ def _constant(value: Any, device: torch.device) -> Any:
     return move_to(value, device, widen_dtype(value.dtype)) if isinstance(value, Tensor) else value
 
 
-def _sum_result(result: object, rows: int, dtype: torch.dtype) -> PartialLoss:
+def _by_name(rows: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    named = {f"rows[{name!r}]": tensor for name, tensor in rows.items()}
+    return named | {f"batch[{name!r}]": tensor for name, tensor in batch.items()}
+
+
+def _read_result(result: object, rows: int) -> dict[str, Tensor]:
     values: dict[Any, Any] = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in values or not all(isinstance(key, str) for key in values):
         raise InputError(f'the function must return string keys with "loss" among them, not {list(values)}')
@@ -239,6 +270,11 @@ def _sum_result(result: object, rows: int, dtype: torch.dtype) -> PartialLoss:
                 f"the function's {key} must have one value for each row, shape ({rows},), but has shape "
                 f'{tuple(value.shape)}. With torch\'s losses, pass reduction="none".'
             )
+    return values
+
+
+def _sum_result(result: object, rows: int, dtype: torch.dtype) -> PartialLoss:
+    values = _read_result(result, rows)
     loss = values.pop("loss").to(dtype).sum()
     stats: dict[str, Number] = {key: values[key].detach().sum(dtype=dtype) for key in sorted(values)}
     return PartialLoss({"loss": loss}, stats=stats)

@@ -12,9 +12,9 @@ from ..fused.masks import PairType, Partners, Relation, SameLabel
 from ..fused.reductions import Softplus
 from ..fused.score import COSINE, Score
 from ..pipeline.call import Call, Term, read_two_towers
+from ..pipeline.likely_mistakes import refuse_row_numbers
 from ..pipeline.module import DistributedModule
 from ..pipeline.objective import Batch, Objective, Route, fused_route
-from ..pipeline.row_numbers import refuse_row_numbers
 
 
 class SigLIPLoss(DistributedModule):
@@ -23,6 +23,7 @@ class SigLIPLoss(DistributedModule):
     z is 1 for a row's partner and for rows with its label, and -1 elsewhere.
 
     Args:
+        check_labels: refuse labels that number each rank's own rows, as `arange(n)` does, in the first step.
         backend: "auto", "blockwise" or "triton".
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -31,9 +32,15 @@ class SigLIPLoss(DistributedModule):
     _score = COSINE
 
     def __init__(
-        self, *, backend: str = "auto", group: ProcessGroup | None = None, timeout: float | None = None
+        self,
+        *,
+        check_labels: bool = True,
+        backend: str = "auto",
+        group: ProcessGroup | None = None,
+        timeout: float | None = None,
     ) -> None:
         super().__init__(group, timeout)
+        self.check_labels = check_labels
         self.backend = backend
         self._terms()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
 from ..queues.owner import refuse_recomputation
 from ..queues.sharded_storage import ShardedStorage
+from ..sharding.class_weights import refuse_equal_shards, shard_fingerprints
 from .call import Call, Inputs
 from .given_tuples import IndexBounds, find_index_bounds
 
@@ -43,6 +44,7 @@ def exchange_batch_info(
     `must_match` and `flags` are the module's own, in addition to those of the call's inputs.
     """
     inputs = call.inputs
+    fingerprints: dict[Any, int] = {}
     with handshake(comm) as header:
         _check_queues(comm, call)
         flags = {**flags, **inputs.flags, NON_FINITE: _has_non_finite_row(comm, call)}
@@ -50,9 +52,13 @@ def exchange_batch_info(
         header.per_rank |= _local_sizes(inputs)
         header.vector = _local_index_bounds(comm, inputs)
         if comm.size > 1:
+            fingerprints = _shard_fingerprints(comm, call)
+            header.per_rank |= fingerprints
             header.must_match |= _describe_inputs(inputs) | dict(must_match) | _describe_terms(call)
 
     by_rank = header.gathered()
+    for number, what in fingerprints:
+        refuse_equal_shards(comm, what, by_rank[number, what])
     return BatchInfo(
         counts={name: by_rank["rows", name] for name in (*inputs.rows, *inputs.labels)},
         lengths={name: max(by_rank["axis 1", name]) for name in inputs.padded},
@@ -71,6 +77,14 @@ def _check_queues(comm: Communicator, call: Call) -> None:
         write.storage.accept("rows", name, anchors)
         if write.storage.is_training:
             refuse_recomputation()
+
+
+def _shard_fingerprints(comm: Communicator, call: Call) -> dict[Any, int]:
+    shards = [shard for objective in call.objectives for shard in objective.shards]
+    if shards:
+        comm.wait_for_device()
+    by_shard = enumerate(map(shard_fingerprints, shards))
+    return {(number, what): value for number, values in by_shard for what, value in values.items()}
 
 
 def _has_non_finite_row(comm: Communicator, call: Call) -> bool:

@@ -16,7 +16,7 @@ from ..base.tensors import autocast_dtype, widen_dtype
 from ..base.tuples import Indices
 from ..fused.backends import RowType
 from ..queues.storage import QueueStorage
-from .objective import Batch, Objective
+from .objective import Batch, Objective, Placement
 
 
 @dataclass
@@ -134,6 +134,21 @@ class Call(NamedTuple):
     @property
     def writes(self) -> list[QueueWrite]:
         return [term.queue for term in self.terms if term.queue is not None]
+
+    @property
+    def trains(self) -> bool:
+        learned = (value for each in self.objectives for value in (*each.parameters.values(), *each.shards))
+        return self.inputs.needs_grad or any(map(needs_grad, learned))
+
+    @property
+    def allows_unequal_loss_scales(self) -> bool:
+        """Whether a factor that one rank puts on the result weighs exactly the terms of its own anchors."""
+        return all(
+            objective.route.placement is Placement.LOCAL_ANCHORS
+            and not objective.merges_across_ranks
+            and not needs_grad(weight)
+            for objective, weight, *_ in self.terms
+        )
 
     @property
     def is_checked_on_host(self) -> bool:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -10,31 +11,34 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..base.autograd import Number
+from ..base.autograd import Number, needs_grad
 from ..base.checks import read_temperature
 from ..base.settings import without_tensor_values
 from ..base.tensors import without_autocast
 from ..comm.communicator import Communicator
 from ..comm.handshake import handshake
-from ..comm.module import GroupModule
+from ..comm.module import WHICH_MODULE, GroupModule
 from ..errors import WholeBatchWarning
 from .batch_info import BatchInfo, exchange_batch_info
 from .call import Call, Term
-from .objective import FIRST_TRAINING_CALL
+from .likely_mistakes import require_equal_loss_scales
+from .objective import CHECKS_LABELS, FIRST_TRAINING_CALL
 from .state_sync import StateVersion, has_state, state_version, sync_state
 from .step import run_call
 from .trainer import require_prepared_trainer
 
 NEEDS_SYNC = "the module's state may have changed"
-WHICH_MODULE = "the module's first call (do the ranks call different modules?), counted in collectives"
+COMPARES_SCALES = "backward is to compare the ranks' factors on the loss"
 
 
 class DistributedModule(GroupModule):
     """A subclass's `forward` builds a Call inside `_checking_arguments`, and passes it to `_run`."""
 
-    _called = False  # checks that sync the device run only in the first call
+    check_labels = True
+    _called = False  # a temperature on a GPU is validated only in the first call, since that syncs it
     _synced_version: StateVersion | None = None  # when the ranks last synchronised their state
-    _has_trained = False
+    _has_trained = False  # whether the checks of the first training call have passed
+    _has_compared_scales = False  # the same for the check in its backward
     _compared_tensors: frozenset[str] = frozenset()  # the names of the settings whose values were compared
     stats: Mapping[str, Tensor] = MappingProxyType({})  # of the last call, if the loss keeps any
 
@@ -43,8 +47,8 @@ class DistributedModule(GroupModule):
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        unchecked = {"_synced_version": None, "_called": False, "_has_trained": False}
-        return super().__getstate__() | unchecked
+        unchecked = dict.fromkeys(("_called", "_has_trained", "_has_compared_scales"), False)
+        return super().__getstate__() | unchecked | {"_synced_version": None}
 
     def extra_repr(self) -> str:
         options = "".join(f"{name}={value!r}, " for name, value in self._options().items())
@@ -83,14 +87,15 @@ class DistributedModule(GroupModule):
                 return self._run(comm, call)
         if comm.is_padding_only:
             call.inputs.drop_rows()
-        is_first = not self._called
         with comm, without_autocast(comm.device):
             info = self._handshake(comm, call)
-            step = run_call(comm, call, info, is_first)
-        if is_first:
+            step = run_call(comm, call, info)
+        if not self._called:
             self._called = True
-        if step.checked_labels:
+        if step.was_checked:
             self._has_trained = True
+        if info.flags.get(COMPARES_SCALES) and needs_grad(step.result):
+            step.result.register_hook(partial(self._compare_scales, comm))
         if step.stats or self.stats:
             self.stats = step.stats
         for message in step.warnings:
@@ -100,9 +105,12 @@ class DistributedModule(GroupModule):
     def _handshake(self, comm: Communicator, call: Call) -> BatchInfo:
         """Checks that all ranks make the same call, and synchronises their state if it may have changed."""
         must_match = self._options() | {"mode": "train()" if self.training else "eval()"}
-        flags = {FIRST_TRAINING_CALL: self.training and call.inputs.needs_grad and not self._has_trained}
+        trains = self.training and call.trains
+        flags = {FIRST_TRAINING_CALL: trains and not self._has_trained}
         if comm.size == 1:
             return exchange_batch_info(comm, call, must_match, flags)
+        flags[CHECKS_LABELS] = flags[FIRST_TRAINING_CALL] and self._checks_labels()
+        flags[COMPARES_SCALES] = trains and not (self._has_compared_scales or call.allows_unequal_loss_scales)
 
         settings = call.settings()
         tensors = {name: value for name, value in settings.items() if isinstance(value, Tensor)}
@@ -120,6 +128,15 @@ class DistributedModule(GroupModule):
         for objective in call.objectives:
             self._warn_once(objective.route.warning, WholeBatchWarning)
         return info
+
+    def _checks_labels(self) -> bool:
+        """A wrapped queue or miner may turn the check off too."""
+        return all(part.check_labels for part in self.modules() if isinstance(part, DistributedModule))
+
+    @torch.compiler.disable
+    def _compare_scales(self, comm: Communicator, upstream: Tensor) -> None:
+        require_equal_loss_scales(comm, upstream)
+        self._has_compared_scales = True
 
     def _checked_temperature(self, temperature: object) -> Number:
         """Validates a temperature. Only the module's first call syncs the device to read it."""

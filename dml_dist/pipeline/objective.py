@@ -23,7 +23,9 @@ from ..queues.storage import Contents, References
 
 Parameters = dict[Any, Any]  # numbers and tensors, under any keys that the objective likes
 BACKENDS = ("auto", "pml", "blockwise", "triton")
-FIRST_TRAINING_CALL = "this is the module's first call that trains"  # a key of `Batch.flags`
+# Keys of `Batch.flags`.
+FIRST_TRAINING_CALL = "this is the module's first call that trains"
+CHECKS_LABELS = "check_labels is on"
 TUPLES = "the given tuples"  # listing this in `Objective.constants` fills `Batch.all_indices`
 
 
@@ -152,6 +154,8 @@ class Objective:
     shards: Sequence[Tensor] = ()
     # Whether it may draw random numbers. All ranks then use rank 0's generator state.
     uses_rng = False
+    # Whether some terms are merged from several ranks' parts, as the second direction of two towers is.
+    merges_across_ranks = False
     # The keys of its `PartialLoss.stats`, if they are known in advance.
     stats: Collection[str] = ()
 
@@ -177,5 +181,5 @@ class Objective:
         """Raises if the global labels are clearly a mistake. Runs in the module's first training call."""
 
     def find_likely_mistake(self, batch: Batch) -> str | None:
-        """Returns a warning, or None. Runs in the module's first call, and may sync the device."""
+        """Returns a warning, or None. Runs in the module's first training call, and may sync the device."""
         return None

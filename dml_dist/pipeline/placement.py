@@ -44,9 +44,9 @@ class BatchBuilder:
             self.tensors[name] = labels if comm.size == 1 else unify_label_dtype(comm, name, labels, types)
 
         # What backward must reach on every rank: inputs, learned tensors, and the nodes that communicate.
-        self.in_backward = [self.tensors[name] for name in info.trained]
+        self.needs_backward = [self.tensors[name] for name in info.trained]
         for objective in call.objectives:
-            self.in_backward += filter(needs_grad, objective.parameters.values())
+            self.needs_backward += filter(needs_grad, objective.parameters.values())
             for value in (*objective.parameters.values(), *objective.shards):
                 _move_class_weights(value, inputs.type.device)
 
@@ -135,7 +135,7 @@ class BatchBuilder:
             [gathered[name] for name in names],
             [table[key] for table, key in learned],
         )
-        self.in_backward += [*rows, *parameters]
+        self.needs_backward += [*rows, *parameters]
         for (table, key), parameter in zip(learned, parameters, strict=True):
             table[key] = parameter
 

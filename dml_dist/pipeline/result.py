@@ -20,14 +20,14 @@ FINITE_SUM = "the sum of the rows"
 
 
 def compute_result(
-    comm: Communicator, call: Call, batches: Sequence[Batch], in_backward: Sequence[Tensor]
+    comm: Communicator, call: Call, batches: Sequence[Batch], needs_backward: Sequence[Tensor]
 ) -> tuple[object, dict[str, Tensor]]:
-    """The call's result, whose backward reaches all of `in_backward`, and the means of its statistics.
+    """The call's result, whose backward reaches all of `needs_backward`, and the means of its statistics.
 
     If a loss raises on any rank, all ranks raise. Collectives: one handshake, and on a GPU one all-reduce.
     None if no term is split and there is no queue, whose write may last only if every rank succeeds.
     """
-    tokens = _token_for(in_backward)
+    tokens = _token_for(needs_backward)
     finite = None
     if not call.is_checked_on_host and call.inputs.must_be_finite:
         finite = finite_sum((batches[0].local[name] for name in call.inputs.rows), call.inputs.compute_dtype)
@@ -43,12 +43,12 @@ def compute_result(
     return _combine_terms(call, partial_losses, finite, tokens), means
 
 
-def non_finite_result(call: Call, in_backward: Sequence[Tensor]) -> tuple[object, dict[str, Tensor]]:
+def non_finite_result(call: Call, needs_backward: Sequence[Tensor]) -> tuple[object, dict[str, Tensor]]:
     """The same when some rank has a non-finite row: NaN, with NaN gradients."""
     nan = call.inputs.scalar(math.nan)
     weights = [term.weight for term in call.terms if needs_grad(term.weight)]
     connected = _ConnectToInputs.apply(
-        nan, nan, *_token_for([*in_backward, *_learned_shards(call), *weights])
+        nan, nan, *_token_for([*needs_backward, *_learned_shards(call), *weights])
     )
     stats = {name: nan.clone() for objective in call.objectives for name in objective.stats}
     return call.objectives[0].non_finite_result(connected), stats

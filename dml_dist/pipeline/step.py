@@ -11,7 +11,8 @@ from ..comm.communicator import Communicator
 from ..comm.payload import shared_rng
 from .batch_info import NON_FINITE, BatchInfo
 from .call import Call, Term
-from .objective import FIRST_TRAINING_CALL, Batch
+from .likely_mistakes import warnings_of_isolated_ranks
+from .objective import CHECKS_LABELS, FIRST_TRAINING_CALL, Batch
 from .placement import BatchBuilder
 from .result import compute_result, non_finite_result
 
@@ -20,32 +21,38 @@ class Step(NamedTuple):
     result: object
     stats: dict[str, Tensor]  # means over all the anchors
     warnings: Sequence[str | None] = ()
-    checked_labels: bool = False
+    was_checked: bool = False  # whether the checks of a module's first training call have run
 
 
-def run_call(comm: Communicator, call: Call, info: BatchInfo, is_first: bool) -> Step:
+def run_call(comm: Communicator, call: Call, info: BatchInfo) -> Step:
     for name, length in info.lengths.items():
         call.inputs.rows[name] = pad_to(call.inputs.rows[name], length)
     builder = BatchBuilder(comm, call, info)
     if info.flags[NON_FINITE]:
-        return Step(*non_finite_result(call, builder.in_backward))
+        return Step(*non_finite_result(call, builder.needs_backward))
 
-    comm.mark_device()
+    comm.mark_device()  # so that a later wait can tell whether this GPU was stuck before our collectives
     batches = builder.batches()
-    work = list(zip(call.objectives, batches, strict=True))
     ranks_with_rows = sum(map(bool, info.anchor_counts))
-    checks_labels = info.flags[FIRST_TRAINING_CALL] and ranks_with_rows >= min(2, comm.size)
-    if checks_labels or any(objective.route.syncs_device for objective in call.objectives):
+    runs_checks = info.flags[FIRST_TRAINING_CALL] and ranks_with_rows >= min(2, comm.size)
+    if runs_checks or any(objective.route.syncs_device for objective in call.objectives):
         comm.wait_for_device()
-    if checks_labels and comm.size > 1:
-        for objective, batch in work:
-            objective.check_labels(batch)
-    warnings = [objective.find_likely_mistake(batch) for objective, batch in work if is_first]
+    warnings = _check_first_training_call(comm, call, batches) if runs_checks else []
 
     uses_rng = any(objective.uses_rng for objective in call.objectives)
     with _enqueue_transaction(call.terms, batches), shared_rng(comm) if uses_rng else nullcontext():
-        result, stats = compute_result(comm, call, batches, builder.in_backward)
-    return Step(result, stats, warnings, checks_labels)
+        result, stats = compute_result(comm, call, batches, builder.needs_backward)
+    return Step(result, stats, warnings, runs_checks)
+
+
+def _check_first_training_call(comm: Communicator, call: Call, batches: Sequence[Batch]) -> list[str | None]:
+    """Raises for labels that cannot be meant, and returns warnings of other likely mistakes."""
+    warnings = []
+    for objective, batch in zip(call.objectives, batches, strict=True):
+        if comm.size > 1 and batch.flags[CHECKS_LABELS]:
+            objective.check_labels(batch)
+        warnings.append(objective.find_likely_mistake(batch))
+    return warnings if comm.size == 1 else [*warnings, *warnings_of_isolated_ranks(comm, call)]
 
 
 @contextmanager

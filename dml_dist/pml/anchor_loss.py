@@ -22,6 +22,13 @@ def of_anchors(terms: Tensor) -> LossDict:
     return {"loss": {"losses": terms, "indices": rows, "reduction_type": "element"}}
 
 
+def require_one_value_per_anchor(terms: object, anchors: int) -> Tensor:
+    if not isinstance(terms, Tensor) or terms.shape != (anchors,):
+        result = f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else type(terms).__name__
+        raise InputError(f"an AnchorLoss's function must return one value for each anchor, not {result}")
+    return terms
+
+
 class AnchorLoss(losses.BaseMetricLossFunction):
     """The mean over all anchors of `function(scores, positive, negative)`, for use like any pml loss.
 
@@ -81,10 +88,7 @@ class AnchorLoss(losses.BaseMetricLossFunction):
 
     def _of_masks(self, scores: Tensor, positive: Tensor, negative: Tensor) -> LossDict:
         terms = self.function(scores, positive, negative)
-        if not isinstance(terms, Tensor) or terms.shape != (len(scores),):
-            result = f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else type(terms).__name__
-            raise InputError(f"an AnchorLoss's function must return one value for each anchor, not {result}")
-        return of_anchors(terms)
+        return of_anchors(require_one_value_per_anchor(terms, len(scores)))
 
     def _scores(self, anchors: Tensor, refs: Tensor) -> Tensor:
         distance = self.distance

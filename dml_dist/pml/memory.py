@@ -27,6 +27,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
         miner: a pml miner, run between the anchors and the queue.
         efficient: evaluate only this rank's anchors. The results are the same either way.
         sharded: split the queue evenly across the ranks. The results are the same either way.
+        check_labels: refuse labels that number each rank's own rows, as `arange(n)` does, in the first step.
         backend: "auto", "pml", "blockwise" or "triton".
         group: the ranks that share the queue. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -41,6 +42,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
         *,
         efficient: bool = True,
         sharded: bool = False,
+        check_labels: bool = True,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -50,6 +52,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
             raise InputTypeError(f"loss must be a pml pair or triplet loss, not a {type(loss).__name__}")
         if miner is not None:
             require_miner(unwrap_miner(miner))
+        self.check_labels = check_labels
         self.loss = loss
         self.miner = miner
         self._make_queue(embedding_size, memory_size, sharded)

@@ -11,9 +11,9 @@ from ..base.tensors import local_slice
 from ..base.tuples import Indices, anchors_within, no_tuples, renumber, rotate, shift_anchors
 from ..errors import InputError, InputTypeError
 from ..pipeline.call import Call, Term
+from ..pipeline.likely_mistakes import refuse_row_numbers
 from ..pipeline.module import DistributedModule
 from ..pipeline.objective import Batch, Method, Objective, Placement
-from ..pipeline.row_numbers import refuse_row_numbers
 from .arguments import MINED, PLAIN_CALL, CallSignature, PairingMode, read_arguments
 from .evaluate.comparison import Comparison, compare
 from .evaluate.mining import mine, mine_in_chunks
@@ -27,6 +27,7 @@ class DistributedMinerWrapper(DistributedModule):
     Args:
         miner: any pml miner.
         efficient: return, and where the miner allows it mine, only the tuples of this rank's anchors.
+        check_labels: refuse labels that number each rank's own rows, as `arange(n)` does, in the first step.
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
     """
@@ -36,11 +37,13 @@ class DistributedMinerWrapper(DistributedModule):
         miner: nn.Module,
         efficient: bool = False,
         *,
+        check_labels: bool = True,
         group: ProcessGroup | None = None,
         timeout: float | None = None,
     ) -> None:
         super().__init__(group, timeout)
         require_miner(miner)
+        self.check_labels = check_labels
         self.miner = miner
         self.efficient = efficient
 

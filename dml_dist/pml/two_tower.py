@@ -22,6 +22,7 @@ class TwoTowerLoss(PmlModule):
     Args:
         loss: a pml pair or triplet loss, or a MultipleLosses of them.
         efficient: evaluate only this rank's anchors. The results are the same either way.
+        check_labels: refuse labels that number each rank's own rows, as `arange(n)` does, in the first step.
         backend: "auto", "pml", "blockwise" or "triton".
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -32,6 +33,7 @@ class TwoTowerLoss(PmlModule):
         loss: nn.Module,
         efficient: bool = True,
         *,
+        check_labels: bool = True,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -39,6 +41,7 @@ class TwoTowerLoss(PmlModule):
         super().__init__(efficient, backend, group, timeout)
         if not isinstance(loss, (losses.BaseMetricLossFunction, losses.MultipleLosses)):
             raise InputTypeError(f"loss must be a pml pair or triplet loss, not a {name_of(loss)}")
+        self.check_labels = check_labels
         self.loss = loss
         for part in self._parts():
             if not compares_with_references(part.loss):

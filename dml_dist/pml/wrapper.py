@@ -49,6 +49,7 @@ class DistributedLossWrapper(PmlModule):
             and random others up to this fraction of each rank's classes. This changes the result.
         num_classes: give a sharded head this many classes in place of its own, so that no rank builds them
             all. Each rank initialises its columns with the loss's `weight_init_func`.
+        check_labels: refuse labels that number each rank's own rows, as `arange(n)` does, in the first step.
         backend: "auto", "pml", "blockwise" or "triton".
         group: the ranks that make up the batch. None is all of them, on a side group.
         timeout: how many seconds to wait for the other ranks. None is 540.
@@ -63,6 +64,7 @@ class DistributedLossWrapper(PmlModule):
         sharded: bool = False,
         sample_rate: float = 1.0,
         num_classes: int | None = None,
+        check_labels: bool = True,
         backend: str = "auto",
         group: ProcessGroup | None = None,
         timeout: float | None = None,
@@ -73,6 +75,7 @@ class DistributedLossWrapper(PmlModule):
                 "loss must extend pml's BaseMetricLossFunction, MultipleLosses, SelfSupervisedLoss or "
                 f"CrossBatchMemory, not be a {type(loss).__name__}. A function goes in AnchorLoss."
             )
+        self.check_labels = check_labels
         self.loss = loss
         self.miner = miner
         self.sharded = sharded

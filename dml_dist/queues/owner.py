@@ -10,7 +10,7 @@ from torch import Tensor
 from ..comm.absence import name_ranks
 from ..comm.groups import rank_and_size
 from ..comm.handshake import handshake, require_same
-from ..comm.module import GroupModule
+from ..comm.module import WHICH_MODULE, GroupModule
 from ..comm.payload import LocalRows, gather_rows
 from ..errors import UnsupportedError
 from ..sharding.spec import ShardSpec
@@ -84,9 +84,10 @@ class QueueOwner(GroupModule):
                 if writes:
                     refuse_recomputation()
                 header.must_match |= storage.describe() | {"device": comm.device.type}
-                is_checked = comm.size == 1 or (
-                    storage in comm.connection.first_calls and not storage.was_loaded
-                )
+                is_checked = True
+                if comm.size > 1:
+                    header.must_match[WHICH_MODULE] = comm.connection.first_calls.get(storage, "this call")
+                    is_checked = storage in comm.connection.first_calls and not storage.was_loaded
                 header.per_rank = {
                     "rows": 0 if comm.is_padding_only else len(next(iter(rows.values()))),
                     "finite": all(each.isfinite().all() for each in rows.values()),

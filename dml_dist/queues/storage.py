@@ -227,7 +227,10 @@ class _Column(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Column":
         with torch.inference_mode(False):
             moved = fn(self.tensor)
-            self.tensor = moved if self.tensor.is_floating_point() else self.tensor.to(moved.device)
+            if self.tensor.is_meta:  # `to_empty` leaves garbage, and an unwritten slot must hold zeros
+                moved.zero_()
+            is_cast_integer = moved.dtype != self.tensor.dtype and not self.tensor.is_floating_point()
+            self.tensor = self.tensor.to(moved.device) if is_cast_integer else moved
         return self
 
     def get_extra_state(self) -> Tensor:

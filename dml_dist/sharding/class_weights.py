@@ -11,21 +11,26 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..base.modules import keep_out_of_copies
 from ..base.random_state import per_rank_rng
+from ..base.settings import sampled_fingerprint
+from ..comm.absence import name_ranks
 from ..comm.communicator import Communicator
-from ..comm.ddp import any_live_ddp, running_ddp
+from ..comm.ddp import running_ddp, shares_weights
 from ..comm.groups import Group, restore_group, save_group
 from ..comm.handshake import handshake
 from ..comm.payload import send_rows
 from ..errors import InputError, UnsupportedError
-from .optimizer_state import fit_live_optimizers, watch_optimizers
+from .optimizer_state import first_gradients, fit_optimizers_being_saved, watch_optimizers
 from .spec import ShardSpec
 from .state_tensor import GROUP, SHARD_SPEC, for_state_dict, is_shard, local_part
 
 SCORE_ALL_CLASSES = ("get_logits", "get_cosine", "get_outliers")
+KEEP_OUTSIDE = (
+    "Keep it outside DDP, FSDP and DeepSpeed's engine (in a LightningModule: in a tuple), and give its "
+    "parameters to an optimizer."
+)
 
 loaded_shards: WeakSet[nn.Module] = WeakSet()  # the losses loaded since the ranks last synchronised
 _hooked: WeakSet[nn.Module] = WeakSet()
-_overwrote_a_shard: WeakSet[DistributedDataParallel] = WeakSet()
 
 
 def shard_spec(loss: Any) -> ShardSpec | None:
@@ -48,7 +53,6 @@ def scatter_classes(comm: Communicator, loss: Any, group: Group) -> None:
     loss.W.grad = None
     vars(loss)[SHARD_SPEC] = specs[comm.rank]
     register_shard(loss, group)
-    fit_live_optimizers()  # an optimizer may already hold full-size state
 
 
 def allocate_classes(comm: Communicator, loss: Any, classes: int, group: Group) -> None:
@@ -77,7 +81,7 @@ def register_shard(loss: Any, group: Group) -> None:
     vars(loss)[GROUP] = save_group(group)
     tag_weights(loss)
     watch_optimizers()
-    _watch_new_ddps()
+    _keep_frozen_shards_from_ddp()
     if loss not in _hooked:
         _hooked.add(loss)
         keep_out_of_copies(loss.register_state_dict_post_hook(_mark_saved_weights))
@@ -92,15 +96,34 @@ def tag_weights(loss: Any) -> None:
 
 
 def check_shard(loss: Any, rank: int, ranks: int, sharded: bool) -> None:
-    spec = shard_spec(loss)
+    spec, running = shard_spec(loss), running_ddp()
+    if ranks > 1 and (type(loss.W) is not nn.Parameter or loss.W.ndim != 2):
+        raise UnsupportedError(f"the class weights of a sharded loss have been sharded again. {KEEP_OUTSIDE}")
+    if ranks > 1 and running is not None and shares_weights([running], loss):
+        raise UnsupportedError(
+            f"a sharded loss is inside a DDP module, which would average different classes. {KEEP_OUTSIDE}"
+        )
     if spec is not None:
         if not sharded or spec != _class_spec(loss, spec.length // sub_centers_of(loss), rank, ranks):
             spec.require_whole("this loss")
         _require_own_columns(loss, spec)
-    if ranks > 1 and _is_reduced_by_ddp(loss):
+        tag_weights(loss)
+
+
+def shard_fingerprints(weight: Tensor) -> dict[str, int]:
+    """Numbers that differ between the ranks, unless they are 0. This syncs the device."""
+    if not is_shard(weight):
+        return {"class weights": 0, "gradients": 0}
+    return {"class weights": sampled_fingerprint(weight), "gradients": first_gradients.get(weight, 0)}
+
+
+def refuse_equal_shards(comm: Communicator, what: str, fingerprints: Sequence[int]) -> None:
+    """Equal shards mean that something has broadcast, gathered or averaged them, whatever it was."""
+    same = [rank for rank, value in zip(comm.ranks, fingerprints, strict=True) if value == fingerprints[0]]
+    if fingerprints[0] and len(same) > 1:
         raise UnsupportedError(
-            "a sharded loss is inside a DDP module, which would broadcast and average different classes. "
-            "Keep it outside (in a LightningModule: in a tuple), and give its parameters to the optimizer."
+            f"a sharded loss has equal {what} on {name_ranks(same)}, which hold different classes. That "
+            f"happens inside a DDP module or anything else that treats them as replicas. {KEEP_OUTSIDE}"
         )
 
 
@@ -128,7 +151,7 @@ def _mark_saved_weights(loss: Any, state: dict[str, Any], prefix: str, _: object
     spec, group = vars(loss)[SHARD_SPEC], restore_group(vars(loss)[GROUP])
     _require_own_columns(loss, spec)
     tag_weights(loss)
-    fit_live_optimizers()  # their state dicts are likely to be taken next
+    fit_optimizers_being_saved()
     state[f"{prefix}W"] = for_state_dict(state[f"{prefix}W"].detach(), spec, group)
 
 
@@ -139,30 +162,16 @@ def _slice_loaded_weights(loss: Any, state: dict[str, Any], prefix: str, *_: obj
 
 
 @cache
-def _watch_new_ddps() -> None:
+def _keep_frozen_shards_from_ddp() -> None:
     """DDP's constructor copies rank 0's weights to all ranks, even frozen ones, which it ignores later."""
 
-    def spare_frozen_shards(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    def ignore_frozen_shards(parent: nn.Module, _: str, child: nn.Module | None) -> None:
         if isinstance(parent, DistributedDataParallel) and child is not None:
             for name, weight in child.named_parameters(remove_duplicate=False):
-                if is_shard(weight) and weight.requires_grad:
-                    _overwrote_a_shard.add(parent)
-                elif is_shard(weight):
+                if is_shard(weight) and not weight.requires_grad:
                     parent.parameters_to_ignore.add(name)
 
-    register_module_module_registration_hook(spare_frozen_shards)
-
-
-def _is_reduced_by_ddp(loss: nn.Module) -> bool:
-    """Whether some DDP module averages the loss's gradients, or has overwritten its shard."""
-    weights = set(map(id, loss.parameters()))
-
-    def affects_it(ddp: DistributedDataParallel) -> bool:
-        shared = [weight for weight in ddp._module_parameters if id(weight) in weights]
-        return any(weight.requires_grad or ddp in _overwrote_a_shard for weight in shared)
-
-    running = running_ddp()
-    return (running is not None and affects_it(running)) or any_live_ddp(affects_it)
+    register_module_module_registration_hook(ignore_frozen_shards)
 
 
 def _scatter_columns(comm: Communicator, matrix: Tensor, specs: Sequence[ShardSpec]) -> Tensor:

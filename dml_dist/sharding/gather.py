@@ -7,7 +7,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..comm.communicator import Communicator
 from ..comm.handshake import require_same
-from .optimizer_state import fit_live_optimizers
 from .state_tensor import ShardedStateTensor, gather_to_first_rank, unpack_state
 
 
@@ -20,7 +19,6 @@ def gather_state(state: Any, *, group: ProcessGroup | None = None, timeout: floa
     Collectives: one handshake; then for each sharded tensor, one handshake and one all-to-all for each other
     rank.
     """
-    fit_live_optimizers()
     leaves, structure = tree_flatten(state, is_leaf=lambda entry: unpack_state(entry)[0] is not None)
     unpacked = map(unpack_state, leaves)
     leaves = [leaf if spec is None else ShardedStateTensor(leaf, spec) for spec, leaf in unpacked]

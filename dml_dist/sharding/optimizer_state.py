@@ -4,51 +4,50 @@ A checkpoint would mistake the ranks' states for replicas, and save only one. So
 with its ShardSpec, and appears in the optimizer's state dict as a ShardedStateTensor.
 """
 
-import gc
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import CheckpointError
+from ..base.settings import sampled_fingerprint
 from .state_tensor import (
     SHARD_SPEC,
     for_state_dict,
     group_of,
     is_shard,
     local_part,
+    state_dict_caller,
     tag_with_spec,
     unpack_state,
 )
 
+# For each shard, a fingerprint of its gradient in its optimizer's first step.
+first_gradients = WeakIdKeyDictionary()
+
 
 @cache
 def watch_optimizers() -> None:
-    """Installs global hooks that fit an optimizer's state to its shards when built, loaded or stepped."""
-    register_optimizer_step_pre_hook(_fit)
+    """Installs global hooks that fit an optimizer's state to its shards, from its first step on."""
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_fit)
-    add_param_group = Optimizer.add_param_group
-
-    # torch has no hook for a new optimizer, and its state may be loaded before its first step.
-    @wraps(add_param_group)
-    def add_and_fit(self: Optimizer, param_group: dict[str, Any]) -> None:
-        add_param_group(self, param_group)
-        _fit(self)
-
-    Optimizer.add_param_group = add_and_fit  # type: ignore[method-assign]
 
 
-def fit_live_optimizers() -> None:
-    """Fits the optimizers that exist already. A parameter does not know them, so this searches the heap."""
-    has_shards = watch_optimizers.cache_info().currsize > 0
-    for optimizer in gc.get_objects() if has_shards else ():
-        if issubclass(type(optimizer), Optimizer):
-            with suppress(CheckpointError):  # that optimizer's next step raises it
-                _fit(optimizer)
+def fit_optimizers_being_saved() -> None:
+    """Fits those of a running `get_state_dict`. It takes a step first, but not if there is state already."""
+    caller = state_dict_caller("get_state_dict")
+    for optimizer in () if caller is None else caller["optimizers"]:
+        _fit(optimizer)
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    for _number, weight in _sharded(optimizer):
+        if weight.grad is not None and not first_gradients.get(weight):
+            first_gradients[weight] = sampled_fingerprint(weight.grad)
+    _fit(optimizer)
 
 
 def _sharded(optimizer: Optimizer) -> Iterator[tuple[int, nn.Parameter]]:

@@ -162,25 +162,26 @@ def gather_to_first_rank(comm: Communicator, shard: ShardedStateTensor) -> Tenso
 
 def for_state_dict(local: Tensor, spec: ShardSpec, group: Group) -> Tensor:
     """A ShardedStateTensor, or the full tensor under `get_state_dict` with `full_state_dict=True`."""
-    shard, options = ShardedStateTensor(local, spec), _full_state_options()
-    if options is None:
+    shard = ShardedStateTensor(local, spec)
+    caller = state_dict_caller("_get_model_state_dict", "_get_optim_state_dict")
+    if caller is None or not caller["info"].full_state_dict:
         return shard
     with Communicator("get_state_dict", group, None, local) as comm:
         whole = gather_to_first_rank(comm, shard)
-        if options.cpu_offload:  # then torch keeps only the first rank's
+        if caller["info"].cpu_offload:  # then torch keeps only the first rank's
             return shard if whole is None else whole
         with handshake(comm, "(sharing a tensor)"):
             whole = local.new_empty(shard.shape) if whole is None else whole.to(local.device)
         return copy_from_first_rank(comm, whole)
 
 
-def _full_state_options() -> Any:
-    """The options of a calling `get_state_dict`, if it wants whole tensors.
+def state_dict_caller(*functions: str) -> dict[str, Any] | None:
+    """The local variables of one of these functions of torch.distributed.checkpoint, if it is running.
 
-    It gathers only torch's own sharded types, and tells a module nothing, so this searches the call stack.
+    It serves only torch's own sharded types, and tells a module nothing, so this searches the call stack.
     """
     for frame, _ in walk_stack(inspect.currentframe()):
         is_torchs = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
-        if is_torchs and frame.f_code.co_name in ("_get_model_state_dict", "_get_optim_state_dict"):
-            return frame.f_locals["info"] if frame.f_locals["info"].full_state_dict else None
+        if is_torchs and frame.f_code.co_name in functions:
+            return frame.f_locals
     return None

@@ -1,6 +1,7 @@
 """Labels that number each rank's own rows are refused, and `global_arange` makes them right."""
 
 import itertools
+from functools import partial
 
 import torch
 from pytorch_metric_learning import losses, miners
@@ -45,6 +46,7 @@ class TestRowNumbers(RankTestCase):
         of_towers = [
             lambda rows, labels: dml_dist.TwoTowerLoss(losses.NTXentLoss())(rows, rows, labels),
             lambda rows, labels: dml_dist.SigLIPLoss()(rows, rows, labels, scale=1, bias=0),
+            lambda rows, labels: dml_dist.InfoNCELoss()(rows, rows, ids=labels),
             lambda rows, labels: triplets(rows, labels, ref_emb=rows + 1, ref_labels=labels.clone()),
         ]
         views = numbers.repeat(2), numbers.repeat_interleave(2) + 7, numbers.repeat(2).double()
@@ -52,7 +54,7 @@ class TestRowNumbers(RankTestCase):
             with torch.no_grad():  # a sanity check before training does not use up the check
                 call(rows_for(self, labels), labels)
             queue.reset_queue()
-            with self.assertRaisesRegex(errors.InputError, "global_arange.*real classes, shuffle"):
+            with self.assertRaisesRegex(errors.InputError, "global_arange.*check_labels=False"):
                 call(rows_for(self, labels), labels)
             self.assertEqual(queue.queue_idx, 0)
 
@@ -93,3 +95,28 @@ class TestRowNumbers(RankTestCase):
         local_tuples = miners.BatchHardMiner()(rows, sorted_set)
         value = DistributedLossWrapper(loss)(rows, sorted_set, local_tuples)
         self.assertTrue(value.isfinite())
+
+    @on_ranks(2)
+    def test_sorted_real_classes_pass_without_the_check(self):
+        off, loss, miner = {"check_labels": False}, losses.SupConLoss(), miners.BatchHardMiner()
+        for labels in (torch.arange(10).repeat_interleave(4), torch.arange(32) % 8):
+            rows, labels = rows_for(self, labels), labels.to(DEVICE)
+            whole, all_labels = torch.cat(everyones(rows.detach())), labels.repeat(self.size)
+            mined = dml_dist.DistributedMinerWrapper(miner, **off)(rows, labels)
+            queued = losses.CrossBatchMemory(loss, WIDTH)(whole, all_labels)
+            for found, wanted in (
+                (DistributedLossWrapper(loss, **off)(rows, labels), loss(whole, all_labels)),
+                (
+                    DistributedLossWrapper(loss, **off)(rows, labels, mined),
+                    loss(whole, all_labels, miner(whole, all_labels)),
+                ),
+                (CrossBatchMemory(loss, WIDTH, **off).double()(rows, labels), queued),
+                (DistributedLossWrapper(CrossBatchMemory(loss, WIDTH, **off).double())(rows, labels), queued),
+            ):
+                assert_close(found, wanted)
+            for kind, call in (
+                (partial(dml_dist.TwoTowerLoss, loss), lambda f, rows=rows, y=labels: f(rows, rows + 1, y)),
+                (dml_dist.SigLIPLoss, lambda f, rows=rows, y=labels: f(rows, rows + 1, y, scale=2, bias=0)),
+                (dml_dist.InfoNCELoss, lambda f, rows=rows, y=labels: f(rows, rows + 1, ids=y)),
+            ):
+                assert_close(call(kind(**off)), call(kind().eval()))

@@ -225,3 +225,32 @@ class TestState(RankTestCase):
         model = nn.Linear(2, 2).to(DEVICE)
         model.queue = filled(self, self.size if self.size > 1 else 1)
         self.assertEqual(nn.parallel.DistributedDataParallel(model).modules_buffers, [])
+
+    @on_ranks(2)
+    def test_ranks_that_write_to_different_queues_are_refused(self):
+        self.require_peers()
+        queues = filled(self), filled(self)
+        with self.assertRaisesRegex(errors.RankMismatchError, "different modules"):
+            queues[self.rank == 1].enqueue(local(self, batch(seed=2)))
+        for queue in queues:
+            assert_holds(queue, 2)
+
+    @on_ranks(1, 2)
+    def test_modules_that_are_built_on_the_meta_device(self):
+        def build():
+            return nn.ModuleList(
+                [
+                    *(dml_dist.MoCoLoss(3, 20, sharded=sharded) for sharded in (False, True)),
+                    dml_dist.InfoNCELoss(embedding_size=3, memory_size=20),
+                    Queue(10, {"id": torch.tensor(0), "flag": torch.tensor(False)}),
+                ]
+            )
+
+        with torch.device("meta"):
+            lazy = build()
+        lazy.to_empty(device=DEVICE)
+        plain = build().to(DEVICE)
+        for seed in range(2):
+            rows = shard(self, randn(7, 3, seed=seed)).float()
+            assert_close(*([loss(rows, rows + 1) for loss in losses[:3]] for losses in (lazy, plain)))
+        assert_close(*(everyones(dml_dist.gather_state(each.state_dict()))[0] for each in (lazy, plain)))

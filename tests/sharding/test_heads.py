@@ -1,6 +1,7 @@
 """A sharded head as a whole job uses it: sampling, clipping, building, predicting, and the traffic."""
 
 import copy
+import inspect
 import itertools
 import json
 import math
@@ -34,7 +35,7 @@ from tests.helpers.oracle import (
 )
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
 from tests.helpers.recipes import run
-from tests.helpers.shards import assert_same_head_step, own_columns
+from tests.helpers.shards import Both, assert_same_head_step, own_columns
 from tests.helpers.zoo import heads, make_loss
 
 
@@ -129,6 +130,45 @@ class TestHeads(RankTestCase):
             self.assertRaisesRegex(
                 errors.UnsupportedError, "inside a DDP", model, **sharded(self, labelled())
             )
+
+    @on_ranks(2)
+    def test_whatever_treats_the_shards_as_replicas_is_refused(self):
+        self.require_peers()
+        own, mesh = sharded(self, labelled()), init_device_mesh(DEVICE.type, (self.size,))
+        model = fully_shard(Model(heads(classes=2 * self.size)[0]), mesh=mesh)
+        self.assertRaisesRegex(errors.UnsupportedError, "sharded again.*outside", model.loss, **own)
+        self.assertRaisesRegex(errors.UnsupportedError, "equal class weights.*outside", model, **own)
+
+        ours = heads(classes=2 * self.size)[0]
+        ours(**own)
+        torch.distributed.broadcast(ours.loss.W.data, 0)
+        self.assertRaisesRegex(errors.UnsupportedError, "equal class weights.*DeepSpeed", ours, **own)
+
+        ours, theirs = heads(classes=2 * self.size)
+        model = DistributedDataParallel(nn.ModuleDict({"head": ours}))
+        ours.load_state_dict({"loss.W": theirs.W})  # which makes the shards differ again
+        ours(**own).backward()
+        torch.distributed.all_reduce(ours.loss.W.grad)
+        torch.optim.SGD(ours.parameters(), 0.1).step()
+        self.assertRaisesRegex(errors.UnsupportedError, "equal gradients", ours, **own)
+
+    @on_ranks(1, 2)
+    def test_the_ignored_label(self):
+        batch = labelled()
+        batch["labels"][::3] = -100
+        for name in ("ArcFaceLoss", "SubCenterArcFaceLoss", "CosFaceLoss", "NormalizedSoftmaxLoss"):
+            with self.case(name):
+                assert_same_head_step(self, *heads(name, 120), batch)
+
+    @on_ranks(2)
+    def test_it_replaces_no_method_of_torch_and_searches_no_heap(self):
+        with mock.patch("gc.get_objects", side_effect=AssertionError):
+            job = Both(True)
+            job.steps(self, range(2))
+            gather_state([job.saved(), job.optimizer.state_dict()])
+        self.assertEqual(
+            torch.optim.Optimizer.add_param_group.__code__.co_filename, inspect.getfile(torch.optim.Optimizer)
+        )
 
     @on_ranks(2)
     def test_whole_weights_are_loaded_and_not_assigned(self):

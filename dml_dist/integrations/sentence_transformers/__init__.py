@@ -3,5 +3,3 @@
 from .loss import Loss
 
 __all__ = ["Loss"]
-
-Loss.__module__ = __name__  # for pickles

@@ -117,7 +117,7 @@ class ShardedClassifier(Classifier):
         if has_margin:
             cosines = loss.modify_cosine_of_target_classes(cosines)
         terms = softplus(negatives.value - scale * cosines)
-        return terms.masked_fill(terms < SMALLEST_TERM, 0)
+        return terms.masked_fill((terms < SMALLEST_TERM) | (labels == loss.cross_entropy.ignore_index), 0)
 
     def _pairs(self, batch: Batch, rows: Tensor, labels: Tensor) -> Pairs:
         weights, classes, centres = self.loss.W, self._local_classes(labels), sub_centers_of(self.loss)
@@ -135,7 +135,8 @@ class ShardedClassifier(Classifier):
         """The class labels of this rank's columns. Raises if a label is outside all ranks' classes."""
         spec, columns, centres = shard_spec(self.loss), self.loss.W.shape[1], sub_centers_of(self.loss)
         count = (columns if spec is None else spec.length) // centres
-        lowest, highest = torch.stack(torch.aminmax(labels)).tolist()
+        counted = labels.masked_fill(labels == self.loss.cross_entropy.ignore_index, 0)
+        lowest, highest = torch.stack(torch.aminmax(counted)).tolist()
         if lowest < 0 or highest >= count:
             raise InputError(f"labels must be integers from 0 to {count - 1}, but span {lowest} to {highest}")
         first = 0 if spec is None else spec.ranges[0][0] // centres

@@ -6,8 +6,8 @@ from ...base.autograd import Number, is_on_gpu
 from ...base.chunked import PartialLoss
 from ...base.settings import Settings
 from ...base.tuples import Indices
+from ...pipeline.likely_mistakes import refuse_row_numbers
 from ...pipeline.objective import TUPLES, Batch, Objective, Parameters, Route
-from ...pipeline.row_numbers import refuse_row_numbers
 from ..arguments import MINED, CallSignature, LossPart, PairingMode
 from ..routing.catalog import MINED_COUNTS, samples_triplets, settings_of, takes_class_indices
 from ..routing.description import LossDescription
@@ -31,6 +31,7 @@ class PmlLoss(Objective):
         self.loss, self.miner, self.mode = self.part.loss, self.part.miner, self.part.mode
         self.name = self.description.name
         self.uses_rng = self.description.uses_rng
+        self.merges_across_ranks = self.mode is PairingMode.BOTH
         self.mines_whole = why_call_is_mined_whole(self.description, self.mode, self.signature) is not None
 
     def settings(self) -> Settings:

@@ -1,5 +1,6 @@
 """The routes that run a pml loss's own code: on the global batch, or on this rank's anchors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytorch_metric_learning import losses
@@ -8,11 +9,11 @@ from torch import Tensor
 
 from ...base.chunked import PartialLoss
 from ...base.modules import override_attributes
-from ...base.stateless import require_stateless
+from ...base.row_functions import TRIED_ROWS, running_function, try_function
 from ...base.tuples import Indices
 from ...pipeline.objective import FIRST_TRAINING_CALL, Batch, Method, Objective, Parameters, Placement, Route
 from ...queues.pml_names import copy_of_state
-from ..anchor_loss import AnchorLoss
+from ..anchor_loss import AnchorLoss, require_one_value_per_anchor
 from ..arguments import PairingMode
 from ..routing.catalog import Loss, name_of, samples_triplets
 from .comparison import Comparison, anchors_of, append_tuples
@@ -72,8 +73,30 @@ class LossByRows(SplitLoss):
         code = ComputeLoss(self.loss, self.description, local, self.miner, mined)
         if not isinstance(self.loss, AnchorLoss):
             return code.compute_partial(batch)
-        with require_stateless(self.name, self.loss.function, {}, batch.flags[FIRST_TRAINING_CALL]):
+        tried = (
+            {(self.loss, "function"): self._tried_first(batch)} if batch.flags[FIRST_TRAINING_CALL] else {}
+        )
+        with running_function(self.name, {}), override_attributes(tried):
             return code.compute_partial(batch)
+
+    def _tried_first(self, batch: Batch) -> Callable[..., Tensor]:
+        """An AnchorLoss's function, which is tried on some anchors of the first chunk that it is given."""
+        function, is_tried = self.loss.function, False
+
+        def call(scores: Tensor, *masks: Tensor) -> Tensor:
+            nonlocal is_tried
+
+            def values_of(span: slice) -> Tensor:
+                chunk = [each[span].clone() for each in (scores, *masks)]
+                return require_one_value_per_anchor(function(*chunk), len(chunk[0]))
+
+            if not is_tried:
+                is_tried = True
+                rows = min(TRIED_ROWS, len(scores))
+                try_function(self.name, function, values_of, rows, {}, scores.device, batch.dtype)
+            return function(scores, *masks)
+
+        return call
 
     def _mine_global_batch(self, batch: Batch, local: Comparison) -> Indices | None:
         """The tuples of this rank's anchors, if they can only be mined or sampled for all anchors at once."""
