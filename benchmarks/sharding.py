@@ -1,4 +1,4 @@
-"""Sharded queues and heads beside whole and hand-written ones, and the traffic of every route."""
+"""Sharded queues and heads beside whole and hand-written ones."""
 
 import math
 from functools import partial
@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 import dml_dist
 from dml_dist.comm.communicator import Communicator
 
-from . import across_ranks, report
+from . import report
 from .contenders import Shape
 from .measure import MIB, assert_agree, footprint, median_seconds, on_ranks, peak_mib_of
 from .report import ms, table
@@ -176,7 +176,5 @@ def compare():
 
 
 if __name__ == "__main__":
-    sections = [METHOD, compare(), sampling(), building(), across_ranks.traffic()]
-    report.write(
-        report.DOCS / "sharding.md", "Sharding and traffic", "python -m benchmarks.sharding", sections
-    )
+    sections = [METHOD, compare(), sampling(), building()]
+    report.write(report.DOCS / "sharding.md", "Sharding", "python -m benchmarks.sharding", sections)

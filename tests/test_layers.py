@@ -13,7 +13,7 @@ from tests.helpers.ranks import RankTestCase
 PACKAGE = Path(dml_dist.__file__).parent
 LAYERS = (
     *("errors", "base", "comm", "sharding", "queues", "fused", "pipeline", "losses", "pml"),
-    *("caching", "retrieval", "integrations", "testing"),
+    *("caching", "retrieval", "integrations", "testing", "check"),
 )
 
 
@@ -58,7 +58,9 @@ class TestLayers(RankTestCase):
     def test_who_imports_pml_and_the_collectives(self):
         of_pml = {layer for layer, name in imports() if name.startswith("pytorch_metric_learning")}
         of_collectives = {layer for layer, name in imports() if name == "torch.distributed"}
-        self.assertEqual((of_pml, of_collectives), ({"pml", "examples"}, {"comm", "examples"}))
+        self.assertEqual(
+            (of_pml, of_collectives), ({"pml", "check", "examples"}, {"comm", "check", "examples"})
+        )
 
     def test_no_files_import_each_other_in_a_circle(self):
         trees = dict(modules(PACKAGE))

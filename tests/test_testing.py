@@ -197,7 +197,7 @@ class TestLosses(RankTestCase):
         rows, scale = {"z": BATCHES[0]["rows"]}, torch.tensor(0.5)
         for batch in (rows, rows | {"scale": scale}, {"rows": rows, "scale": scale.repeat(4)}):
             assert_matches_single_process(dml_dist.RowLoss(spread), batch=batch)
-        with self.assertRaisesRegex(AssertionError, "the gradient of z is off by"):
+        with self.assertRaisesRegex(errors.UnsupportedError, "other rows of its chunk"):
             assert_matches_single_process(dml_dist.RowLoss(centered_on_its_chunk), batch=rows)
         self.assertRaisesRegex(
             errors.InputError, "needs batch=", assert_matches_single_process, dml_dist.RowLoss(spread)

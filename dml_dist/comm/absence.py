@@ -4,14 +4,13 @@ import hashlib
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
 from ..errors import RankLostError, RankTimeoutError, SlowRankWarning
-
-Store = Any  # a dist.Store, whose type stub lacks append
+from .store import SilentStoreError, Store
 
 WARN_AFTER = 60.0
 WITNESSES, LEAVERS = "dml_dist/saw_it_fail", "dml_dist/left"
@@ -30,9 +29,10 @@ def name_ranks(ranks: Sequence[int]) -> str:
 class Wait:
     """One rank's wait for the others: when to warn, when to time out, and the error messages."""
 
-    def __init__(self, call: str, timeout: float, find_absent: Callable[[], list[int]]) -> None:
+    def __init__(self, call: str, timeout: float, store: Store, find_absent: Callable[[], list[int]]) -> None:
         self.call = call
         self.timeout = timeout
+        self.store = store
         self.find_absent = find_absent
         self.start = time.monotonic()
         self.warned = False
@@ -66,8 +66,31 @@ class Wait:
         try:
             absent = self.find_absent()
         except dist.DistError:
-            return "a rank that cannot be named, because the store is gone too (rank 0 usually hosts it)"
+            return (
+                f"a rank that cannot be named, because {self.store.name} does not answer either (the machine "
+                "of rank 0 usually hosts it)"
+            )
         return name_ranks(absent) if absent else "a rank that came too late, possibly this one"
+
+
+@contextmanager
+def waiting_for_store(store: dist.Store, call: str, timeout: float) -> Iterator[Store]:
+    """For a body that cannot go on without the store's answers, and so waits `timeout` seconds for them."""
+
+    def keep_waiting() -> bool:
+        return wait.elapsed < timeout
+
+    def nobody_is_known() -> list[int]:
+        raise SilentStoreError
+
+    patient = Store(store, keep_waiting)
+    wait = Wait(call, timeout, patient, nobody_is_known)
+    try:
+        yield patient
+    except SilentStoreError as error:
+        raise wait.timed_out() from error
+    except dist.DistError as error:
+        raise wait.lost() from error
 
 
 def roll_call(store: Store, rank: int, size: int, call: str, timeout: float) -> str:
@@ -78,26 +101,23 @@ def roll_call(store: Store, rank: int, size: int, call: str, timeout: float) -> 
     """
     nonces, digests = "dml_dist/roll_call/nonces", "dml_dist/roll_call/digests"
     absent = [other for other in range(size) if other != rank]
-    wait = Wait(call, timeout, lambda: absent)
+    wait = Wait(call, timeout, store, lambda: absent)
     registered = None
-    try:
-        store.append(nonces, f"{uuid.uuid4().hex},")
-        while True:
-            digest = hashlib.blake2b(store.get(nonces), digest_size=8).hexdigest()
-            if digest != registered:
-                store.append(f"{digests}/{digest}", f"{rank}:\n")
-                registered = digest
-            present = read_posts(store, f"{digests}/{digest}")
-            if len(present) == size:
-                return digest
-            # Ranks that time out stop posting, so a later digest must not mark them as absent.
-            absent[:] = [other for other in absent if other not in present]
-            wait.warn_if_due()
-            if wait.elapsed >= timeout:
-                raise wait.timed_out()
-            time.sleep(min(0.1, 0.002 + wait.elapsed / 20))
-    except dist.DistError as error:
-        raise wait.lost() from error
+    store.request("append", nonces, f"{uuid.uuid4().hex},")
+    while True:
+        digest = hashlib.blake2b(store.request("get", nonces), digest_size=8).hexdigest()
+        if digest != registered:
+            store.post(f"{digests}/{digest}", rank)
+            registered = digest
+        present = store.read_posts(f"{digests}/{digest}")
+        if len(present) == size:
+            return digest
+        # Ranks that time out stop posting, so a later digest must not mark them as absent.
+        absent[:] = [other for other in absent if other not in present]
+        wait.warn_if_due()
+        if wait.elapsed >= timeout:
+            raise wait.timed_out()
+        time.sleep(min(0.1, 0.002 + wait.elapsed / 20))
 
 
 class WaitingRanks:
@@ -107,33 +127,43 @@ class WaitingRanks:
     and the ranks that left a call halfway, with their reasons.
     """
 
-    def __init__(self, store: Store, collective: object, rank: int, ranks: Sequence[int]) -> None:
+    def __init__(self, store: Store, kind: str, number: int, rank: int, ranks: Sequence[int]) -> None:
         self.store = store
-        self.key = f"dml_dist/waiting/{collective}"
+        self.prefix = f"dml_dist/waiting/{kind}"
+        self.number = number
         self.rank = rank
         self.ranks = ranks
         self.registered = False
 
     def register(self) -> None:
         if not self.registered:
-            self.store.append(self.key, f"{self.rank}:\n")
+            self.store.post(f"{self.prefix}/{self.number}", self.rank)
             self.registered = True
 
+    def deregister(self) -> None:
+        if self.registered:
+            with suppress(dist.DistError):
+                self.store.post(f"{self.prefix}/{self.number}", self.rank, "done")
+
     def not_waiting(self) -> list[int]:
-        present = read_posts(self.store, self.key)
+        present = self.store.read_posts(f"{self.prefix}/{self.number}")
         return [name for rank, name in enumerate(self.ranks) if rank not in present]
 
     def absent(self) -> list[int]:
+        """A rank that stops within a collective holds some ranks up in that one, and others in the next."""
         self.register()
-        witnesses = {self.ranks[rank] for rank in read_posts(self.store, WITNESSES)}
-        return [name for name in self.not_waiting() if name not in witnesses]
+        alive = set(self.store.read_posts(WITNESSES))
+        for number in range(self.number - 1, self.number + 2):
+            posts = self.store.read_posts(f"{self.prefix}/{number}")
+            alive |= {rank for rank, is_done in posts.items() if number == self.number or not is_done}
+        return [name for rank, name in enumerate(self.ranks) if rank not in alive]
 
     def silent(self) -> list[int]:
-        witnesses = read_posts(self.store, WITNESSES)
+        witnesses = self.store.read_posts(WITNESSES)
         return [name for rank, name in enumerate(self.ranks) if rank not in witnesses]
 
     def departures(self) -> str:
-        left = read_posts(self.store, LEAVERS)
+        left = self.store.read_posts(LEAVERS)
         return "; ".join(f"rank {self.ranks[rank]} left a call halfway ({why})" for rank, why in left.items())
 
     def give_up(self, timed_out: bool, grace: float) -> bool:
@@ -141,11 +171,11 @@ class WaitingRanks:
 
         A rank that times out closes its connections, which looks like a crash to the other waiting ranks.
         """
-        self.store.append(WITNESSES, f"{self.rank}:{'timed out' * timed_out}\n")
+        self.store.post(WITNESSES, self.rank, "timed out" * timed_out)
         deadline = time.monotonic() + grace
         while True:
             time.sleep(0.25)
-            timed_out = any(read_posts(self.store, WITNESSES).values())
+            timed_out = any(self.store.read_posts(WITNESSES).values())
             # A healthy rank may be busy, and notices the failure only in its next collective.
             if timed_out or len(self.silent()) <= 1 or self.departures() or time.monotonic() > deadline:
                 return timed_out
@@ -153,10 +183,4 @@ class WaitingRanks:
 
 def announce_leaving(store: Store, rank: int, error: BaseException) -> None:
     reason = f"{type(error).__name__} {' '.join(str(error).split())[:200]}".rstrip()
-    store.append(LEAVERS, f"{rank}:{reason}\n")
-
-
-def read_posts(store: Store, key: str) -> dict[int, str]:
-    """What each rank has appended to a key, as a line of "rank:text"."""
-    lines = store.get(key).decode().splitlines() if store.check([key]) else []
-    return {int(rank): text for rank, _, text in (line.partition(":") for line in lines)}
+    store.post(LEAVERS, rank, reason)

@@ -19,7 +19,8 @@ from ..base.row_functions import refuse_inside_a_loss_function
 from ..errors import DmlDistError, InputError, RankFailedError, RankLostError
 from .absence import Wait, WaitingRanks, announce_leaving
 from .connections import CPU, Connection, given_connection, side_connection
-from .groups import Group, default_timeout, find_group
+from .grid import Grid
+from .groups import DEFAULT_TIMEOUT, Group, default_timeout, find_group
 
 BUSY_RANK_GRACE = 10.0  # seconds for a healthy rank to notice a failure, before it is named as absent too
 SPIN_SECONDS = 0.004
@@ -56,7 +57,7 @@ class Communicator:
 
     connection: Connection
     failure: BaseException | None = None  # an error that all ranks already know of
-    is_halfway = False  # whether the other ranks may be waiting for another collective of this call
+    _is_halfway = False  # whether the other ranks may be waiting for another collective of this call
     _earlier_work: Any = None
 
     def __init__(self, call: str, group: Group, timeout: float | None, like: object = None) -> None:
@@ -70,24 +71,43 @@ class Communicator:
         self.ranks = [0] if members is None else dist.get_process_group_ranks(members)
         self.rank = 0 if members is None else members.rank()
         self.size = len(self.ranks)
-        self.timeout = timeout or default_timeout(members if self.size > 1 else None)
+        self.timeout = timeout or DEFAULT_TIMEOUT
         if members is not None and self.size > 1:
-            self.connection = (
-                side_connection(members, call, self.timeout) if group is None else given_connection(members)
-            )
+            self.timeout = timeout or default_timeout(members, is_given=group is not None)
+            connection_to = side_connection if group is None else given_connection
+            self.connection = connection_to(members, call, self.timeout)
 
     def __enter__(self) -> "Communicator":
-        self.is_halfway = False
+        self._is_halfway = False
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # Our own errors follow from the handshake's data, so all ranks raise them at the same point.
         shared = error is None or error is self.failure or isinstance(error, DmlDistError)
-        if error is not None and not shared and self.is_halfway and not self.connection.broken:
+        if error is not None and not shared:
+            self._leave(error)
+        self.failure = None
+
+    def finish(self) -> None:
+        """Says that this call has issued its last collective, so a later error holds no other rank up."""
+        self._is_halfway = False
+
+    @contextmanager
+    def without_handshakes(self) -> Iterator[None]:
+        """For consecutive collectives in a handshake's body, between which the others expect no header."""
+        try:
+            yield
+        except Exception as error:
+            if error is not self.failure:
+                self._leave(error)
+                self.failure = error
+            raise
+
+    def _leave(self, error: BaseException) -> None:
+        if self._is_halfway and not self.connection.broken:
             with suppress(dist.DistError):
                 announce_leaving(self.connection.store, self.rank, error)
             self.connection.abandon()
-        self.failure = None
 
     def mark_device(self) -> None:
         """Records a CUDA event before this call's collectives, for `wait_for_device`."""
@@ -102,15 +122,17 @@ class Communicator:
         if self.size == 1 or self.device.type != "cuda":
             return
         event = _record_event(self.device)
-        key = f"device {self.connection.collectives}"
-        waiting = WaitingRanks(self.connection.store, key, self.rank, self.ranks)
+        waiting = self._waiting_ranks("device")
         stage = f"{self.stage} (behind an earlier collective on the device)"
-        wait = Wait(stage, self.timeout, waiting.not_waiting)
+        wait = Wait(stage, self.timeout, waiting.store, waiting.not_waiting)
         while not _poll(event.query, self._patience):
-            if not (self._earlier_work or event).query():
-                waiting.register()
+            left = ""
+            with suppress(dist.DistError):
+                if not (self._earlier_work or event).query():
+                    waiting.register()
+                left = waiting.departures()
             wait.warn_if_due()
-            if (left := waiting.departures()) or wait.elapsed >= self.timeout:
+            if left or wait.elapsed >= self.timeout:
                 self.connection.abandon()
                 self.failure = RankLostError(f"{self.stage}: {left}.") if left else wait.timed_out()
                 raise self.failure
@@ -163,10 +185,16 @@ class Communicator:
                 f"{self.stage}: an earlier call was left halfway, so the ranks may be out of step, and its "
                 "connection cannot be used. With group=, make a new group."
             )
-        self.is_halfway = True
+        if tensor.is_complex():  # NCCL has no complex type
+            pairs = torch.view_as_real(tensor.resolve_conj()).flatten(-2)
+            received = self._run(pairs, (*shape[:-1], 2 * shape[-1]), start)
+            return torch.view_as_complex(received.unflatten(-1, (-1, 2)))
+        self._is_halfway = True
+        if self.device.type == "cpu":  # a call learns its device from its first tensor that is not on the CPU
+            self.device = tensor.device
         # gloo's thread writes the result outside inference mode, which an inference tensor forbids.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            self.connection.prepare(tensor.device, self.timeout, self.wait_for_device)
+            self.connection.prepare(tensor.device, self)
             group, device = self.connection.route(tensor.device, self.device)
             received = torch.empty(shape, dtype=tensor.dtype, device=device)
             if 0 in shape[1:]:
@@ -174,8 +202,8 @@ class Communicator:
             if device != tensor.device:
                 self.wait_for_device()
             self.connection.collectives += 1
-            waiting = WaitingRanks(self.connection.store, self.connection.collectives, self.rank, self.ranks)
-            sent, wait = tensor.to(device), Wait(self.stage, self.timeout, waiting.absent)
+            waiting = self._waiting_ranks("collective")
+            sent, wait = tensor.to(device), Wait(self.stage, self.timeout, waiting.store, waiting.absent)
             work = start(group, sent, received, timedelta(seconds=self.timeout))
             try:
                 if (tensor.is_cpu or sent.is_cpu) and not _completes_at_once(work):
@@ -192,7 +220,11 @@ class Communicator:
                     raise
                 self.failure = self._give_up(wait, waiting, error.with_traceback(None))
                 raise self.failure from error
+            waiting.deregister()
             return received.to(tensor.device)
+
+    def _waiting_ranks(self, kind: str) -> WaitingRanks:
+        return WaitingRanks(self.connection.store, kind, self.connection.collectives, self.rank, self.ranks)
 
     @property
     def _patience(self) -> float:
@@ -223,10 +255,16 @@ class Communicator:
                 return RankFailedError(
                     f"{self.stage}: every rank is alive, but on rank {local} a collective said: {error}"
                 )
-        return wait.timed_out() if timed_out else Wait(self.stage, self.timeout, waiting.silent).lost()
+        return (
+            wait.timed_out()
+            if timed_out
+            else Wait(self.stage, self.timeout, waiting.store, waiting.silent).lost()
+        )
 
 
 def _start_gather(group: Any, sent: Tensor, received: Tensor, limit: timedelta) -> Any:
+    if isinstance(group, Grid):
+        return group.all_gather(received, sent, limit)
     if sent.is_cpu:  # faster than gloo's ring all-gather, which also copies the result twice
         return group.alltoall_base(received, sent.expand_as(received).contiguous(), [], [], limit)
     return group.allgather(list(received), sent, limit)

@@ -4,8 +4,10 @@ import os
 import warnings
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 import torch.distributed as dist
 
 from ..errors import InputError
@@ -59,14 +61,32 @@ def find_group(group: Group) -> dist.ProcessGroup | None:
     return group
 
 
-def default_timeout(group: dist.ProcessGroup | None) -> float:
-    """540 s, or a minute less than the group's timeout if the user has set a longer one."""
-    if group is None:
-        return DEFAULT_TIMEOUT
-    timeout = group.get_group_store().timeout  # type: ignore[attr-defined]
-    if timeout == dist.default_pg_timeout and "nccl" not in dist.get_backend_config(group):
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """By device type, as in {"cuda": "nccl"}."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def default_timeout(group: dist.ProcessGroup, is_given: bool) -> float:
+    """540 s, or a minute less than a longer timeout that the user has given the group.
+
+    If our collectives run on the group itself, it also precedes that group's watchdog.
+    """
+    backends = backends_of(group)
+    device = next((kind for kind, name in backends.items() if name == "nccl"), None)
+    seconds = _own_timeout(group, device or "cpu")
+    if seconds is None or (device is None and seconds == dist.default_pg_timeout.total_seconds()):
         return DEFAULT_TIMEOUT  # gloo's default, which the user did not choose
-    return max(DEFAULT_TIMEOUT, timeout.total_seconds() - 60)
+    earlier = seconds - min(60, seconds / 10)
+    return earlier if is_given and device is not None else max(DEFAULT_TIMEOUT, earlier)
+
+
+def _own_timeout(group: Any, device_type: str) -> float | None:
+    """None for a backend without options, such as MPI. The group's store has the default group's timeout."""
+    try:
+        backend = group._get_backend(torch.device(device_type))
+        return getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds()
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def rank_and_size(group: Group = None) -> tuple[int, int]:

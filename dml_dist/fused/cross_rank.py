@@ -27,15 +27,17 @@ def merge_across(
     """Extends the results of the `shared` anchors, which come last, to the references of all ranks.
 
     Every rank then adds 1 / world size of each shared anchor's term to its loss.
-    Collectives: two handshakes and two all-reduces.
+    Collectives: one handshake and two all-reduces.
     """
     values = torch.stack([result.value.detach()[shared] for result in results]).double()
     require_same(comm, ADDING_UP)
-    maxima = comm.all_reduce(values, ReduceOp.MAX)
-    parts = [LocalReduction(*each, shared) for each in zip(reductions, results, values, maxima, strict=True)]
-    summands = torch.stack([field for part in parts for field in part.summands()]).detach()
-    require_same(comm, ADDING_UP)
-    totals = iter(comm.all_reduce(summands))
+    with comm.without_handshakes():
+        maxima = comm.all_reduce(values, ReduceOp.MAX)
+        parts = [
+            LocalReduction(*each, shared) for each in zip(reductions, results, values, maxima, strict=True)
+        ]
+        summands = torch.stack([field for part in parts for field in part.summands()]).detach()
+        totals = iter(comm.all_reduce(summands))
     return [part.merge(totals, comm.size) for part in parts]
 
 

@@ -105,7 +105,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
 
         Collectives: two handshakes and one gather forward; one handshake, one reduce-scatter each for
         documents and negatives, and one all-reduce if the temperature is learned, backward. `symmetric` adds
-        two handshakes and two all-reduces of a few numbers for each document forward; or with `dims`, a
+        one handshake and two all-reduces of a few numbers for each document forward; or with `dims`, a
         reduce-scatter for the queries backward.
         """
         with self._checking_arguments(queries) as comm:

@@ -62,7 +62,7 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
         call; in training mode, every rank's keys are then enqueued. With an empty queue the loss is 0.
 
         Collectives: two handshakes and one gather forward. None backward, unless the temperature is
-        learned: then one handshake and one all-reduce. A sharded queue adds two handshakes and two
+        learned: then one handshake and one all-reduce. A sharded queue adds one handshake and two
         all-reduces of a few numbers for each query forward, and one handshake and one reduce-scatter
         backward.
         """

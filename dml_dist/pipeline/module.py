@@ -22,8 +22,8 @@ from ..errors import WholeBatchWarning
 from .batch_info import BatchInfo, exchange_batch_info
 from .call import Call, Term
 from .likely_mistakes import require_equal_loss_scales
-from .objective import CHECKS_LABELS, FIRST_TRAINING_CALL
-from .state_sync import StateVersion, has_state, state_version, sync_state
+from .objective import CHECKS_LABELS, FIRST_CALL, FIRST_TRAINING_CALL
+from .state_sync import StateVersion, has_state, refuse_partitioned_parameters, state_version, sync_state
 from .step import run_call
 from .trainer import require_prepared_trainer
 
@@ -35,7 +35,7 @@ class DistributedModule(GroupModule):
     """A subclass's `forward` builds a Call inside `_checking_arguments`, and passes it to `_run`."""
 
     check_labels = True
-    _called = False  # a temperature on a GPU is validated only in the first call, since that syncs it
+    _called = False
     _synced_version: StateVersion | None = None  # when the ranks last synchronised their state
     _has_trained = False  # whether the checks of the first training call have passed
     _has_compared_scales = False  # the same for the check in its backward
@@ -75,6 +75,8 @@ class DistributedModule(GroupModule):
             comm.wait_for_device()
         try:
             require_prepared_trainer(self)
+            if not self._called:
+                refuse_partitioned_parameters(self)
             yield comm
         except Exception:
             with comm, handshake(comm):  # pairs with the first handshake of the other ranks' `_run`
@@ -106,7 +108,7 @@ class DistributedModule(GroupModule):
         """Checks that all ranks make the same call, and synchronises their state if it may have changed."""
         must_match = self._options() | {"mode": "train()" if self.training else "eval()"}
         trains = self.training and call.trains
-        flags = {FIRST_TRAINING_CALL: trains and not self._has_trained}
+        flags = {FIRST_CALL: not self._called, FIRST_TRAINING_CALL: trains and not self._has_trained}
         if comm.size == 1:
             return exchange_batch_info(comm, call, must_match, flags)
         flags[CHECKS_LABELS] = flags[FIRST_TRAINING_CALL] and self._checks_labels()

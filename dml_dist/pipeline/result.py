@@ -34,7 +34,7 @@ def compute_result(
     if comm.size > 1 and (call.writes or any(batch.is_split for batch in batches)):
         partial_losses, finite = _add_up(comm, call, batches, finite)
     else:
-        comm.is_halfway = False
+        comm.finish()
         partial_losses = _compute_local(call, batches)
 
     anchors = sum(next(iter(batches[0].counts.values())))
@@ -73,7 +73,7 @@ def _add_up(
         if finite is not None:
             header.summands[FINITE_SUM] = finite
     totals = header.sums()
-    comm.is_halfway = False
+    comm.finish()
 
     for sums, *without_gradient in (partial_loss.tables for partial_loss in split):
         for key, part in sums.items():

@@ -10,6 +10,7 @@ from ..base.settings import tensor_values
 from ..comm.communicator import Communicator
 from ..comm.handshake import require_same
 from ..comm.payload import copy_from_first_rank
+from ..errors import UnsupportedError
 from ..queues.storage import QueueStorage
 from ..sharding.class_weights import loaded_shards, shard_spec
 
@@ -29,6 +30,15 @@ def state_version(module: nn.Module) -> StateVersion:
 def has_state(version: StateVersion) -> bool:
     """Whether the module has parameters, buffers or a queue."""
     return len(version) > 1 or len(version[0]) > 2
+
+
+def refuse_partitioned_parameters(module: nn.Module) -> None:
+    """ZeRO-3 gathers a parameter only for the forward of the module that holds it, which we may not call."""
+    if any(hasattr(weight, "ds_id") for weight in module.parameters()):
+        raise UnsupportedError(
+            "DeepSpeed's ZeRO-3 has partitioned the parameters of this loss. Keep the loss outside the "
+            "engine, with an optimizer of its own, or use stage 1 or 2."
+        )
 
 
 def sync_state(comm: Communicator, module: nn.Module, settings: Mapping[str, Tensor]) -> StateVersion:

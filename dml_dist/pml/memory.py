@@ -73,7 +73,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
         mode the value is the same, and the queue is left as it was.
 
         Collectives: two handshakes and one gather forward. None backward, unless the loss has parameters and
-        `efficient` is on: then one handshake and one all-reduce. A sharded queue adds two handshakes and two
+        `efficient` is on: then one handshake and one all-reduce. A sharded queue adds one handshake and two
         small all-reduces per pass over the queue, and a handshake and a reduce-scatter backward.
         """
         with self._checking_arguments(embeddings, labels) as comm:

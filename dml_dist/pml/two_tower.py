@@ -65,7 +65,7 @@ class TwoTowerLoss(PmlModule):
         Without `labels` (rows,), a row's only positive is its partner. `temperature` replaces the loss's
         own for this call; it must be equal on all ranks, and a tensor gets the single-process gradient.
 
-        Collectives: two handshakes and one gather forward, and two handshakes and two small all-reduces for
+        Collectives: two handshakes and one gather forward, and one handshake and two small all-reduces for
         each pass of a fused loss; one handshake, one reduce-scatter for each gathered tower and one
         all-reduce for the loss's parameters backward. With efficient=False: a handshake and a gather forward,
         none backward.

@@ -86,7 +86,7 @@ class DistributedLossWrapper(PmlModule):
             require_positive_int("num_classes", num_classes)
             self._require_sharded_head("num_classes")
         if self._shards_classes:
-            with self._communicator(None) as comm:
+            with self._communicator(loss.W) as comm:
                 if num_classes is None:
                     class_weights.scatter_classes(comm, loss, group)
                 else:
@@ -132,7 +132,8 @@ class DistributedLossWrapper(PmlModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        class_weights.register_shard(self.loss, self.group)
+        if self._shards_classes or class_weights.shard_spec(self.loss) is not None:
+            class_weights.register_shard(self.loss, self.group)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         inner_queues.check_inner_modules(self, self.loss)

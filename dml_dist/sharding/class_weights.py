@@ -19,7 +19,12 @@ from ..comm.groups import Group, restore_group, save_group
 from ..comm.handshake import handshake
 from ..comm.payload import send_rows
 from ..errors import InputError, UnsupportedError
-from .optimizer_state import first_gradients, fit_optimizers_being_saved, watch_optimizers
+from .optimizer_state import (
+    first_gradients,
+    fit_optimizers_being_saved,
+    fit_stepped_optimizers,
+    watch_optimizers,
+)
 from .spec import ShardSpec
 from .state_tensor import GROUP, SHARD_SPEC, for_state_dict, is_shard, local_part
 
@@ -53,6 +58,7 @@ def scatter_classes(comm: Communicator, loss: Any, group: Group) -> None:
     loss.W.grad = None
     vars(loss)[SHARD_SPEC] = specs[comm.rank]
     register_shard(loss, group)
+    fit_stepped_optimizers()
 
 
 def allocate_classes(comm: Communicator, loss: Any, classes: int, group: Group) -> None:
@@ -76,11 +82,11 @@ def allocate_classes(comm: Communicator, loss: Any, classes: int, group: Group) 
 
 def register_shard(loss: Any, group: Group) -> None:
     """Marks the loss and its `W` as sharded, and installs the hooks that save and load a shard."""
+    watch_optimizers()  # also for a loss that is sharded later, once there is a process group
     if shard_spec(loss) is None:
         return
     vars(loss)[GROUP] = save_group(group)
     tag_weights(loss)
-    watch_optimizers()
     _keep_frozen_shards_from_ddp()
     if loss not in _hooked:
         _hooked.add(loss)

@@ -7,6 +7,7 @@ with its ShardSpec, and appears in the optimizer's state dict as a ShardedStateT
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,38 +17,51 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..base.settings import sampled_fingerprint
 from .state_tensor import (
     SHARD_SPEC,
+    TORCH_STATE_DICT,
     for_state_dict,
     group_of,
     is_shard,
     local_part,
-    state_dict_caller,
+    locals_of_caller,
     tag_with_spec,
     unpack_state,
 )
 
 # For each shard, a fingerprint of its gradient in its optimizer's first step.
 first_gradients = WeakIdKeyDictionary()
+_stepped: WeakSet[Optimizer] = WeakSet()
 
 
 @cache
 def watch_optimizers() -> None:
     """Installs global hooks that fit an optimizer's state to its shards, from its first step on."""
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_fit)
+    register_optimizer_step_post_hook(_after_step)
 
 
 def fit_optimizers_being_saved() -> None:
     """Fits those of a running `get_state_dict`. It takes a step first, but not if there is state already."""
-    caller = state_dict_caller("get_state_dict")
+    caller = locals_of_caller(TORCH_STATE_DICT, "get_state_dict")
     for optimizer in () if caller is None else caller["optimizers"]:
         _fit(optimizer)
 
 
+def fit_stepped_optimizers() -> None:
+    """For a weight that has just been sharded, maybe within a step: Lightning's forward runs in a closure."""
+    for optimizer in _stepped:
+        _fit(optimizer)
+
+
 def _before_step(optimizer: Optimizer, *_: object) -> None:
+    _stepped.add(optimizer)
+    _fit(optimizer)
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    _fit(optimizer)
     for _number, weight in _sharded(optimizer):
         if weight.grad is not None and not first_gradients.get(weight):
             first_gradients[weight] = sampled_fingerprint(weight.grad)
-    _fit(optimizer)
 
 
 def _sharded(optimizer: Optimizer) -> Iterator[tuple[int, nn.Parameter]]:

@@ -18,6 +18,7 @@ from ..comm.payload import copy_from_first_rank, send_rows
 from ..errors import CheckpointError
 from .spec import COLLECT, ShardSpec
 
+TORCH_STATE_DICT = "torch.distributed.checkpoint.state_dict"
 SAVED = "dml_dist piece"
 # Attributes of a sharded parameter. Like the keys here, their names are part of the saved format.
 SHARD_SPEC = "_dml_dist_cut"
@@ -161,27 +162,28 @@ def gather_to_first_rank(comm: Communicator, shard: ShardedStateTensor) -> Tenso
 
 
 def for_state_dict(local: Tensor, spec: ShardSpec, group: Group) -> Tensor:
-    """A ShardedStateTensor, or the full tensor under `get_state_dict` with `full_state_dict=True`."""
+    """A ShardedStateTensor, or the full tensor for a caller that needs that, and that runs on all ranks."""
     shard = ShardedStateTensor(local, spec)
-    caller = state_dict_caller("_get_model_state_dict", "_get_optim_state_dict")
-    if caller is None or not caller["info"].full_state_dict:
+    of_torch = locals_of_caller(TORCH_STATE_DICT, "_get_model_state_dict", "_get_optim_state_dict")
+    is_full = of_torch is not None and of_torch["info"].full_state_dict
+    # DeepSpeed's engine saves the state dict of one rank alone.
+    if not is_full and locals_of_caller("deepspeed.runtime.engine", "module_state_dict") is None:
         return shard
-    with Communicator("get_state_dict", group, None, local) as comm:
+    with Communicator("state_dict", group, None, local) as comm:
         whole = gather_to_first_rank(comm, shard)
-        if caller["info"].cpu_offload:  # then torch keeps only the first rank's
+        if of_torch is None or of_torch["info"].cpu_offload:  # then only the first rank's is kept
             return shard if whole is None else whole
         with handshake(comm, "(sharing a tensor)"):
             whole = local.new_empty(shard.shape) if whole is None else whole.to(local.device)
         return copy_from_first_rank(comm, whole)
 
 
-def state_dict_caller(*functions: str) -> dict[str, Any] | None:
-    """The local variables of one of these functions of torch.distributed.checkpoint, if it is running.
+def locals_of_caller(module: str, *functions: str) -> dict[str, Any] | None:
+    """The local variables of one of these functions, if it is running.
 
-    It serves only torch's own sharded types, and tells a module nothing, so this searches the call stack.
+    A checkpointing library tells a module nothing of what it needs, so this searches the call stack.
     """
     for frame, _ in walk_stack(inspect.currentframe()):
-        is_torchs = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
-        if is_torchs and frame.f_code.co_name in functions:
+        if frame.f_globals.get("__name__") == module and frame.f_code.co_name in functions:
             return frame.f_locals
     return None

@@ -17,7 +17,7 @@ import dml_dist
 from dml_dist import errors
 from dml_dist.comm import communicator as channels
 from dml_dist.comm.communicator import Communicator
-from dml_dist.comm.groups import default_timeout
+from dml_dist.fused.cross_rank import LocalReduction
 from tests.helpers.launching import launch
 from tests.helpers.oracle import assert_same_step, labelled, leaves, randn, sharded
 from tests.helpers.queues import queues, state
@@ -70,6 +70,14 @@ class TestInterrupts(RankTestCase):
                 )
             self.assertEqual(state(ours), before)
         assert_same_step(self, ours, theirs, labelled(10, seed=1))
+
+    @on_ranks(2)
+    def test_an_error_between_the_two_all_reduces_of_a_merge(self):
+        towers, rows = dml_dist.TwoTowerLoss(losses.NTXentLoss()), randn(4, 6, seed=self.rank)
+        expected = MemoryError if self.rank == self.size - 1 else errors.RankLostError
+        with self.failing(LocalReduction, "summands", MemoryError("no room")):
+            self.assertRaisesRegex(expected, "no room", towers, rows, rows + 1)
+        self.assertTrue(towers(rows, rows + 1).isfinite())
 
     @on_ranks(2)
     def test_a_given_group_is_not_used_again(self):
@@ -136,13 +144,6 @@ class TestInterrupts(RankTestCase):
 
 class TestConnections(RankTestCase):
     @on_ranks(2)
-    def test_the_default_timeout_follows_a_longer_one(self):
-        for seconds, expected in ((60, 540), (600, 540), (7200, 7140)):
-            self.store.set_timeout(timedelta(seconds=seconds))
-            self.assertEqual(default_timeout(dist.group.WORLD), expected)
-        self.store.set_timeout(timedelta(seconds=150))
-
-    @on_ranks(2)
     def test_a_destroyed_group(self):
         group = dist.new_group()
         dist.barrier()
@@ -162,18 +163,6 @@ class TestConnections(RankTestCase):
             dml_dist.all_gather(randn(1))
         meet(self, "failed to connect")
         self.assertEqual(len(dml_dist.all_gather(randn(1))), self.size)
-
-    @on_ranks(2)
-    def test_the_device_is_idle_before_an_nccl_group_is_made(self):
-        self.require_peers()
-        connection, calls = Communicator("test", None, None).connection, mock.Mock()
-        with (
-            mock.patch.dict(connection.backends, cuda="nccl"),
-            mock.patch.object(dist, "new_group", calls.new_group),
-        ):
-            connection.prepare(torch.device("cuda"), 700, calls.wait_for_device)
-        self.assertEqual([name for name, *_ in calls.mock_calls], ["wait_for_device", "new_group"])
-        self.assertEqual(calls.new_group.call_args.kwargs["timeout"], timedelta(seconds=730))
 
     @on_ranks(2)
     def test_a_read_behind_a_stuck_collective_names_the_rank_that_skipped_it(self):

@@ -34,6 +34,7 @@ FRAMEWORKS = [
     "transformers.trainer",
     "transformers.models.bert.modeling_bert",
     "accelerate",
+    "deepspeed",  # which Accelerate imports wherever it is installed
     "lightning",
     "sklearn.datasets",
     "torch._dynamo",
@@ -86,7 +87,9 @@ def on_ranks(*sizes):
             left = [size for size in sizes if size != 2 or not IN_TWO_HALVES]
             if not left:
                 self.skipTest("runs under torchrun")
-            for size in (1,) if BACKEND == "nccl" else left:
+            if BACKEND == "nccl":  # which takes one rank a GPU
+                left = sorted({min(size, torch.cuda.device_count()) for size in left})
+            for size in left:
                 _report(self, _pool(size).run(type(self).__module__, type(self).__name__, body.__name__))
 
         test.body = body
@@ -159,7 +162,7 @@ def meet(case, name):
 
 def join_group(case, name):
     if DEVICE.type == "cuda":
-        torch.cuda.set_device(DEVICE.index or 0)
+        torch.cuda.set_device(case.rank % torch.cuda.device_count())
     store = dist.PrefixStore(name, case.store)
     dist.init_process_group(
         BACKEND, store=store, rank=case.rank, world_size=case.size, timeout=timedelta(seconds=60)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dml_dist
 from dml_dist.comm.communicator import Communicator
+from tests.helpers.oracle import randn
 from tests.helpers.ranks import RankTestCase, on_ranks
 
 aten = torch.ops.aten
@@ -113,3 +114,20 @@ class TestBudgets(RankTestCase):
                 self.assertGreaterEqual(counting.counts["products"], min(2, products), name)
                 for what, limit in limits.items():
                     self.assertLessEqual(counting.counts[what], limit, (name, what))
+
+    @on_ranks(2)
+    def test_the_collectives_of_a_step(self):
+        self.require_peers()
+        for limit, loss in (
+            (8, dml_dist.TwoTowerLoss(losses.NTXentLoss())),
+            (8, dml_dist.InfoNCELoss(symmetric=True)),
+            (8, dml_dist.MoCoLoss(4, 64, sharded=True)),
+            (5, dml_dist.InfoNCELoss()),
+        ):
+            for seed in range(2):
+                towers = randn(2, 5, 4, seed=10 * seed + self.rank).cpu().requires_grad_()
+                with mock.patch.object(
+                    Communicator, "_run", autospec=True, side_effect=Communicator._run
+                ) as run:
+                    loss(*towers).backward()
+            self.assertLessEqual(run.call_count, limit, loss)

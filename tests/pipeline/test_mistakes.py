@@ -257,12 +257,13 @@ class TestRightPrograms(RankTestCase):
             self.assertEqual(small.queue_idx, 9)
 
     @on_ranks(2)
-    def test_a_whole_optimizer_state_is_sliced_as_it_is_loaded(self):
+    def test_a_whole_optimizer_state_is_sliced_in_the_first_step(self):
         head, whole = heads()
         theirs = torch.optim.Adam(whole.parameters())
         whole(**labelled()).backward(), theirs.step()
         ours = torch.optim.Adam(head.parameters())
         ours.load_state_dict(theirs.state_dict())
+        ours.step()
         for name in ("exp_avg", "exp_avg_sq"):
             moment = ours.state[head.loss.W][name]
             assert_close(moment, theirs.state[whole.W][name].tensor_split(self.size, 1)[self.rank])

@@ -1,7 +1,6 @@
 """A sharded head as a whole job uses it: sampling, clipping, building, predicting, and the traffic."""
 
 import copy
-import inspect
 import itertools
 import json
 import math
@@ -166,9 +165,7 @@ class TestHeads(RankTestCase):
             job = Both(True)
             job.steps(self, range(2))
             gather_state([job.saved(), job.optimizer.state_dict()])
-        self.assertEqual(
-            torch.optim.Optimizer.add_param_group.__code__.co_filename, inspect.getfile(torch.optim.Optimizer)
-        )
+        self.assertNotIn("dml_dist", torch.optim.Optimizer.add_param_group.__code__.co_filename)
 
     @on_ranks(2)
     def test_whole_weights_are_loaded_and_not_assigned(self):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...base.autograd import Number, detach_number
 from ..listed import ListedScores
-from ..masks import MASKED, PairType
+from ..masks import MASKED, PairType, Partners
 from ..pairs import FusedTerms, Pairs, SubLoss
 from ..reductions import LogSumExp, Softplus, Sum, capped_softplus, softplus
 
@@ -21,9 +21,15 @@ def ntxent(pairs: Pairs, temperature: Number) -> FusedTerms:
     is_far_from_cap = pairs.score.is_cosine and not isinstance(scale, Tensor) and 4 * scale < CAP
     cap = math.inf if is_far_from_cap else CAP
     pairs = pairs.times(scale)
-    (negatives,) = pairs.reduce(LogSumExp(PairType.NEGATIVES))
-    (positives,) = pairs.reduce(Softplus(PairType.POSITIVES, -1.0, negatives.value, cap))
-    loss = SubLoss(positives.value, positives.num_pairs)
+    if pairs.cross_rank is not None and isinstance(pairs.matrix.relation, Partners):
+        # With one positive for each anchor, the ranks need to merge only one pass.
+        negatives, positives = pairs.reduce(LogSumExp(PairType.NEGATIVES), Sum(PairType.POSITIVES))
+        total = capped_softplus(negatives.value - positives.value, cap) * positives.num_pairs
+    else:
+        (negatives,) = pairs.reduce(LogSumExp(PairType.NEGATIVES))
+        (positives,) = pairs.reduce(Softplus(PairType.POSITIVES, -1.0, negatives.value, cap))
+        total = positives.value
+    loss = SubLoss(total, positives.num_pairs)
     return FusedTerms({"loss": loss}, positives.num_pairs, negatives.num_pairs)
 
 

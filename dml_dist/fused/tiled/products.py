@@ -190,6 +190,8 @@ def _dtype_of_products(matrix: ScoreMatrix) -> torch.dtype:
         return anchors.dtype
     if not anchors.is_cuda or torch.version.hip:  # only CUDA has mm(out_dtype=)
         return anchors.dtype
+    if operands == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return anchors.dtype  # mm(out_dtype=) would raise
     return anchors.dtype if operands == torch.bfloat16 and predates_ampere(anchors.device) else operands
 
 

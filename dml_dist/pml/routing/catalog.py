@@ -26,6 +26,8 @@ Miner = Any
 OPT_IN = "splits_by_anchor"
 NOT_OPTED_IN = f"is not known to treat each anchor on its own (a subclass says so with `{OPT_IN} = True`)"
 MINED_COUNTS = ("num_triplets", "num_pos_pairs", "num_neg_pairs")  # what every miner records
+# Packages that keep functions in a module's attributes: pml its `loss_method`, and ZeRO-3 `all_parameters`.
+KNOWN_HELPERS = ("pytorch_metric_learning.", "deepspeed.")
 TAKES_TWO_VIEWS = (losses.SelfSupervisedLoss, losses.VICRegLoss)
 HAVE_CLASS_WEIGHTS = (losses.WeightRegularizerMixin, losses.P2SGradLoss, reducers.ClassWeightedReducer)
 ROW_WISE_DISTANCES = (
@@ -265,8 +267,7 @@ def replaced_methods(module: nn.Module) -> list[str]:
         if not callable(value) or name == "weight_init_func" or value is refuse_partial_result:
             continue
         hides_a_method = callable(getattr(kind, name, None))
-        # pml keeps some of its own functions in attributes, such as GenericPairLoss.loss_method.
-        is_foreign = not str(getattr(value, "__module__", "")).startswith("pytorch_metric_learning.")
+        is_foreign = not str(getattr(value, "__module__", "")).startswith(KNOWN_HELPERS)
         if hides_a_method or (is_pml_type(kind) and is_foreign and not name.startswith("_")):
             names.append(name)
     return names
