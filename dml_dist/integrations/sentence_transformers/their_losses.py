@@ -84,7 +84,7 @@ class TheirLoss(Migrating):
                 self.synced_version = sync_state(comm, self.state, {})
             choices = _first_ranks_choices(comm) if self._chooses else nullcontext()
             with choices:
-                comm.is_halfway = False
+                comm.finish()
                 labels = None if labels is None else all_gather(labels)
                 # Merged columns would come back rank by rank, and not column by column.
                 with override_attributes(self._overrides(model, chunk_size)), column_merging_disabled():

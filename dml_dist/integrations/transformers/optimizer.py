@@ -13,6 +13,8 @@ from ...sharding.clipping import clip_grad_norm_
 from ...sharding.gather import gather_state
 from ...sharding.state_tensor import group_of, is_shard
 
+Groups = list[dict[str, Any]]  # an optimizer's parameter groups
+
 
 def train_parameters(trainer: Any, losses: nn.ModuleList) -> None:
     """The Trainer optimises only its model. This adds the parameters of `losses` to its optimizer."""
@@ -23,28 +25,33 @@ def train_parameters(trainer: Any, losses: nn.ModuleList) -> None:
         is_new = trainer.optimizer is None  # one that the user has made may have a scheduler already
         optimizer = create_optimizer(*args, **kwargs)
         if is_new:
-            untrained = _untrained(trainer.optimizer, losses)
-            decaying = trainer.get_decay_parameter_names(losses)
-            for decays in (True, False):
-                weights = [weight for name, weight in untrained.items() if (name in decaying) == decays]
-                if weights:
-                    group = {"params": weights, "weight_decay": trainer.args.weight_decay * decays}
-                    trainer.optimizer.add_param_group(group)
+            for group in missing_groups(trainer, trainer.optimizer.param_groups, losses):
+                trainer.optimizer.add_param_group(group)
         return optimizer
 
     trainer.create_optimizer = create_optimizer_with_losses
 
 
+def missing_groups(trainer: Any, groups: Groups, losses: nn.ModuleList) -> Groups:
+    """Groups for the parameters of `losses` that `groups` lack, with the Trainer's rule for weight decay."""
+    untrained, decaying = _untrained(groups, losses), trainer.get_decay_parameter_names(losses)
+    result = []
+    for decays in (True, False):
+        if weights := [weight for name, weight in untrained.items() if (name in decaying) == decays]:
+            result.append({"params": weights, "weight_decay": trainer.args.weight_decay * decays})
+    return result
+
+
 def require_trained(trainer: Any, losses: nn.ModuleList) -> None:
-    if untrained := _untrained(trainer.optimizer, losses):
+    if untrained := _untrained(trainer.optimizer.param_groups, losses):
         raise UnsupportedError(
             f"the losses' parameters {list(untrained)} are not in the Trainer's optimizer, and would never "
             "be trained. Add them to your optimizer, put the loss inside the model, or freeze them."
         )
 
 
-def _untrained(optimizer: Any, losses: nn.ModuleList) -> dict[str, Tensor]:
-    trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+def _untrained(groups: Groups, losses: nn.ModuleList) -> dict[str, Tensor]:
+    trained = {id(weight) for group in groups for weight in group["params"]}
     weights = losses.named_parameters()
     return {name: weight for name, weight in weights if weight.requires_grad and id(weight) not in trained}
 

@@ -17,6 +17,7 @@ from .checkpoints import keep_in_checkpoints, load_losses
 from .evaluation import leave_padding_out_of_eval_loss
 from .multi_dataset import draw_from_one_dataset_per_step
 from .optimizer import require_trained, serve_sharded_heads, train_parameters
+from .separate_optimizer import train_separately
 from .stats_log import StatsLog
 
 
@@ -79,8 +80,11 @@ def prepared_losses(trainer: Any) -> PreparedLosses:
         _scale_for_accumulation_alone(trainer)
         _add_callback(trainer, prepared)
         keep_in_checkpoints(trainer, prepared.all)
-        train_parameters(trainer, prepared.given)
-        serve_sharded_heads(trainer, prepared.all)
+        if _partitions_its_optimizer(trainer):
+            train_separately(trainer, prepared.all)
+        else:
+            train_parameters(trainer, prepared.given)
+            serve_sharded_heads(trainer, prepared.all)
         leave_padding_out_of_eval_loss(trainer)
         if hasattr(trainer, "get_multi_dataset_batch_sampler"):
             draw_from_one_dataset_per_step(trainer)
@@ -88,12 +92,27 @@ def prepared_losses(trainer: Any) -> PreparedLosses:
     return getattr(trainer, PREPARED)
 
 
+def _partitions_its_optimizer(trainer: Any) -> bool:
+    return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+
+
+def _refuse_sharded_queue_in_model(trainer: Any) -> None:
+    is_inside = any(isinstance(part, QueueStorage) and part.is_sharded for part in trainer.model.modules())
+    if is_inside and trainer.args.world_size > 1 and trainer.args.save_strategy != "no":
+        raise UnsupportedError(
+            "the model holds a sharded queue, of which the Trainer would save one rank's part. Keep the loss "
+            "outside the model, and pass it to prepare(trainer, loss_fn)."
+        )
+
+
 def _add_callback(trainer: Any, losses: PreparedLosses) -> None:
     from transformers import TrainerCallback
 
     class FollowTheModel(TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
-            require_trained(trainer, losses.given)
+            if not _partitions_its_optimizer(trainer):
+                require_trained(trainer, losses.given)
+            _refuse_sharded_queue_in_model(trainer)
             _require_gradient_reduction(trainer)
 
         def on_substep_end(self, *_: object, **__: object) -> None:
