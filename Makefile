@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+PINS ?= torch==2.13.0
 BIN := $(VENV)/bin
 TORCHRUN := $(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: demo test test-torchrun test-pytest lint benchmark gpu
+.PHONY: demo test test-versions test-torchrun test-pytest lint benchmark gpu
 
 demo: $(VENV)/.library
 	$(TORCHRUN) -m dml_dist.examples.digits
@@ -11,6 +12,15 @@ demo: $(VENV)/.library
 # Side by side, since the ranks of either half spend much of their time waiting for each other.
 test: $(VENV)/.dev
 	DML_DIST_TEST_IN_TWO_HALVES=1 OMP_NUM_THREADS=1 $(MAKE) -j 2 test-torchrun test-pytest
+
+# The oldest versions that we support, and those that `pip install .` takes today. sentence-transformers needs
+# transformers 5, so transformers 4.57 runs only the tests of the plain Trainer.
+test-versions:
+	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.0"
+	.venv-oldest/bin/pip install -q --target .venv-oldest/transformers-4 --no-deps --upgrade \
+		"transformers==4.57.*" "huggingface-hub<1" "tokenizers<0.23"
+	PYTHONPATH=.venv-oldest/transformers-4 .venv-oldest/bin/python -m pytest -q tests/integrations -k plain_trainer
+	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch"
 
 test-torchrun:
 	$(TORCHRUN) -m unittest discover -s tests -t .
@@ -29,21 +39,25 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.row_loss
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.many_ranks
 
 # In the current environment, which must have a CUDA build of torch and `pip install ".[dev]"`.
+# The check runs on every GPU, and the tests on up to four.
 gpu:
+	$(PYTHON) -m torch.distributed.run --standalone --nproc-per-node gpu -m dml_dist.check
 	DML_DIST_TEST_DEVICE=cuda DML_DIST_TEST_BACKEND=nccl $(PYTHON) -m pytest -q
 	DML_DIST_TEST_DEVICE=cuda DML_DIST_TEST_BACKEND=gloo $(PYTHON) -m pytest -q
 	$(PYTHON) -m benchmarks.gpu
 
 $(VENV)/.library: setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q $(PINS)
 	$(BIN)/pip install -q -e .
 	touch $@
 
-# The Triton that goes with that torch; and open_clip without torchvision, which would replace that torch.
+# open_clip comes without torchvision, which would replace torch. DeepSpeed's setup must see that torch.
 $(VENV)/.dev: $(VENV)/.library
-	$(BIN)/pip install -q -e ".[dev]" "triton<3.8; sys_platform == 'linux'"
+	$(BIN)/pip install -q -e ".[dev]" $(if $(filter torch==2.13.0,$(PINS)),"triton<3.8; sys_platform == 'linux'")
+	$(BIN)/pip install -q --no-build-isolation "deepspeed>=0.20,<0.21"
 	$(BIN)/pip install -q --no-deps "open_clip_torch>=4.3,<5"
 	touch $@
