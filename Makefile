@@ -14,9 +14,9 @@ test: $(VENV)/.dev
 	DML_DIST_TEST_IN_TWO_HALVES=1 OMP_NUM_THREADS=1 $(MAKE) -j 2 test-torchrun test-pytest
 
 # The oldest versions that we support, and those that `pip install .` takes today. sentence-transformers needs
-# transformers 5, so transformers 4.57 runs only the tests of the plain Trainer.
+# transformers 5, so transformers 4.57 runs only the tests of the plain Trainer. Triton 3.6 needs that NumPy.
 test-versions:
-	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.0"
+	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.0 'numpy<2.4'"
 	.venv-oldest/bin/pip install -q --target .venv-oldest/transformers-4 --no-deps --upgrade \
 		"transformers==4.57.*" "huggingface-hub<1" "tokenizers<0.23"
 	PYTHONPATH=.venv-oldest/transformers-4 .venv-oldest/bin/python -m pytest -q tests/integrations -k plain_trainer
@@ -40,6 +40,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.many_ranks
+	$(BIN)/python -m benchmarks.pml_project
 
 # In the current environment, which must have a CUDA build of torch and `pip install ".[dev]"`.
 # The check runs on every GPU, and the tests on up to four.

@@ -54,9 +54,9 @@ class TestTransport(RankTestCase):
         """The library issues none with one rank, so this is all that one GPU can show of our use of NCCL."""
         rows = torch.full((self.size, 3), self.rank + 1.0, device=DEVICE)
         ranks = torch.arange(1.0, self.size + 1, device=DEVICE)[:, None].expand(-1, 3)
-        for link in (side_connection(dist.group.WORLD, "test", 60), given_connection(dist.group.WORLD)):
+        for connect in (side_connection, given_connection):
             channel = Communicator("test", None, 60, rows)
-            channel.connection = link
+            channel.connection = connect(dist.group.WORLD, "test", 60)
             self.assertEqual(channel.share_header([self.rank]), [[rank] for rank in range(self.size)])
             assert_close(channel.all_gather(rows[0]), ranks)
             assert_close(channel.all_to_all(rows, [1] * self.size, [1] * self.size), ranks)

@@ -115,7 +115,9 @@ def assert_exact(name, model, ours_of, theirs_of, columns, labels):
     mine, reference = copy.deepcopy(model), copy.deepcopy(model)
     torch.manual_seed(rank)
     ours = ours_of(mine)
-    ours.model = DistributedDataParallel(mine, find_unused_parameters=True)
+    ours.model = DistributedDataParallel(
+        mine, find_unused_parameters=True, broadcast_buffers=False
+    )  # as they do
     KEPT.append(ours)
     torch.manual_seed(0)
     theirs = theirs_of(reference)

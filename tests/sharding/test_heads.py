@@ -293,13 +293,14 @@ class TestTraffic(RankTestCase):
     @on_ranks(3)
     def test_on_nccl_backward_is_a_padded_reduce_scatter(self):
         self.require_peers()
+        group = torch.distributed.new_group()
         for counts, trailing in itertools.product(
             [[4] * self.size, *layouts(9, self.size)], ((), (2, 3), (0,))
         ):
             parts = [randn(sum(counts), *trailing, seed=rank).cpu() for rank in range(self.size)]
             with (
                 Communicator("test", None, None) as channel,
-                mock.patch.object(channel.connection, "is_accelerated", return_value=True),
+                mock.patch.multiple(channel.connection, is_accelerated=lambda _: True, accelerated=group),
                 mock.patch.object(channel, "all_to_all", side_effect=AssertionError),
                 mock.patch("dml_dist.comm.communicator._completes_at_once"),  # gloo's cannot be polled
             ):
