@@ -4,6 +4,8 @@ from . import errors, integrations
 from .base import migration
 from .caching.cached_loss import cached_backward, cached_loss
 from .comm.collectives import all_gather, all_mean, all_sum, global_arange, shuffle_batch
+from .data.embedding import embed
+from .data.samplers import DistributedMPerClassSampler, DistributedSamplerWrapper
 from .losses.infonce import InfoNCELoss
 from .losses.maxsim import maxsim
 from .losses.moco import MoCoLoss
@@ -16,7 +18,6 @@ from .pml.two_tower import TwoTowerLoss
 from .pml.wrapper import DistributedLossWrapper
 from .queues.queue import Queue
 from .retrieval.evaluate import evaluate_retrieval
-from .retrieval.sampler import DistributedMPerClassSampler
 from .retrieval.search import search
 from .retrieval.verification import evaluate_verification
 from .sharding.clipping import clip_grad_norm_
@@ -30,6 +31,7 @@ __all__ = [
     "DistributedLossWrapper",
     "DistributedMPerClassSampler",
     "DistributedMinerWrapper",
+    "DistributedSamplerWrapper",
     "InfoNCELoss",
     "MoCoLoss",
     "Queue",
@@ -42,6 +44,7 @@ __all__ = [
     "cached_backward",
     "cached_loss",
     "clip_grad_norm_",
+    "embed",
     "errors",
     "evaluate_retrieval",
     "evaluate_verification",

@@ -13,7 +13,7 @@ from tests.helpers.ranks import RankTestCase
 PACKAGE = Path(dml_dist.__file__).parent
 LAYERS = (
     *("errors", "base", "comm", "sharding", "queues", "fused", "pipeline", "losses", "pml"),
-    *("caching", "retrieval", "integrations", "testing", "check"),
+    *("caching", "retrieval", "data", "integrations", "testing", "check"),
 )
 
 
@@ -59,7 +59,8 @@ class TestLayers(RankTestCase):
         of_pml = {layer for layer, name in imports() if name.startswith("pytorch_metric_learning")}
         of_collectives = {layer for layer, name in imports() if name == "torch.distributed"}
         self.assertEqual(
-            (of_pml, of_collectives), ({"pml", "check", "examples"}, {"comm", "check", "examples"})
+            (of_pml, of_collectives),
+            ({"pml", "integrations", "check", "examples"}, {"comm", "check", "examples"}),
         )
 
     def test_no_files_import_each_other_in_a_circle(self):

@@ -15,6 +15,10 @@ def needs_grad(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def detach_number(value: Number) -> Number:
     return value.detach() if isinstance(value, Tensor) else value
 

@@ -45,7 +45,7 @@ def override_attributes(values: Attributes) -> Iterator[None]:
             continue
         changes[module, name] = value
         for registry in ("_parameters", "_buffers"):
-            if name in vars(module)[registry].keys():  # noqa: SIM118  it may be shadowed already
+            if name in vars(module).get(registry, {}).keys():  # noqa: SIM118  it may be shadowed already
                 known = changes.get((module, registry), vars(module)[registry])
                 shadowed = _Shadowed(known, {name, *getattr(known, "names", ())})
                 if registry == "_parameters" and isinstance(value, Tensor):

@@ -39,6 +39,13 @@ def local_slice(counts: Sequence[int], rank: int) -> slice:
     return slice(start, start + counts[rank])
 
 
+def even_share(length: int, rank: int, ranks: int) -> slice:
+    """A rank's consecutive part of `length` rows, as `tensor_split` divides them."""
+    least, more = divmod(length, ranks)
+    start = rank * least + min(rank, more)
+    return slice(start, start + least + (rank < more))
+
+
 def narrow_rows(values: Tensor, span: slice) -> Tensor:
     """`values[span]`, without the cost of a view where that is all of them."""
     return values if span.stop - span.start == values.shape[0] else values[span]

@@ -41,6 +41,10 @@ def padding_only() -> Iterator[None]:
         _padding_only.reset(token)
 
 
+def is_padding_only() -> bool:
+    return _padding_only.get()
+
+
 def check_timeout(timeout: float | None) -> None:
     if timeout is not None and (not isinstance(timeout, int | float) or not 0 < timeout < math.inf):
         raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")

@@ -82,13 +82,13 @@ def attach_summed_gradient(
         with comm:
             require_same(comm, f"second {stage}")
             rows = gather_rows(comm, list(map(LocalRows, inputs, counts)))
-            return [*rows, *(total / comm.size for total in _all_reduce_together(comm, inputs[n:]))]
+            return [*rows, *(total / comm.size for total in all_reduce_together(comm, inputs[n:]))]
 
     def scatter(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         with comm:
             require_same(comm, stage)
             rows = [sum_to_owners(comm, *pair) for pair in zip(gradients[:n], counts, strict=True)]
-            return [*rows, *_all_reduce_together(comm, gradients[n:])]
+            return [*rows, *all_reduce_together(comm, gradients[n:])]
 
     inputs = [*(shard.rows for shard in shards), *parameters]
     outputs = _LinearMap.apply([*gathered, *parameters], gather, scatter, *inputs)
@@ -119,7 +119,7 @@ def _stage(comm: Communicator) -> str:
     return f"backward (of collective {comm.connection.collectives})"
 
 
-def _all_reduce_together(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
+def all_reduce_together(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
     total = comm.all_reduce(torch.cat([tensor.detach().flatten() for tensor in tensors]))

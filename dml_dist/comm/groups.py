@@ -2,6 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +17,7 @@ from ..errors import InputError
 
 DEFAULT_TIMEOUT = 540.0  # below the 600 s at which NCCL's watchdog ends the process
 
+_is_alone = ContextVar("is_alone", default=False)
 _known: WeakValueDictionary[tuple[str, tuple[int, ...]], dist.ProcessGroup] = WeakValueDictionary()
 
 
@@ -40,6 +44,16 @@ def restore_group(group: Group) -> Group:
     return _known.get((group.name, group.ranks), group) if isinstance(group, SavedGroup) else group
 
 
+@contextmanager
+def as_one_process(enabled: bool = True) -> Iterator[None]:
+    """Our calls in the body see no other ranks. It is for code that every rank runs on the global batch."""
+    token = _is_alone.set(enabled)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
+
 def find_group(group: Group) -> dist.ProcessGroup | None:
     """The group whose ranks take part in a call made now, or None without torch.distributed."""
     if isinstance(group, dist.ProcessGroup):
@@ -47,7 +61,7 @@ def find_group(group: Group) -> dist.ProcessGroup | None:
             dist.get_process_group_ranks(group)
         except (KeyError, ValueError):
             raise InputError("group has been destroyed: pass a live one, or assign `.group` again") from None
-    if not dist.is_initialized():
+    if not dist.is_initialized() or _is_alone.get():
         return None
     if group is None:
         return dist.group.WORLD

@@ -1,9 +1,10 @@
 """Moves rows and random state between ranks, without gradients. Row counts may differ between ranks."""
 
 import math
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from ..base.random_state import RandomState, current_state, replay_rng
 from ..base.tensors import widen_dtype
 from ..errors import RankMismatchError
 from .communicator import Communicator
-from .handshake import list_sides, ranks_by_value
+from .handshake import handshake, list_sides, ranks_by_value
 
 
 class LocalRows(NamedTuple):
@@ -70,6 +71,26 @@ def copy_from_first_rank(comm: Communicator, tensor: Tensor) -> Tensor:
     return _from_bytes(comm.broadcast(_to_bytes(tensor)), 1, tensor[None])[0]
 
 
+def overwrite_with_first_ranks(comm: Communicator, tensors: Iterable[Tensor]) -> None:
+    """Gives each tensor rank 0's value, in place. Collectives: one broadcast for each."""
+    for tensor in tensors:
+        # Through .data, as the tensor may already be in this step's graph.
+        tensor.data.copy_(copy_from_first_rank(comm, tensor))
+
+
+def object_from_first_rank(comm: Communicator, stage: str, make: Callable[[], Any]) -> Any:
+    """Every rank runs `make`, and gets rank 0's result. Collectives: one handshake and one broadcast."""
+    with handshake(comm, stage) as header:
+        value = make()
+        data = pickle.dumps(value) if comm.rank == 0 else b""
+        header.per_rank = {"bytes": len(data)}
+    if comm.size == 1:
+        return value
+    padded = bytearray(data.ljust(header.gathered()["bytes"][0]))
+    received = comm.broadcast(torch.frombuffer(padded, dtype=torch.uint8))
+    return value if comm.rank == 0 else pickle.loads(received.numpy().tobytes())
+
+
 def unify_label_dtype(comm: Communicator, name: str, labels: Tensor, types: Sequence[int]) -> Tensor:
     """`labels` in a dtype that holds those of all ranks. Empty ones are ignored, as `[]` has no dtype."""
     if labels.dtype == torch.bool:
@@ -90,18 +111,24 @@ def shared_rng(comm: Communicator) -> AbstractContextManager[None]:
     """
     if comm.size == 1:
         return nullcontext()
+    state = rng_of_first_rank(comm)
+    return nullcontext() if comm.rank == 0 else replay_rng(state)
+
+
+def rng_of_first_rank(comm: Communicator) -> RandomState:
+    """Collectives: one broadcast."""
     local = current_state([comm.device])
     (version, words, _), (kind, keys, *cursor) = local.of_python, local.of_numpy
     numbers = torch.from_numpy(np.concatenate([words, keys, cursor], dtype=np.float64))
     parts = [numbers.view(torch.uint8), *local.of_torch.values()]
     numbers, *states = comm.broadcast(torch.cat(parts)).split([len(part) for part in parts])
     if comm.rank == 0:
-        return nullcontext()
+        return local
     *whole, gaussian = numbers.view(torch.float64).tolist()
     *whole, position, has_gaussian = map(int, whole)
     of_torch = {device: state.clone() for device, state in zip(local.of_torch, states, strict=True)}
     of_numpy = kind, whole[len(words) :], position, has_gaussian, gaussian
-    return replay_rng(RandomState(of_torch, of_numpy, (version, tuple(whole[: len(words)]), None)))
+    return RandomState(of_torch, of_numpy, (version, tuple(whole[: len(words)]), None))
 
 
 def _row_bytes(rows: Tensor) -> int:

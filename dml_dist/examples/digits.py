@@ -46,9 +46,7 @@ def main() -> None:
 
         check_queues(loss_fn)
         check_gradients(encoder.module, loss_fn, pixels[:BATCH_SIZE], labels[:BATCH_SIZE])
-        pixels, labels, _ = (own_share(column).to(device) for column in held_out.tensors)
-        with torch.no_grad():
-            metrics = dml_dist.evaluate_retrieval(encoder.module(pixels), labels)
+        metrics = dml_dist.evaluate_retrieval(*dml_dist.embed(encoder, held_out))
         say(f"held-out precision@1 {metrics['precision_at_1']:.3f}")
         say(f"MAP@R {metrics['mean_average_precision_at_r']:.3f}")
 

@@ -65,9 +65,7 @@ def main() -> None:
                     torch.save(state, partial)
                     partial.replace(args.checkpoint)
 
-        pixels, labels, _ = (own_share(column).to(device) for column in held_out.tensors)
-        with torch.no_grad():
-            metrics = dml_dist.evaluate_retrieval(encoder.module(pixels), labels)
+        metrics = dml_dist.evaluate_retrieval(*dml_dist.embed(encoder, held_out))
         say(f"precision@1 {metrics['precision_at_1']:.3f}")
 
 

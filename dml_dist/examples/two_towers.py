@@ -9,6 +9,7 @@ import math
 import torch
 from pytorch_metric_learning.losses import NTXentLoss
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 import dml_dist
 
@@ -38,10 +39,10 @@ def main() -> None:
             if step == 1 or step % 20 == 0:
                 say(f"step {step:4d}  loss {loss.item():.4f}  temperature {math.exp(-log_scale.item()):.4f}")
 
-        pixels, _, ids = (own_share(column).to(device) for column in held_out.tensors)
-        with torch.no_grad():
-            queries, references = top.module(pixels[:, :32]), bottom.module(pixels[:, 32:])
-        metrics = dml_dist.evaluate_retrieval(queries, ids, references, ids, k=10)
+        pixels, _, ids = held_out.tensors
+        queries = dml_dist.embed(top, TensorDataset(pixels[:, :32], ids))
+        references = dml_dist.embed(bottom, TensorDataset(pixels[:, 32:], ids))
+        metrics = dml_dist.evaluate_retrieval(*queries, *references, k=10)
         say(f"recall@10 among 500 (chance is 0.020) {metrics['recall_at_10']:.3f}")
 
 

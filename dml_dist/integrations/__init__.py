@@ -1,5 +1,5 @@
-"""One module for each trainer. None imports its framework before it is used."""
+"""One module for each trainer. None imports another framework before it is used."""
 
-from . import open_clip, sentence_transformers, transformers
+from . import open_clip, pml, sentence_transformers, transformers
 
-__all__ = ["open_clip", "sentence_transformers", "transformers"]
+__all__ = ["open_clip", "pml", "sentence_transformers", "transformers"]

@@ -9,7 +9,7 @@ from ..base.modules import keep_out_of_copies, submodules
 from ..base.settings import tensor_values
 from ..comm.communicator import Communicator
 from ..comm.handshake import require_same
-from ..comm.payload import copy_from_first_rank
+from ..comm.payload import overwrite_with_first_ranks
 from ..errors import UnsupportedError
 from ..queues.storage import QueueStorage
 from ..sharding.class_weights import loaded_shards, shard_spec
@@ -60,9 +60,7 @@ def sync_state(comm: Communicator, module: nn.Module, settings: Mapping[str, Ten
     copied = set(map(id, state))
     must_match |= {name: tensor_values(value) for name, value in settings.items() if id(value) not in copied}
     require_same(comm, "(comparing state)", must_match)
-    for tensor in state:
-        # Through .data, as the tensor may already be in this step's graph.
-        tensor.data.copy_(copy_from_first_rank(comm, tensor))
+    overwrite_with_first_ranks(comm, state)
     for part in _stateful_modules(module):
         if part not in _load_counts:  # a hook on each submodule, since one may be loaded alone
             _load_counts[part] = 0

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.autograd import is_in_backward
 from ..comm.absence import name_ranks
 from ..comm.groups import rank_and_size
 from ..comm.handshake import handshake, require_same
@@ -118,8 +119,7 @@ class QueueOwner(GroupModule):
 
 def refuse_recomputation() -> None:
     """Raise while an activation checkpoint repeats a forward pass, which would enqueue its rows again."""
-    is_in_backward = torch._C._current_graph_task_id() != -1
-    if is_in_backward and torch.is_grad_enabled():  # a backward hook, which may enqueue, builds no graph
+    if is_in_backward() and torch.is_grad_enabled():  # a backward hook, which may enqueue, builds no graph
         raise UnsupportedError(
             "a queue cannot be written inside an activation checkpoint, which would enqueue twice. "
             "Call it outside: it keeps no activations that a checkpoint could save."

@@ -1,1 +1,1 @@
-"""Exact search, retrieval metrics and a class-balanced sampler. References never leave their rank."""
+"""Exact search, and retrieval and verification metrics. References never leave their rank."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..base.tensors import even_share
 from ..errors import CheckpointError
 
 COLLECT = "Use torch.distributed.checkpoint, or collect the whole with dml_dist.gather_state before saving."
@@ -20,8 +21,8 @@ class ShardSpec(NamedTuple):
     @classmethod
     def even_split(cls, dim: int, start: int, stop: int, rank: int, ranks: int) -> "ShardSpec":
         """A rank's share of the range from `start` to `stop`, as `tensor_split` divides it."""
-        least, more = divmod(stop - start, ranks)
-        return cls(dim, stop, ((start + rank * least + min(rank, more), least + (rank < more)),))
+        share = even_share(stop - start, rank, ranks)
+        return cls(dim, stop, ((start + share.start, share.stop - share.start),))
 
     def repeat_entries(self, factor: int) -> "ShardSpec":
         """The same shard, after each entry along `dim` has become `factor` consecutive ones."""

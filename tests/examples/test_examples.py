@@ -65,6 +65,22 @@ class TestExamples(RankTestCase):
         assert_close(resumed, whole, tolerance=1e-5)  # float32
 
     @starts_ranks
+    def test_the_pml_project_gives_the_same_on_two_ranks_and_resumes(self):
+        def run(folder, epochs, ranks):
+            return launch(
+                "dml_dist.examples.pml_project", f"--folder={folder}", f"--epochs={epochs}", ranks=ranks
+            )
+
+        with tempfile.TemporaryDirectory() as folder:
+            alone, together = run(f"{folder}/alone", 1, None), run(f"{folder}/together", 1, 2)
+            assert_close(
+                last_number(together), last_number(alone), tolerance=2e-3
+            )  # three decimals of float32
+            resumed = run(f"{folder}/alone", 2, 2)
+            self.assertTrue(resumed.startswith(alone) and last_number(resumed) > last_number(alone), resumed)
+            self.assertIn("nothing is left to train", run(f"{folder}/alone", 2, None))
+
+    @starts_ranks
     def test_two_towers(self):
         self.assertGreater(last_number(launch("dml_dist.examples.two_towers", "--steps=30")), 0.1)
 

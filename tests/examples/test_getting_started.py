@@ -60,8 +60,9 @@ class TestGettingStarted(RankTestCase):
                 (wrapped, 2, alone),
                 (evaluated, 2, alone),
                 (saved.replace("range(start, 2)", "range(start, 1)"), 2, None),
-                (saved, 1, alone[1:]),  # resumes on another number of ranks
+                (saved, None, alone[1:]),  # resumes under plain python
             ):
                 printed = numbers(output_of(script, folder, ranks))
                 if expected:
                     assert_close(printed, expected, script, tolerance=1e-3)  # three decimals are printed
+            self.assertIn("nothing is left to train", output_of(saved, folder, 2))

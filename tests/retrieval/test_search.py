@@ -19,7 +19,6 @@ from tests.helpers.models import encoder
 from tests.helpers.oracle import (
     WIDTH,
     assert_close,
-    everyones,
     labelled,
     layouts,
     randint,
@@ -221,14 +220,11 @@ def evaluating_under_the_trainers(folder):
 class TestSearchRecipes(RankTestCase):
     @on_ranks(2)
     def test_embedding_a_data_set_and_searching_it(self):
-        embed, model = run("search", "def embed").embed, encoder(torch.nn.Dropout())
-        for rows in (1, 11):
-            inputs, labels = labelled(rows).values()
-            own = embed(model.train(), torch.utils.data.TensorDataset(inputs, labels), 2)
-            self.assertTrue(model.training)
-            whole = [torch.cat(parts) for parts in zip(*everyones(own), strict=True)]
-            assert_close(whole, [model.eval()(inputs), labels])
-        made = run("search", "k=10", queries=whole[0], references=own[0])
+        model, (inputs, labels) = encoder(), labelled(11).values()
+        own = run(
+            "search", "dml_dist.embed", encoder=model, dataset=torch.utils.data.TensorDataset(inputs, labels)
+        )
+        made = run("search", "k=10", queries=model(inputs), references=own.embeddings)
         self.assertEqual(made.indices[:, 0].tolist(), list(range(11)))
 
     @on_ranks(2)
