@@ -36,6 +36,7 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.best_peer
+	$(BIN)/python -m benchmarks.pml_losses
 	$(BIN)/python -m benchmarks.row_loss
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.sharding

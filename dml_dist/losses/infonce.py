@@ -83,7 +83,7 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         self.backend = backend
         if memory_size != 0:
             self._make_queue(embedding_size, memory_size)  # type: ignore[arg-type]
-        self._terms()
+        self._check_options()
 
     @torch.compiler.disable
     def forward(
@@ -163,7 +163,11 @@ class InfoNCELoss(EmbeddingQueueOwner, DistributedModule):
         names = "symmetric", "normalize", "false_negative_margin", "dims", "memory_size", "backend"
         return {name: getattr(self, name) for name in names}
 
-    def _terms(self, rows: RowType | None = None, temperature: Number = 1.0) -> list[Term]:
+    def _routes(self) -> list[tuple[str, Route]]:
+        objective = self._objective(None, 1.0)
+        return [(objective.name, objective.route)]
+
+    def _terms(self, rows: RowType, temperature: Number) -> list[Term]:
         write = None
         if self.memory_size:
             sources = {"rows": ("documents", "negatives"), "labels": ("ids", "negative_ids")}

@@ -52,7 +52,7 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
         self.collect_stats = collect_stats
         self.backend = backend
         self._make_queue(embedding_size, memory_size, sharded)
-        self._terms()
+        self._check_options()
 
     @torch.compiler.disable
     def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
@@ -92,9 +92,14 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
     def _options(self) -> dict[str, object]:
         return {"backend": self.backend} | ({"sharded": True} if self.queue.is_sharded else {})
 
-    def _terms(self, rows: RowType | None = None, temperature: Number = 1.0) -> list[Term]:
-        route = fused_route("MoCoLoss", self.backend, rows, sharded=self.queue.is_sharded)
-        objective = MoCo(route, temperature)
+    def _route(self, rows: RowType | None) -> Route:
+        return fused_route("MoCoLoss", self.backend, rows, sharded=self.queue.is_sharded)
+
+    def _routes(self) -> list[tuple[str, Route]]:
+        return [(MoCo.name, self._route(None))]
+
+    def _terms(self, rows: RowType, temperature: Number) -> list[Term]:
+        objective = MoCo(self._route(rows), temperature)
         objective.stats = STATS if self.collect_stats else ()
         return [Term(objective, queue=QueueWrite(self.queue, {"rows": ("keys",)}))]
 

@@ -107,8 +107,9 @@ class RowLoss(DistributedModule):
     def _options(self) -> dict[str, object]:
         return {"pad": tuple(sorted(self.pad))}
 
-    def _terms(self) -> list[Term]:
-        return [Term(RowFunction(self.function, (), (), {}, self.chunk_size))]
+    def _routes(self) -> list[tuple[str, Route]]:
+        objective = RowFunction(self.function, (), (), {}, self.chunk_size)
+        return [(objective.name, objective.route)]
 
 
 def _check_named(argument: str, tensors: object) -> None:

@@ -42,7 +42,7 @@ class SigLIPLoss(DistributedModule):
         super().__init__(group, timeout)
         self.check_labels = check_labels
         self.backend = backend
-        self._terms()
+        self._check_options()
 
     @torch.compiler.disable
     def forward(
@@ -72,7 +72,10 @@ class SigLIPLoss(DistributedModule):
     def _options(self) -> dict[str, object]:
         return {"backend": self.backend}
 
-    def _terms(self, rows: RowType | None = None, scale: Number = 1.0, bias: Number = 0.0) -> list[Term]:
+    def _routes(self) -> list[tuple[str, Route]]:
+        return [(SigLIP.name, fused_route("SigLIPLoss", self.backend))]
+
+    def _terms(self, rows: RowType, scale: Number, bias: Number) -> list[Term]:
         return [Term(SigLIP(fused_route("SigLIPLoss", self.backend, rows), self._score, scale, bias))]
 
 

@@ -20,9 +20,9 @@ from ..comm.handshake import handshake
 from ..comm.module import WHICH_MODULE, GroupModule
 from ..errors import WholeBatchWarning
 from .batch_info import BatchInfo, exchange_batch_info
-from .call import Call, Term
+from .call import Call
 from .likely_mistakes import require_equal_loss_scales
-from .objective import CHECKS_LABELS, FIRST_CALL, FIRST_TRAINING_CALL
+from .objective import CHECKS_LABELS, FIRST_CALL, FIRST_TRAINING_CALL, Route
 from .state_sync import StateVersion, has_state, refuse_partitioned_parameters, state_version, sync_state
 from .step import run_call
 from .trainer import require_prepared_trainer
@@ -52,17 +52,20 @@ class DistributedModule(GroupModule):
 
     def extra_repr(self) -> str:
         options = "".join(f"{name}={value!r}, " for name, value in self._options().items())
-        objectives = (term.objective for term in self._terms())
-        routes = dict.fromkeys(f"{each.name}: {each.route.method.value}" for each in objectives)
-        return f"{options}evaluation=[{', '.join(routes)}]"
+        routes = (f"{name}: {route.method.value}" for name, route in self._routes())
+        return f"{options}evaluation=[{', '.join(dict.fromkeys(routes))}]"
 
     def _options(self) -> dict[str, object]:
         """The options that `repr` shows, and that must be equal on all ranks."""
         return {}
 
-    def _terms(self) -> list[Term]:
-        """The terms of a call with labels and no indices_tuple, for `repr`."""
+    def _routes(self) -> list[tuple[str, Route]]:
+        """Each term's name and route, in a call with labels and no indices_tuple."""
         raise NotImplementedError
+
+    def _check_options(self) -> None:
+        """For constructors: raises now if no route serves the options."""
+        self._routes()
 
     @contextmanager
     def _checking_arguments(self, first: object, *labels: object) -> Iterator[Communicator]:

@@ -36,6 +36,7 @@ class Method(Enum):
 
     WHOLE = "whole"
     BY_ROWS = "by rows"
+    CHUNKED = "chunked"
     LISTED = "listed"
     BLOCKWISE = "blockwise"
     TRITON = "triton"

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ..base.tuples import Indices, as_pairs
 from ..errors import InputError, InputTypeError
-from ..fused.operations import MIN_NORM
 
 # What pml's `compute_loss` returns: for each sub-loss, its terms and their indices.
 LossDict = dict[str, dict[str, Any]]
@@ -84,17 +83,8 @@ class AnchorLoss(losses.BaseMetricLossFunction):
         negative = ~positive
         if self_index is not None:
             positive.scatter_(1, self_index[:, None], False)
-        return self._of_masks(self._scores(anchors, refs), positive, negative)
+        return self._of_masks(self.distance(anchors, refs), positive, negative)
 
     def _of_masks(self, scores: Tensor, positive: Tensor, negative: Tensor) -> LossDict:
         terms = self.function(scores, positive, negative)
         return of_anchors(require_one_value_per_anchor(terms, len(scores)))
-
-    def _scores(self, anchors: Tensor, refs: Tensor) -> Tensor:
-        distance = self.distance
-        is_cosine = type(distance) is distances.CosineSimilarity and (distance.p, distance.power) == (2, 1)
-        if not is_cosine or refs.requires_grad or distance.collect_stats:
-            return distance(anchors, refs)
-        # pml would normalise a copy of a whole queue for each chunk.
-        norms = torch.linalg.vector_norm(refs, dim=1).clamp_(min=MIN_NORM)
-        return (distance.normalize(anchors) @ refs.T).mul_(norms.reciprocal_())

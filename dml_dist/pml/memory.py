@@ -13,7 +13,6 @@ from ..queues.pml_names import EmbeddingQueueOwner
 from .arguments import LossPart, read_arguments
 from .module import PmlModule
 from .routing.catalog import require_miner
-from .routing.routes import Options
 from .terms import queue_part, unwrap_miner
 
 
@@ -56,7 +55,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
         self.loss = loss
         self.miner = miner
         self._make_queue(embedding_size, memory_size, sharded)
-        self._terms()
+        self._check_options()
 
     @torch.compiler.disable
     def forward(
@@ -97,7 +96,7 @@ class CrossBatchMemory(EmbeddingQueueOwner, PmlModule):
 
         self._enqueue(embeddings, read)
 
-    def _options(self) -> Options:
+    def _options(self) -> dict[str, object]:
         return super()._options() | ({"sharded": True} if self.queue.is_sharded else {})
 
     def _parts(self) -> list[LossPart]:

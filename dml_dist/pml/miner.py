@@ -13,7 +13,7 @@ from ..errors import InputError, InputTypeError
 from ..pipeline.call import Call, Term
 from ..pipeline.likely_mistakes import refuse_row_numbers
 from ..pipeline.module import DistributedModule
-from ..pipeline.objective import Batch, Method, Objective, Placement
+from ..pipeline.objective import Batch, Method, Objective, Placement, Route
 from .arguments import MINED, PLAIN_CALL, CallSignature, PairingMode, read_arguments
 from .evaluate.comparison import Comparison, compare
 from .evaluate.mining import mine, mine_in_chunks
@@ -71,15 +71,15 @@ class DistributedMinerWrapper(DistributedModule):
             inputs, signature = read_arguments(rows, labels, None, ref_emb, ref_labels)
             if labels is None:
                 raise InputError("labels is None, but a miner needs labels")
-            call = Call(inputs, self._terms(signature))
+            call = Call(inputs, [Term(PmlMiner(self.miner, self.efficient, signature))])
         with torch.no_grad():
             return self._run(comm, call)
 
     def _options(self) -> dict[str, object]:
         return {"efficient": bool(self.efficient)}
 
-    def _terms(self, signature: CallSignature = PLAIN_CALL) -> list[Term]:
-        return [Term(PmlMiner(self.miner, self.efficient, signature))]
+    def _routes(self) -> list[tuple[str, Route]]:
+        return [(name_of(self.miner), choose_miner_route(self.miner, self.efficient, PLAIN_CALL))]
 
 
 class PmlMiner(Objective):

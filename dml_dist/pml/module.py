@@ -7,15 +7,17 @@ from torch.distributed import ProcessGroup
 from ..base.autograd import Number
 from ..base.checks import require_aligned, require_matrix, whole_labels
 from ..errors import InputError
+from ..fused.backends import RowType
 from ..pipeline.call import Inputs, Term
 from ..pipeline.module import DistributedModule
 from ..pipeline.objective import Method, Route, check_backend
 from ..queues.owner import refuse_recomputation
 from .arguments import PLAIN_CALL, CallSignature, LossPart, PairingMode
+from .evaluate.own_code import Regularization
 from .routing.catalog import Loss, is_pml_type, name_of, takes_class_indices
 from .routing.description import LossDescription, describe
-from .routing.routes import Options, choose_route
-from .terms import build_terms
+from .routing.routes import Request, choose_route
+from .terms import build_terms, regularizes_apart
 
 MINER_BESIDE_A_QUEUE = (
     "A queue was given a DistributedMinerWrapper's tuples. They number the batch's rows, but a queue reads "
@@ -34,34 +36,46 @@ class PmlModule(DistributedModule):
     def _parts(self) -> list[LossPart]:
         raise NotImplementedError
 
-    def _options(self) -> Options:
-        return {"efficient": bool(self.efficient), "backend": self.backend}
+    def _backend(self) -> str:
+        return self.backend
+
+    def _options(self) -> dict[str, object]:
+        return {"efficient": bool(self.efficient), "backend": self._backend()}
+
+    def _routes(self) -> list[tuple[str, Route]]:
+        routes = []
+        for part in self._parts():
+            description, _ = describe(part.loss, part.miner)
+            route = self._route(part, description, PLAIN_CALL, None)
+            routes.append((description.name, route))
+            if regularizes_apart(part.loss, route):
+                routes.append((name_of(part.loss.embedding_regularizer), Regularization.route))
+        return routes
+
+    def _route(
+        self, part: LossPart, description: LossDescription, signature: CallSignature, rows: RowType | None
+    ) -> Route:
+        backend = self._backend()
+        check_backend(backend)
+        return choose_route(Request(part, description, signature, rows, bool(self.efficient), backend))
 
     def _terms(
-        self,
-        signature: CallSignature = PLAIN_CALL,
-        inputs: Inputs | None = None,
-        temperature: Number | None = None,
+        self, signature: CallSignature, inputs: Inputs, temperature: Number | None = None
     ) -> list[Term]:
         """`temperature`, if given, replaces that of each loss that has one."""
-        parts = self._parts()  # first, since it validates the options
-        options = self._options()
-        check_backend(options["backend"])
         terms = []
-        for part in parts:
+        for part in self._parts():
             description, parameters = describe(part.loss, part.miner)
-            route = choose_route(part, description, signature, inputs.type if inputs else None, options)
-            if inputs is not None:
-                _check_call(part, description, route, inputs, signature)
-                if inputs.mined_references and part.is_queue:
-                    self._warn_once(MINER_BESIDE_A_QUEUE)
-                own_temperature = part.loss.temperature if description.info.has_temperature else None
-                if temperature is not None and hasattr(part.loss, "temperature"):
-                    parameters[part.loss, "temperature"] = temperature
-                elif isinstance(own_temperature, Tensor) and own_temperature.numel() == 1:
-                    parameters[part.loss, "temperature"] = self._checked_temperature(own_temperature)
-            names = tuple(inputs.rows) if inputs else ("embeddings",)
-            terms += build_terms(part, description, route, parameters, names, signature)
+            route = self._route(part, description, signature, inputs.type)
+            _check_call(part, description, route, inputs, signature)
+            if inputs.mined_references and part.is_queue:
+                self._warn_once(MINER_BESIDE_A_QUEUE)
+            own_temperature = part.loss.temperature if description.info.has_temperature else None
+            if temperature is not None and hasattr(part.loss, "temperature"):
+                parameters[part.loss, "temperature"] = temperature
+            elif isinstance(own_temperature, Tensor) and own_temperature.numel() == 1:
+                parameters[part.loss, "temperature"] = self._checked_temperature(own_temperature)
+            terms += build_terms(part, description, route, parameters, tuple(inputs.rows), signature)
         return terms
 
 
@@ -97,12 +111,13 @@ def _check_call(
 def _needs_labels(
     part: LossPart, description: LossDescription, is_whole: bool, signature: CallSignature
 ) -> bool:
-    """Given tuples stand in for the labels of a pair or triplet loss, but not for a classifier's."""
+    """Given tuples stand in for the labels of a loss, unless they only weight its rows."""
     if part.miner is not None:
         return True
     if is_whole:
         return False  # the loss's own forward decides
-    return not signature.indices or description.is_classifier
+    reads_labels = isinstance(part.loss, (losses.FastAPLoss, losses.NCALoss, losses.ProxyAnchorLoss))
+    return not signature.indices or description.is_classifier or reads_labels
 
 
 def _has_a_training_queue(loss: Loss) -> bool:

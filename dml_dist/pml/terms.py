@@ -10,7 +10,8 @@ from ..pipeline.call import Numbering, QueueWrite, Term
 from ..pipeline.objective import Method, Parameters, Route
 from ..queues.storage import QueueStorage
 from .arguments import CallSignature, LossPart, PairingMode
-from .evaluate.classifiers import ClassifierByRows, ShardedClassifier
+from .chunked import CHUNKED_OBJECTIVES
+from .evaluate.classifiers import ClassifierByRows, FusedClassifier, ShardedClassifier
 from .evaluate.fused import FusedLoss, ListedLoss
 from .evaluate.objective import PmlLoss
 from .evaluate.own_code import LossByRows, Regularization, WholeLoss
@@ -18,13 +19,11 @@ from .miner import DistributedMinerWrapper
 from .routing.catalog import Loss, Miner, is_stock, uses_rng
 from .routing.description import LossDescription
 
-# For each method: the objective of a pair or triplet loss, and that of a classifier.
-OBJECTIVES: dict[Method, tuple[type[PmlLoss], type[PmlLoss]]] = {
-    Method.TRITON: (FusedLoss, ShardedClassifier),
-    Method.BLOCKWISE: (FusedLoss, ShardedClassifier),
-    Method.LISTED: (ListedLoss, ListedLoss),
-    Method.BY_ROWS: (LossByRows, ClassifierByRows),
-    Method.WHOLE: (WholeLoss, WholeLoss),
+PAIR_OBJECTIVES: dict[Method, type[PmlLoss]] = {
+    Method.TRITON: FusedLoss,
+    Method.BLOCKWISE: FusedLoss,
+    Method.LISTED: ListedLoss,
+    Method.BY_ROWS: LossByRows,
 }
 
 
@@ -90,13 +89,30 @@ def build_terms(
         sources = {"rows": ("embeddings",), "labels": ("labels",)}
         write = QueueWrite(part.queue, sources, before_scoring=True, mask=mask)
     numbering = Numbering.QUEUE_SLOTS if part.is_queue else Numbering.GLOBAL_ROWS
-    kind = OBJECTIVES[route.method][description.is_classifier]
+    kind = _objective_type(part, description, route.method)
     terms = []
     for mode in [part.mode] if is_one_pass else directions:
         objective = kind(part._replace(mode=mode), names, signature, description, route, parameters)
         terms.append(Term(objective, weight, write, numbering))
-    if route.method is not Method.WHOLE and loss.embedding_regularizer is not None:
+    if regularizes_apart(loss, route):
         for mode in directions:
             regularization = Regularization(loss, mode, names, objective.parameters, description.uses_rng)
             terms.append(Term(regularization, weight, numbering=numbering))
     return terms
+
+
+def regularizes_apart(loss: Loss, route: Route) -> bool:
+    """Whether an embedding regularizer is a term of its own, since only the loss's `forward` would add it."""
+    return route.method is not Method.WHOLE and loss.embedding_regularizer is not None
+
+
+def _objective_type(part: LossPart, description: LossDescription, method: Method) -> type[PmlLoss]:
+    if method is Method.WHOLE:
+        return WholeLoss
+    if method is Method.CHUNKED:
+        return CHUNKED_OBJECTIVES[type(part.loss)]
+    if not description.is_classifier:
+        return PAIR_OBJECTIVES[method]
+    if not method.is_fused:
+        return ClassifierByRows
+    return ShardedClassifier if part.is_sharded else FusedClassifier

@@ -49,7 +49,7 @@ class TwoTowerLoss(PmlModule):
                     f"TwoTowerLoss cannot serve {name_of(part.loss)}: it does not compare anchors with "
                     "labelled references"
                 )
-        self._terms()
+        self._check_options()
 
     @torch.compiler.disable
     def forward(

@@ -1,6 +1,5 @@
 """Any pml loss, on the global batch."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,20 +8,16 @@ from pytorch_metric_learning import losses
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ..base.checks import LabelsLike, require_positive_int
-from ..comm.communicator import Communicator
-from ..comm.groups import Group, rank_and_size
+from ..base.checks import LabelsLike
+from ..comm.groups import Group
 from ..errors import InputError, InputTypeError, UnsupportedError
 from ..pipeline.call import Call
 from ..queues.checkpoint import check_shapes
-from ..sharding import class_weights
-from ..sharding.state_tensor import local_part
 from . import inner_queues
 from .arguments import LossPart, read_arguments
 from .memory import CrossBatchMemory
-from .module import PmlModule
 from .routing import catalog
-from .routing.routes import Options
+from .sharded_head import ShardedHeadOwner
 from .terms import split_into_parts, unwrap_miner
 
 WRAPPABLE = (
@@ -34,7 +29,7 @@ WRAPPABLE = (
 )
 
 
-class DistributedLossWrapper(PmlModule):
+class DistributedLossWrapper(ShardedHeadOwner):
     """Gives every rank the value of `loss` on the global batch, and gradients that DDP averages to the
     single-process ones.
 
@@ -81,16 +76,8 @@ class DistributedLossWrapper(PmlModule):
         self.sharded = sharded
         self.sample_rate = sample_rate
         inner_queues.check_inner_modules(self, loss)
-        self._terms()
-        if num_classes is not None:
-            require_positive_int("num_classes", num_classes)
-            self._require_sharded_head("num_classes")
-        if self._shards_classes:
-            with self._communicator(loss.W) as comm:
-                if num_classes is None:
-                    class_weights.scatter_classes(comm, loss, group)
-                else:
-                    class_weights.allocate_classes(comm, loss, num_classes, group)
+        self._check_options()
+        self._shard_classes(num_classes)
 
     @torch.compiler.disable
     def forward(
@@ -130,11 +117,6 @@ class DistributedLossWrapper(PmlModule):
         if name == "loss":
             inner_queues.attach_storages(self, value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self._shards_classes or class_weights.shard_spec(self.loss) is not None:
-            class_weights.register_shard(self.loss, self.group)
-
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         inner_queues.check_inner_modules(self, self.loss)
         return super().state_dict(*args, **kwargs)
@@ -143,64 +125,29 @@ class DistributedLossWrapper(PmlModule):
         # Check everything first: torch would load the entries that fit, and only then raise.
         inner_queues.check_inner_modules(self, self.loss)
         inner_queues.check_saved_queues(self, state, prefix)
-        spec, key = class_weights.shard_spec(self.loss), f"{prefix}loss.W"
-        shard = {key: local_part(spec, state[key], key)} if spec is not None and key in state else {}
-        check_shapes(self, state | shard, prefix)
+        check_shapes(self, state | self._saved_shard(state, prefix), prefix)
         super()._load_from_state_dict(state, prefix, *args)
 
-    @property
-    def _shards_classes(self) -> bool:
-        return self.sharded and not isinstance(self.loss, CrossBatchMemory)
-
-    def _require_sharded_head(self, argument: str) -> None:
-        if not self._shards_classes:
-            raise UnsupportedError(f"{argument} is for a classification loss with sharded=True")
-
-    def _sample_rate_now(self) -> float:
-        if not isinstance(self.sample_rate, int | float) or not 0 < self.sample_rate <= 1:
-            raise InputError(f"sample_rate must be above 0 and at most 1, not {self.sample_rate!r}")
-        if self.sample_rate < 1:
-            self._require_sharded_head("sample_rate")
-        return self.sample_rate if self.training else 1.0
-
-    def _options(self) -> Options:
-        options = super()._options() | ({"sharded": True} if self.sharded else {})
-        if self.backend == "auto" and isinstance(self.loss, CrossBatchMemory):
-            options["backend"] = self.loss.backend
-        return options | ({"sample_rate": float(self.sample_rate)} if self._shards_classes else {})
-
-    def _sync_state(self, comm: Communicator, settings: Mapping[str, Tensor]) -> None:
-        if self._shards_classes:
-            class_weights.scatter_classes(comm, self.loss, self.group)
-        super()._sync_state(comm, settings)
+    def _backend(self) -> str:
+        is_left_to_queue = self.backend == "auto" and isinstance(self.loss, CrossBatchMemory)
+        return self.loss.backend if is_left_to_queue else self.backend
 
     def _check_loss(self, labels: object) -> None:
         inner_queues.check_inner_modules(self, self.loss)
         if isinstance(self.loss, losses.SelfSupervisedLoss) and labels is not None:
             raise InputError("SelfSupervisedLoss takes two views, and no labels")
-        if self._shards_classes or class_weights.shard_spec(self.loss) is not None:
-            class_weights.check_shard(self.loss, *rank_and_size(self.group), self.sharded)
+        self._check_shard()
 
     def _group_and_timeout(self) -> tuple[Group, float | None]:
         return inner_queues.shared_group_and_timeout(self, self.loss)
 
     def _parts(self) -> list[LossPart]:
-        if self.sharded:
-            _check_can_shard(self.loss)
+        self._check_can_shard()
         if self.miner is not None:
             _check_can_mine(self.loss, self.miner)
         sample_rate = self._sample_rate_now()
         whole = LossPart(self.loss, miner=self.miner, is_sharded=bool(self.sharded), sample_rate=sample_rate)
         return list(split_into_parts(whole, partial(inner_queues.storage_of, self)))
-
-
-def _check_can_shard(loss: nn.Module) -> None:
-    is_sharded_queue = isinstance(loss, CrossBatchMemory) and loss.queue.is_sharded
-    if not (isinstance(loss, losses.BaseMetricLossFunction) or is_sharded_queue):
-        raise UnsupportedError(
-            f"sharded=True cannot serve a {type(loss).__name__}: wrap one classification loss, "
-            "or use dml_dist.CrossBatchMemory(..., sharded=True)"
-        )
 
 
 def _check_can_mine(loss: nn.Module, miner: nn.Module) -> None:

@@ -9,6 +9,7 @@ from pytorch_metric_learning import distances, losses, miners, reducers
 
 from dml_dist import DistributedLossWrapper, DistributedMinerWrapper
 from dml_dist.fused import listed
+from dml_dist.pml.routing import catalog, description
 from tests.helpers.allocations import Allocations, counting_products
 from tests.helpers.oracle import (
     assert_close,
@@ -17,14 +18,13 @@ from tests.helpers.oracle import (
     labelled,
     layouts,
     leaves,
-    randint,
     shard,
     sharded,
     tiny_blocks,
     with_references,
 )
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
-from tests.helpers.zoo import FUSED, make_loss
+from tests.helpers.zoo import FUSED, Scattered, make_loss
 
 COSINE = distances.CosineSimilarity()
 METRICS = [
@@ -34,23 +34,6 @@ METRICS = [
     distances.LpDistance(normalize_embeddings=False),
     distances.LpDistance(power=2),
 ]
-
-
-class Scattered(miners.BaseMiner):
-    """Tuples out of order, with repeats, with rows as their own positives, and with anchors left out."""
-
-    def __init__(self, positives, negatives=None):
-        super().__init__()
-        self.sizes = positives, negatives
-
-    def mine(self, embeddings, labels, ref_emb, ref_labels):
-        same = labels[:, None] == ref_labels
-        if self.sizes[1] is None:
-            groups = [torch.where(same[:, :, None] & ~same[:, None, :])]
-        else:
-            groups = [torch.where(same), torch.where(~same)]
-        drawn = zip(groups, self.sizes, strict=False)
-        return tuple(part[randint(len(part), size)] for group, size in drawn for part in group)
 
 
 def lookups(dense):
@@ -213,6 +196,17 @@ class TestListed(RankTestCase):
     def test_a_pair_on_both_sides_is_refused_as_in_pml(self):
         with self.assertRaisesRegex(AssertionError, "both positive and negative"):
             DistributedLossWrapper(losses.SupConLoss())(**labelled(), indices_tuple=([0, 1], [1, 0], [1, 3]))
+
+    @on_ranks(2)
+    def test_a_formula_that_says_nothing_of_tuples_counts_their_repeats(self):
+        loss = losses.ContrastiveLoss(reducer=reducers.SumReducer())
+        info = catalog.LOSSES[losses.ContrastiveLoss]
+        bare = info._replace(formula=catalog.Formula(info.formula.function, info.formula.arguments))
+        with (
+            mock.patch.dict(catalog.LOSSES, {losses.ContrastiveLoss: bare}),
+            mock.patch.dict(description._cache, clear=True),
+        ):
+            assert_wraps(self, loss, labelled(), miner=miners.TripletMarginMiner())
 
     def test_the_work_follows_the_tuples(self):
         batch = leaves(labelled(1024, 256))

@@ -8,7 +8,7 @@ from pytorch_metric_learning import losses, miners
 from torch import nn
 
 from dml_dist import DistributedLossWrapper
-from tests.helpers.oracle import WIDTH, labelled, randn
+from tests.helpers.oracle import WIDTH, labelled, randint, randn
 from tests.helpers.ranks import DEVICE
 
 ABSTRACT = {
@@ -35,6 +35,18 @@ BY_ANCHOR = (
     "AngularLoss",
     "MarginLoss",
 )
+CHUNKED = (
+    "FastAPLoss",
+    "HistogramLoss",
+    "IntraPairVarianceLoss",
+    "LiftedStructureLoss",
+    "NCALoss",
+    "PNPLoss",
+    "ProxyAnchorLoss",
+    "RankedListLoss",
+    "ThresholdConsistentMarginLoss",
+)
+FUSED_HEADS = ("ArcFaceLoss", "CosFaceLoss", "NormalizedSoftmaxLoss", "SubCenterArcFaceLoss")
 BY_ROW = (
     "ArcFaceLoss",
     "CosFaceLoss",
@@ -106,6 +118,23 @@ class ScaledSoftmax(nn.Module):
     def forward(self, rows, batch, index):
         logits = self.scale * rows["queries"] @ batch["documents"].T
         return nn.functional.cross_entropy(logits, index, reduction="none")
+
+
+class Scattered(miners.BaseMiner):
+    """Tuples out of order, with repeats, with rows as their own positives, and with anchors left out."""
+
+    def __init__(self, positives, negatives=None):
+        super().__init__()
+        self.sizes = positives, negatives
+
+    def mine(self, embeddings, labels, ref_emb, ref_labels):
+        same = labels[:, None] == ref_labels
+        if self.sizes[1] is None:
+            groups = [torch.where(same[:, :, None] & ~same[:, None, :])]
+        else:
+            groups = [torch.where(same), torch.where(~same)]
+        drawn = zip(groups, self.sizes, strict=False)
+        return tuple(part[randint(len(part), size)] for group, size in drawn for part in group)
 
 
 class OwnStep(losses.CrossBatchMemory):

@@ -128,6 +128,9 @@ TRAINERS = {
     "class weights": lambda: with_metric_loss(
         losses.ArcFaceLoss(CLASSES, WIDTH, scale=4), miners.BatchHardMiner()
     ),
+    "a chunked loss": lambda: with_metric_loss(
+        losses.ProxyAnchorLoss(CLASSES, WIDTH), miners.BatchHardMiner()
+    ),
     "a queue": lambda: with_metric_loss(losses.CrossBatchMemory(losses.SupConLoss(), WIDTH, 40).float()),
     "a queue with a miner": lambda: with_metric_loss(
         losses.CrossBatchMemory(losses.ContrastiveLoss(), WIDTH, 40, miners.BatchEasyHardMiner())

@@ -234,11 +234,13 @@ class TestModules(Disagreeing):
         self.assertEqual(state(ours), before)
         assert_same_step(self, ours, theirs, labelled(12, seed=2))
         if DEVICE.type == "cpu":  # on CUDA, an index out of range poisons the process
-            classifier = DistributedLossWrapper(make_loss("ArcFaceLoss"), True)
+            classifier = DistributedLossWrapper(make_loss("SphereFaceLoss"), True)
             labels = own["labels"] + 9 * self.odd
             self.assert_all_raise(
                 errors.RankFailedError, ["IndexError"], lambda: classifier(own["embeddings"], labels)
             )
+            fused = DistributedLossWrapper(make_loss("ArcFaceLoss"), True)
+            self.assert_all_raise(errors.InputError, ["0 to 3"], lambda: fused(own["embeddings"], labels))
 
     @on_ranks(2)
     def test_an_error_of_the_whole_batch_is_pml_s_own(self):

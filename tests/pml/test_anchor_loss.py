@@ -103,6 +103,17 @@ class TestAnchorLoss(RankTestCase):
             ),
         )
 
+    def test_a_queue_s_norms_are_found_once_a_call(self):
+        queue = CrossBatchMemory(AnchorLoss(Soft()), WIDTH, 18).to(DEVICE, torch.float64)
+        queue(**labelled())
+        with tiny_blocks(10), torch.profiler.profile(record_shapes=True) as profile:
+            queue(**leaves(labelled(12)))
+        norms = [
+            event.input_shapes[0] for event in profile.events() if event.name == "aten::linalg_vector_norm"
+        ]
+        self.assertGreater(len(norms), 4)  # those of each chunk's anchors
+        self.assertEqual(norms.count([18, WIDTH]), 1)
+
     @on_ranks(2)
     def test_what_cannot_be_right_is_refused(self):
         own, hidden = leaves(sharded(self, labelled())), Soft()

@@ -62,8 +62,8 @@ class TestEveryLoss(RankTestCase):
 
     @on_ranks(1, 3)
     def test_references(self):
-        whole = ("NCALoss", "IntraPairVarianceLoss", "LiftedStructureLoss", "DynamicSoftMarginLoss")
-        for name, backend in itertools.product((*BY_ANCHOR, *whole), ("auto", "pml")):
+        others = ("NCALoss", "IntraPairVarianceLoss", "LiftedStructureLoss", "DynamicSoftMarginLoss")
+        for name, backend in itertools.product((*BY_ANCHOR, *others), ("auto", "pml")):
             assert_wraps(self, make_loss(name), with_references(labelled()), backend=backend)
 
     @on_ranks(2)

@@ -68,7 +68,9 @@ class TestReplacedMethods(RankTestCase):
             changed = self.assert_honoured(
                 make_loss("ArcFaceLoss"), lambda loss, e=entropy: setattr(loss, "cross_entropy", e)
             )
-            with self.assertRaisesRegex(errors.UnsupportedError, "cross_entropy.*sharded=False"):
+            with self.assertRaisesRegex(
+                errors.UnsupportedError, "sharded=True.*cross_entropy.*drop that option"
+            ):
                 DistributedLossWrapper(changed, sharded=True)
         head = DistributedLossWrapper(make_loss("CosFaceLoss"), sharded=True)
         head.loss.cross_entropy.label_smoothing = 0.1

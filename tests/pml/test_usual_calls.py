@@ -109,4 +109,4 @@ class TestUsualCalls(RankTestCase):
         ours, theirs = heads(weight_init_func=nn.init.xavier_normal_)
         assert_same_head_step(self, ours, theirs, labelled())
         assert_wraps(self, theirs, labelled(), modes=[True], backend="pml")
-        self.assertIn("by rows", repr(DistributedLossWrapper(theirs, True)))
+        self.assertIn("blockwise", repr(DistributedLossWrapper(theirs, True)))

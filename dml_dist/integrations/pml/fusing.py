@@ -8,6 +8,7 @@ from pytorch_metric_learning import losses, trainers
 from torch import Tensor, nn
 
 from ...errors import InputError, UnsupportedError
+from ...pml.routing.catalog import loss_info
 from ...pml.wrapper import DistributedLossWrapper
 
 MINER = "tuple_miner"
@@ -34,9 +35,9 @@ def _fused(loss: Any, miner: Any) -> Callable[..., Tensor] | None:
         getattr(part, "collect_stats", False) or _has_hooks(part) or _is_mining_queue(part) for part in parts
     ):
         return None
-    wrapper = None
+    wrapper, backend = None, "auto" if loss_info(loss).is_chunked else "blockwise"
     with suppress(InputError, UnsupportedError):
-        wrapper = DistributedLossWrapper(loss, miner=miner, backend="blockwise")
+        wrapper = DistributedLossWrapper(loss, miner=miner, backend=backend)
     if wrapper is None:
         return None
     wrapper.backend = "auto"  # which also takes tuples

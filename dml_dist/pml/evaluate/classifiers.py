@@ -12,17 +12,16 @@ from ...base.autograd import as_scalar
 from ...base.chunked import PartialLoss, sum_over_chunks
 from ...base.modules import override_attributes
 from ...base.tuples import Indices
-from ...errors import InputError
-from ...fused.dense import SubCenterBackend
 from ...fused.masks import PairType, SameLabel
 from ...fused.pairs import Pairs
 from ...fused.reductions import LogSumExp, Sum, softplus
 from ...fused.score import COSINE
+from ...fused.sub_centers import SubCenterBackend
 from ...pipeline.objective import TUPLES, Batch, Parameters
 from ...sharding.class_weights import shard_spec, sub_centers_of, tag_weights
 from ..anchor_loss import LossDict, of_anchors
-from .objective import SplitLoss
-from .partial_sums import mined_counts, reduce_terms
+from .objective import SplitLoss, require_class_indices, with_mined_counts
+from .partial_sums import reduce_terms
 
 # pml's float64 cross-entropy rounds a smaller term to 0, which AvgNonZeroReducer does not count.
 SMALLEST_TERM = 2.0**-53
@@ -30,6 +29,11 @@ SMALLEST_TERM = 2.0**-53
 
 class Classifier(SplitLoss):
     """Index tuples only weight each row, by its number of uses over the largest such number."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.references = ()
+        self.constants = (TUPLES,) if self.miner is None else (*self.names, "labels")
 
     def all_tuples(self, batch: Batch) -> Indices | None:
         if self.miner is None:
@@ -47,21 +51,9 @@ class Classifier(SplitLoss):
         terms = entry["losses"] * weights[batch.starts["labels"] + entry["indices"]]
         return result | {"loss": entry | {"losses": terms}}
 
-    def with_mined_counts(
-        self, partial_loss: PartialLoss, batch: Batch, tuples: Indices | None
-    ) -> PartialLoss:
-        if tuples is not None and batch.rank == 0:  # every rank has all the tuples, and one counts them
-            partial_loss.counts |= mined_counts(tuples)
-        return partial_loss
-
 
 class ClassifierByRows(Classifier):
     """Runs the loss's own code on this rank's rows. Only a miner needs the other ranks' rows."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.references = ()
-        self.constants = (TUPLES,) if self.miner is None else (*self.names, "labels")
 
     def compute_local(self, batch: Batch) -> PartialLoss:
         rows, labels = batch.local["embeddings"], batch.local["labels"]
@@ -79,31 +71,26 @@ class ClassifierByRows(Classifier):
         partial_loss = sum_over_chunks(
             compute, chunks, inputs, name=self.name, other_ranks_add=batch.is_split
         )
-        return self.with_mined_counts(partial_loss, batch, tuples)
+        return with_mined_counts(partial_loss, batch, tuples)
 
 
-class ShardedClassifier(Classifier):
-    """Each rank scores all rows against its columns of `W`, and the log-sum-exps are merged across ranks."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.parameters = {key: value for key, value in self.parameters.items() if key != (self.loss, "W")}
-        self.shards = [self.loss.W]
+class FusedClassifier(Classifier):
+    """The softmax of this rank's rows over the columns of `W`, without its matrix of logits."""
 
     def compute_local(self, batch: Batch) -> PartialLoss:
-        tag_weights(self.loss)
-        rows, labels = batch.gathered["embeddings"], batch.gathered["labels"]
-        if len(rows) == 0:
-            return PartialLoss()
+        rows, labels = batch.local["embeddings"], batch.local["labels"]
         tuples = self.all_tuples(batch)
-        with override_attributes(batch.parameters):
-            result = self.weighted(of_anchors(self._cross_entropy(batch, rows, labels)), batch, tuples)
-            whole = reduce_terms(self.loss, self.description, result, rows, labels)
-        # Every rank now has all terms. Each contributes 1 / world size of their sum, and rank 0 counts them.
-        ranks = len(batch.counts["labels"])
-        sums = {name: total / ranks for name, total in whole.sums.items()}
-        share = PartialLoss(sums, whole.counts if batch.rank == 0 else {})
-        return self.with_mined_counts(share, batch, tuples)
+        partial_loss = PartialLoss()
+        if len(rows):
+            with override_attributes(batch.parameters):
+                result = self.weighted(of_anchors(self._cross_entropy(batch, rows, labels)), batch, tuples)
+                self.loss.add_weight_regularization_to_loss_dict(result, self.loss.W.T)
+                partial_loss = reduce_terms(self.loss, self.description, result, rows, labels)
+        return with_mined_counts(self._share_of(partial_loss, batch), batch, tuples)
+
+    def _share_of(self, partial_loss: PartialLoss, batch: Batch) -> PartialLoss:
+        """What this rank adds to the global sums."""
+        return partial_loss
 
     def _cross_entropy(self, batch: Batch, rows: Tensor, labels: Tensor) -> Tensor:
         loss = self.loss
@@ -129,18 +116,34 @@ class ShardedClassifier(Classifier):
         if centres == 1:
             return pairs
         groups = weights.T.unflatten(0, (len(classes), centres))
-        return replace(pairs, given=SubCenterBackend(rows, labels, groups, classes, COSINE))
+        return replace(pairs, given=SubCenterBackend(rows, labels, groups, classes))
 
     def _local_classes(self, labels: Tensor) -> Tensor:
         """The class labels of this rank's columns. Raises if a label is outside all ranks' classes."""
         spec, columns, centres = shard_spec(self.loss), self.loss.W.shape[1], sub_centers_of(self.loss)
         count = (columns if spec is None else spec.length) // centres
-        counted = labels.masked_fill(labels == self.loss.cross_entropy.ignore_index, 0)
-        lowest, highest = torch.stack(torch.aminmax(counted)).tolist()
-        if lowest < 0 or highest >= count:
-            raise InputError(f"labels must be integers from 0 to {count - 1}, but span {lowest} to {highest}")
+        require_class_indices(labels.masked_fill(labels == self.loss.cross_entropy.ignore_index, 0), count)
         first = 0 if spec is None else spec.ranges[0][0] // centres
         return torch.arange(first, first + columns // centres, device=labels.device)
+
+
+class ShardedClassifier(FusedClassifier):
+    """Each rank scores all rows against its columns of `W`, and the log-sum-exps are merged across ranks."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.parameters = {key: value for key, value in self.parameters.items() if key != (self.loss, "W")}
+        self.shards = [self.loss.W]
+
+    def compute_local(self, batch: Batch) -> PartialLoss:
+        tag_weights(self.loss)
+        return super().compute_local(batch)
+
+    def _share_of(self, partial_loss: PartialLoss, batch: Batch) -> PartialLoss:
+        """Every rank has all terms. Each contributes 1 / world size of their sum, and rank 0 counts them."""
+        ranks = len(batch.counts["labels"])
+        sums = {name: total / ranks for name, total in partial_loss.sums.items()}
+        return PartialLoss(sums, partial_loss.counts if batch.rank == 0 else {})
 
 
 def _sample_classes(classes: Tensor, labels: Tensor, rate: float) -> Tensor:

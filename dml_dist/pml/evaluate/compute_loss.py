@@ -1,26 +1,24 @@
-"""Runs a loss's own `compute_loss` on chunks of anchors, for its value or for its statistics."""
+"""Runs a loss's own `compute_loss` on chunks of anchors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from pytorch_metric_learning import losses
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ...base.chunked import PartialLoss, chunk_budget
-from ...base.modules import Attributes, override_attributes, uses_method
+from ...base.modules import override_attributes, uses_method
 from ...base.tuples import Indices, as_pairs, as_triplets, select_anchors
-from ...fused.masks import PairType
 from ...pipeline.objective import Batch, Parameters
 from ..anchor_loss import AnchorLoss
-from ..routing.catalog import ROW_WISE_DISTANCES, Loss, Miner, TermType, ZeroLossRule
+from ..routing.catalog import Loss, Miner, TermType, ZeroLossRule
 from ..routing.description import LossDescription
-from ..routing.reducers import reducers_of, reduces_per_anchor
+from ..routing.reducers import reduces_per_anchor
 from .comparison import Chunk, Comparison, append_tuples, split_into_chunks, sum_over_anchor_chunks
 from .mining import mine
-from .partial_sums import StatisticKey, mined_counts, pair_counts, reduce_terms
+from .partial_sums import mined_counts, pair_counts, reduce_terms
+from .queue_distances import queue_distances
 
 
 @dataclass
@@ -36,7 +34,7 @@ class ComputeLoss:
     def compute_partial(self, batch: Batch) -> PartialLoss:
         total, name = PartialLoss(), self.description.name
         chunks = self._chunks(total)
-        with override_attributes(self._distances_in_blocks()):
+        with override_attributes(queue_distances(self.comparison, self.loss, self.miner)):
             total.add(sum_over_anchor_chunks(self._compute_chunk, chunks, self.comparison, batch, name))
         return total
 
@@ -112,19 +110,6 @@ class ComputeLoss:
                 result = self.loss.compute_loss(*shown, refs, ref_labels)
             return reduce_terms(self.loss, self.description, result, anchors, labels, padded)
 
-    def _distances_in_blocks(self) -> Attributes:
-        """Overrides that make the distances process a large queue block by block, under checkpointing.
-
-        pml's distances would normalise a copy of all the references, and keep it for backward.
-        """
-        comparison = self.comparison
-        rows = max(1, chunk_budget(comparison.anchors) // comparison.anchors.shape[1])
-        if not comparison.is_queue or len(comparison.refs) <= 2 * rows:
-            return {}
-        distances = [owner.distance for owner in (self.loss, self.miner) if owner is not None]
-        known = [distance for distance in distances if type(distance) in ROW_WISE_DISTANCES]
-        return {(distance, "forward"): partial(_in_blocks, distance.forward, rows) for distance in known}
-
 
 def _with_padding_anchor(
     anchors: Tensor, labels: Tensor | None, pairs: Indices
@@ -137,42 +122,3 @@ def _with_padding_anchor(
     more_pairs = a1, p, torch.cat([a2, a2.new_full((2,), len(anchors))]), torch.cat([n, n.new_zeros(2)])
     more_labels = None if labels is None else torch.cat([labels, labels[:1]])
     return torch.cat([anchors, anchors[:1].detach()]), more_labels, more_pairs
-
-
-def _in_blocks(
-    forward: Callable[[Tensor, Tensor], Tensor], rows: int, anchors: Tensor, refs: Tensor
-) -> Tensor:
-    blocks = [
-        checkpoint(forward, anchors, block, use_reentrant=False, preserve_rng_state=False)
-        for block in refs.split(rows)
-    ]
-    return torch.cat(blocks, dim=1)
-
-
-@torch.no_grad()
-def record_statistics(
-    loss: Loss, miner: Miner | None, description: LossDescription, whole: Comparison, batch: Batch
-) -> None:
-    """Records what `collect_stats=True` asks for, in a separate pass over the global batch."""
-    if whole.is_empty or description.is_classifier:
-        return
-    with torch.random.fork_rng([whole.anchors.device] if whole.anchors.is_cuda else []):
-        # The miner records its own statistics as it runs.
-        mined = mine(miner, whole) if miner is not None and not description.uses_rng else None
-        if any(getattr(part, "collect_stats", False) for part in loss.reducer.modules()):
-            _record_in_reducers(ComputeLoss(loss, description, whole, miner, mined), batch)
-    if loss.distance.collect_stats:
-        rows = whole.anchors, whole.refs
-        loss.distance.set_default_stats(*rows, *map(loss.distance.maybe_normalize, rows))
-
-
-def _record_in_reducers(code: ComputeLoss, batch: Batch) -> None:
-    counts = code.compute_partial(batch).counts
-    positives, negatives = (counts.get(pair_type, 0) for pair_type in PairType)
-    has_enough_pairs = code.description.info.zero_rule.has_enough_pairs(positives, negatives)
-    for name in code.description.sub_losses:
-        for depth, reducer in enumerate(reducers_of(code.loss, name)):
-            reducer.reset_stats()
-            for statistic in getattr(reducer, "_record_these_stats", ()):
-                count = int(counts.get(StatisticKey(name, depth, statistic), 0)) if has_enough_pairs else 0
-                setattr(reducer, statistic, max(count, 1) if statistic == "losses_size" else count)

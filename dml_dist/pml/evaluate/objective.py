@@ -1,11 +1,16 @@
 """The base classes of the objectives that evaluate a pml loss."""
 
 from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
 
 from ...base.autograd import Number, is_on_gpu
 from ...base.chunked import PartialLoss
 from ...base.settings import Settings
 from ...base.tuples import Indices
+from ...errors import InputError
 from ...pipeline.likely_mistakes import refuse_row_numbers
 from ...pipeline.objective import TUPLES, Batch, Objective, Parameters, Route
 from ..arguments import MINED, CallSignature, LossPart, PairingMode
@@ -13,9 +18,10 @@ from ..routing.catalog import MINED_COUNTS, samples_triplets, settings_of, takes
 from ..routing.description import LossDescription
 from ..routing.routes import why_call_is_mined_whole
 from .comparison import Comparison, compare
-from .compute_loss import record_statistics
+from .compute_loss import ComputeLoss
 from .mining import mine, mine_in_chunks
-from .partial_sums import fill_missing, finalize_loss
+from .partial_sums import fill_missing, finalize_loss, mined_counts
+from .statistics import record_statistics
 
 
 @dataclass
@@ -31,7 +37,7 @@ class PmlLoss(Objective):
         self.loss, self.miner, self.mode = self.part.loss, self.part.miner, self.part.mode
         self.name = self.description.name
         self.uses_rng = self.description.uses_rng
-        self.merges_across_ranks = self.mode is PairingMode.BOTH
+        self.merges_across_ranks |= self.mode is PairingMode.BOTH
         self.mines_whole = why_call_is_mined_whole(self.description, self.mode, self.signature) is not None
 
     def settings(self) -> Settings:
@@ -87,8 +93,13 @@ class SplitLoss(PmlLoss):
         result = self.compute_local(batch)
         if self.description.keeps_statistics:
             whole = self.compare(batch.whole()).for_pml()
-            record_statistics(self.loss, self.miner, self.description, whole, batch.whole())
+            evaluate = partial(self.compute_for_statistics, whole, batch.whole())
+            record_statistics(self.loss, self.miner, self.description, whole, evaluate)
         return fill_missing(result, self.description, self.directions)
+
+    def compute_for_statistics(self, whole: Comparison, batch: Batch, mined: Indices | None) -> PartialLoss:
+        """The counts of the global batch, with all that the reducers would record."""
+        return ComputeLoss(self.loss, self.description, whole, self.miner, mined).compute_partial(batch)
 
     def finalize(self, partial_loss: PartialLoss) -> Number:
         if self.miner is not None:
@@ -96,3 +107,17 @@ class SplitLoss(PmlLoss):
                 count = partial_loss.counts[name]
                 setattr(self.miner, name, count if is_on_gpu(count) else int(count))
         return finalize_loss(partial_loss, self.description, self.directions)
+
+
+def with_mined_counts(partial_loss: PartialLoss, batch: Batch, tuples: Indices | None) -> PartialLoss:
+    """For the tuples of the global batch, which every rank has and only one may count."""
+    if tuples is not None and (batch.rank == 0 or not batch.is_split):
+        partial_loss.counts |= mined_counts(tuples)
+    return partial_loss
+
+
+def require_class_indices(labels: Tensor, count: int) -> None:
+    """Syncs the device."""
+    lowest, highest = torch.stack(torch.aminmax(labels)).tolist()
+    if lowest < 0 or highest >= count:
+        raise InputError(f"labels must be integers from 0 to {count - 1}, but span {lowest} to {highest}")

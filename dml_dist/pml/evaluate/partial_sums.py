@@ -97,6 +97,9 @@ def reduce_terms(
         if elements is None:
             continue
         *per_anchor, reducer = reducers_of(loss, name)
+        has_terms = isinstance(entry["losses"], Tensor)
+        if has_terms and isinstance(reducer, reducers.DivisorReducer) and "divisor" not in entry:
+            raise UnsupportedError(f"{name_of(loss)} gives a DivisorReducer no divisor: use another reducer")
         partial_loss.counts[StatisticKey(name, 0, "losses_size")] = len(elements.terms)
         if per_anchor and elements.references is not None:
             elements = _mean_per_anchor(elements.terms, elements.anchors, elements.references, len(anchors))

@@ -63,6 +63,7 @@ class TermType(Enum):
     ANCHOR = auto()
     TRIPLET = auto()
     ROW = auto()  # a row against the loss's own class weights: no other row is involved
+    PROXY = auto()  # a class's proxy against all the rows
 
 
 class Formula(NamedTuple):
@@ -70,8 +71,9 @@ class Formula(NamedTuple):
 
     function: Callable[..., FusedTerms]
     arguments: tuple[str, ...]  # the attributes of the loss that it takes, in order
-    # The formula for given tuples, if a repeated tuple counts each time. Otherwise `function` runs on masks.
-    listed: Callable[..., dict[str, Tensor]] | None = None
+    # Given tuples go to pml's own code, unless one of these two is set.
+    listed: Callable[..., dict[str, Tensor]] | None = None  # the formula for given tuples
+    ignores_repeats: bool = False  # True if a repeated tuple counts once, so that `function` can run on masks
     counts_nonzero: bool = True  # False if it cannot serve AvgNonZeroReducer
     takes_tensors: bool = True  # False if its arguments cannot be learned
     needs_whole_rows: bool = False  # True if it compares each negative with all of its anchor's positives
@@ -85,7 +87,11 @@ class LossInfo(NamedTuple):
     whole_because: str | None = None
     column_terms: bool = False  # True if the terms have shape (n, 1)
     formula: Formula | None = None
-    is_shardable: bool = False  # whether the class weights can be sharded
+    is_chunked: bool = False  # True if it has a formula in pml/chunked/
+    is_fused_head: bool = False  # True if it is a softmax over cosines, whose class weights can be sharded
+    takes_references: bool = True  # False if pml's code refuses or misreads a ref_emb
+    takes_tuples: bool = True
+    own_means: tuple[str, ...] = ()  # if it ignores its reducer: the names of the means that it adds up
     has_temperature: bool = False
     uses_rng: bool = False
 
@@ -106,7 +112,10 @@ LOSSES: dict[type, LossInfo] = {
         has_temperature=True,
     ),
     losses.SupConLoss: LossInfo(
-        TermType.ANCHOR, ZeroLossRule.EITHER, formula=Formula(supcon, ("temperature",)), has_temperature=True
+        TermType.ANCHOR,
+        ZeroLossRule.EITHER,
+        formula=Formula(supcon, ("temperature",), ignores_repeats=True),
+        has_temperature=True,
     ),
     losses.ContrastiveLoss: LossInfo(
         TermType.PAIR,
@@ -117,13 +126,17 @@ LOSSES: dict[type, LossInfo] = {
         TermType.ANCHOR,
         ZeroLossRule.FEW_PAIRS,
         column_terms=True,
-        formula=Formula(multi_similarity, ("alpha", "beta", "base"), counts_nonzero=False),
+        formula=Formula(
+            multi_similarity, ("alpha", "beta", "base"), ignores_repeats=True, counts_nonzero=False
+        ),
     ),
     losses.CircleLoss: LossInfo(
         TermType.ANCHOR,
         ZeroLossRule.FEW_PAIRS,
         column_terms=True,
-        formula=Formula(circle, ("gamma", "op", "on", "delta_p", "delta_n"), takes_tensors=False),
+        formula=Formula(
+            circle, ("gamma", "op", "on", "delta_p", "delta_n"), ignores_repeats=True, takes_tensors=False
+        ),
     ),
     losses.TripletMarginLoss: LossInfo(
         TermType.TRIPLET,
@@ -136,10 +149,29 @@ LOSSES: dict[type, LossInfo] = {
         TermType.ANCHOR, ZeroLossRule.FEW_PAIRS, column_terms=True
     ),
     losses.MarginLoss: LossInfo(TermType.TRIPLET),
-    losses.ArcFaceLoss: LossInfo(TermType.ROW, is_shardable=True),
-    losses.SubCenterArcFaceLoss: LossInfo(TermType.ROW, is_shardable=True),
-    losses.CosFaceLoss: LossInfo(TermType.ROW, is_shardable=True),
-    losses.NormalizedSoftmaxLoss: LossInfo(TermType.ROW, is_shardable=True, has_temperature=True),
+    losses.NCALoss: LossInfo(TermType.ANCHOR, is_chunked=True),
+    losses.IntraPairVarianceLoss: LossInfo(TermType.PAIR, ZeroLossRule.FEW_PAIRS, is_chunked=True),
+    losses.LiftedStructureLoss: LossInfo(
+        TermType.POSITIVE, ZeroLossRule.EITHER, column_terms=True, is_chunked=True
+    ),
+    losses.FastAPLoss: LossInfo(TermType.ANCHOR, is_chunked=True, takes_references=False),
+    losses.RankedListLoss: LossInfo(
+        TermType.ANCHOR, is_chunked=True, takes_references=False, takes_tuples=False
+    ),
+    losses.PNPLoss: LossInfo(
+        TermType.ANCHOR, is_chunked=True, takes_references=False, takes_tuples=False, own_means=("loss",)
+    ),
+    losses.HistogramLoss: LossInfo(
+        TermType.PAIR, is_chunked=True, takes_references=False, own_means=("loss",)
+    ),
+    losses.ThresholdConsistentMarginLoss: LossInfo(
+        TermType.PAIR, is_chunked=True, takes_references=False, own_means=("pos_loss", "neg_loss")
+    ),
+    losses.ProxyAnchorLoss: LossInfo(TermType.PROXY, is_chunked=True, takes_references=False),
+    losses.ArcFaceLoss: LossInfo(TermType.ROW, is_fused_head=True),
+    losses.SubCenterArcFaceLoss: LossInfo(TermType.ROW, is_fused_head=True),
+    losses.CosFaceLoss: LossInfo(TermType.ROW, is_fused_head=True),
+    losses.NormalizedSoftmaxLoss: LossInfo(TermType.ROW, is_fused_head=True, has_temperature=True),
     losses.SphereFaceLoss: LossInfo(TermType.ROW),
     losses.LargeMarginSoftmaxLoss: LossInfo(TermType.ROW),
     losses.SoftTripleLoss: LossInfo(TermType.ROW),
@@ -147,24 +179,11 @@ LOSSES: dict[type, LossInfo] = {
     losses.DynamicSoftMarginLoss: LossInfo(
         whole_because="it weighs its terms by a histogram of the whole batch"
     ),
-    losses.FastAPLoss: LossInfo(whole_because="pml's implementation takes no references"),
-    losses.HistogramLoss: LossInfo(whole_because="it compares two histograms of the whole batch"),
     losses.InstanceLoss: LossInfo(whole_because="it depends on the order of all the rows"),
-    losses.IntraPairVarianceLoss: LossInfo(whole_because="its terms depend on the mean over all pairs"),
-    losses.LiftedStructureLoss: LossInfo(
-        whole_because="a pair's term depends on the negatives of both its rows"
-    ),
     losses.ManifoldLoss: LossInfo(whole_because="it inverts a matrix over the whole batch", uses_rng=True),
-    losses.NCALoss: LossInfo(
-        whole_because="pml's implementation masks an anchor's own row only in a square matrix"
-    ),
     losses.NPairsLoss: LossInfo(whole_because="it takes the first pair of each class in the whole batch"),
     losses.P2SGradLoss: LossInfo(whole_because="it reduces its terms itself"),
-    losses.PNPLoss: LossInfo(whole_because="it reduces its terms itself, and takes no references"),
-    losses.ProxyAnchorLoss: LossInfo(whole_because="its terms belong to proxies and span all the rows"),
-    losses.RankedListLoss: LossInfo(whole_because="pml's implementation takes no references"),
-    losses.SmoothAPLoss: LossInfo(whole_because="it depends on the order of all the rows"),
-    losses.ThresholdConsistentMarginLoss: LossInfo(whole_because="it reduces its terms itself"),
+    losses.SmoothAPLoss: LossInfo(whole_because="it groups the rows by their position in the whole batch"),
     losses.VICRegLoss: LossInfo(whole_because="its variance and covariance span the whole batch"),
     # The bases of subclasses that opt in to splitting.
     AnchorLoss: LossInfo(TermType.ANCHOR),
@@ -196,7 +215,7 @@ def loss_info(loss: Loss) -> LossInfo:
     if type(loss) in LOSSES and is_pml_type(type(loss)):
         return base
     keeps_forward = type(loss).forward is losses.BaseMetricLossFunction.forward
-    if base.term_type is not None and opted_in(loss) and keeps_forward:
+    if base.term_type is not None and not base.is_chunked and opted_in(loss) and keeps_forward:
         return LossInfo(base.term_type, base.zero_rule, column_terms=base.column_terms)
     return LossInfo(whole_because=f"it {NOT_OPTED_IN}")
 

@@ -15,6 +15,9 @@ from .reducers import ADDITIVE_REDUCERS, reducers_of, reduces_per_anchor, sub_lo
 
 CACHE_SIZE = 256
 MUST_BE_POSITIVE = ("temperature", "beta", "gamma")  # among the arguments of a fused formula
+FUSED_HEADS = ", ".join(kind.__name__ for kind, info in catalog.LOSSES.items() if info.is_fused_head)
+FUSED_PAIR_LOSSES = ", ".join(kind.__name__ for kind, info in catalog.LOSSES.items() if info.formula)
+ONLY_SOME_ARE_FUSED = f"only {FUSED_PAIR_LOSSES}, {FUSED_HEADS} are fused, and no subclass of them"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,7 @@ class LossDescription:
     mined_whole_because: str | None
     not_in_queue: str | None
     not_fused: str | None
+    not_fused_as_head: str | None
     not_triton: str | None
     not_sharded_in_queue: str | None
     not_sharded_by_class: str | None
@@ -95,8 +99,13 @@ def _read(loss: Loss, miner: Miner | None) -> LossDescription:
     needs_whole_rows = info.formula is not None and info.formula.needs_whole_rows
     parts = [*loss.modules(), *([] if miner is None else miner.modules())]
     keeps_statistics = any(getattr(part, "collect_stats", False) for part in parts)
-    has_own_statistics = info.term_type is TermType.ROW or bool(getattr(loss, "_record_these_stats", ()))
+    has_own_statistics = info.term_type in (TermType.ROW, TermType.PROXY) or bool(
+        getattr(loss, "_record_these_stats", ())
+    )
     owners = [] if not_fused else [owner for owner in (loss, miner) if owner is not None]
+    # Finding the size of the largest class, or duplicate rows, syncs the device.
+    finds_rows = needs_whole_rows or any(catalog.score_of(owner).euclidean for owner in owners)
+    not_fused_as_head = _why_not_fused_as_head(loss, info) or cannot_split
 
     not_triton = not_fused
     not_sharded = "collect_stats needs all the references" if keeps_statistics else None
@@ -112,20 +121,22 @@ def _read(loss: Loss, miner: Miner | None) -> LossDescription:
         name=name_of(loss),
         miner=None if miner is None else name_of(miner),
         info=info,
-        sub_losses={} if cannot_split else sub_losses(loss),
+        sub_losses={}
+        if cannot_split
+        else dict.fromkeys(info.own_means, reducers.MeanReducer) or sub_losses(loss),
         parameters=_learnable_tensors(loss, with_attributes=not cannot_split),
         uses_rng=catalog.uses_rng(parts),
         keeps_statistics=keeps_statistics,
         records_in_forward=keeps_statistics and has_own_statistics,
-        # Finding the size of the largest class, or duplicate rows, syncs the device.
-        fused_syncs_device=needs_whole_rows or any(catalog.score_of(owner).euclidean for owner in owners),
+        fused_syncs_device=finds_rows or keeps_statistics,
         whole_because=whole_because,
         mined_whole_because=mined_whole_because,
-        not_in_queue=_why_not_in_queue(loss, whole_because),
+        not_in_queue=_why_not_in_queue(loss, info, whole_because),
         not_fused=not_fused,
+        not_fused_as_head=not_fused_as_head,
         not_triton=not_triton,
         not_sharded_in_queue=not_sharded_in_queue or not_sharded,
-        not_sharded_by_class=_why_not_sharded_by_class(loss, info) or cannot_split or not_sharded,
+        not_sharded_by_class=_why_not_sharded_by_class(loss, info) or not_fused_as_head or not_sharded,
     )
 
 
@@ -171,6 +182,9 @@ def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
         return 'its cross_entropy is not a CrossEntropyLoss with reduction="none"'
     if reason := _find_unknown_distance(loss):
         return reason
+    needs_cosine = type(loss) in (losses.HistogramLoss, losses.ThresholdConsistentMarginLoss)
+    if needs_cosine and catalog.fused_score(loss) != COSINE:
+        return "its distance is not the cosine"
     for name in loss.sub_loss_names():
         *per_anchor, reducer = reducers_of(loss, name)
         if any(outer.aggregation_func is not aggregation_func for outer in per_anchor):
@@ -180,13 +194,14 @@ def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
             return "pml's PerAnchorReducer cannot reduce its terms"
         if type(reducer) not in ADDITIVE_REDUCERS:
             return f"its reducer {name_of(reducer)} is not a sum over a count"
+        if type(reducer) is reducers.ClassWeightedReducer and info.term_type is TermType.PROXY:
+            return "pml's ClassWeightedReducer reads the index of a proxy as that of a row"
     return None
 
 
 def _why_not_fused(loss: Loss, formula: Formula | None, miner: Miner | None) -> str | None:
     if formula is None:
-        names = ", ".join(kind.__name__ for kind, info in catalog.LOSSES.items() if info.formula)
-        return f"only {names} are fused, and no subclass of them"
+        return ONLY_SOME_ARE_FUSED
     if getattr(loss, "swap", False) or getattr(loss, "smooth_loss", False) or catalog.samples_triplets(loss):
         return "swap, smooth_loss and triplets_per_anchor are not fused"
     if miner is not None and not catalog.miner_info(miner).is_fused:
@@ -216,26 +231,36 @@ def _why_not_fused(loss: Loss, formula: Formula | None, miner: Miner | None) -> 
     return None
 
 
-def _why_not_sharded_by_class(loss: Loss, info: LossInfo) -> str | None:
-    if not info.is_shardable:
-        names = ", ".join(kind.__name__ for kind, each in catalog.LOSSES.items() if each.is_shardable)
-        return f"the wrapper shards {names}, and our queues shard themselves"
+def _why_not_fused_as_head(loss: Loss, info: LossInfo) -> str | None:
+    if not info.is_fused_head:
+        return ONLY_SOME_ARE_FUSED
     if catalog.fused_score(loss) != COSINE:
         return "its distance is not the cosine"
-    if loss.weight_regularizer is not None:
-        return "a weight_regularizer needs all the classes"
-    # The sharded softmax calls none of the loss's own code except the margin.
+    name = "temperature" if info.has_temperature else "scale"
+    value = getattr(loss, name)
+    if not (value.numel() == 1 if isinstance(value, Tensor) else value > 0):
+        return f"its {name} is not one positive number"
+    # The fused softmax calls none of the loss's own code except the margin.
     reason = _find_replaced_method(loss, allowed=("modify_cosine_of_target_classes",))
     entropy = loss.cross_entropy
     is_plain = isinstance(entropy, nn.CrossEntropyLoss) and entropy.weight is None
     if not is_plain or entropy.label_smoothing != 0 or entropy.ignore_index >= 0:
         reason = reason or "its cross_entropy has been changed"
-    return reason and f"{reason}, which the sharded softmax would ignore. Undo that, or pass sharded=False"
+    return reason and f"{reason}, which the fused softmax would ignore. Undo that, or drop that option"
 
 
-def _why_not_in_queue(loss: Loss, whole_because: str | None) -> str | None:
+def _why_not_sharded_by_class(loss: Loss, info: LossInfo) -> str | None:
+    if not info.is_fused_head:
+        return f"the wrapper shards {FUSED_HEADS}, and our queues shard themselves"
+    if loss.weight_regularizer is not None:
+        return "a weight_regularizer needs all the classes"
+    return None
+
+
+def _why_not_in_queue(loss: Loss, info: LossInfo, whole_because: str | None) -> str | None:
     misread = "pml reads a positive's queue slot as a row of the batch, which gives a wrong value"
-    if not catalog.compares_with_references(loss):
+    is_chunked_pair_loss = info.is_chunked and info.term_type is not TermType.PROXY
+    if not (catalog.compares_with_references(loss) or is_chunked_pair_loss):
         return "it does not compare anchors with labelled references"
     if getattr(loss, "swap", False):
         return f"with swap=True, {misread}"
