@@ -18,7 +18,13 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["dml_dist", "dml_dist.*"]),
     package_data={"dml_dist": ["py.typed"]},
-    install_requires=["torch>=2.11", "pytorch-metric-learning>=2.9,<2.10", "faiss-cpu>=1.8", "tqdm"],
+    install_requires=[
+        "torch>=2.11",
+        "pytorch-metric-learning>=2.9,<2.10",
+        "faiss-cpu>=1.8",
+        "tqdm",
+        "cloudpickle",
+    ],
     extras_require={
         "transformers": TRANSFORMERS,
         "sentence-transformers": SENTENCE_TRANSFORMERS,

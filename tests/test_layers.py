@@ -49,10 +49,10 @@ class TestLayers(RankTestCase):
                     name.split(".")[1], LAYERS[: LAYERS.index(layer) + 1], f"{layer} imports {name}"
                 )
 
-    def test_the_top_of_the_package_has_three_files_and_the_layers(self):
+    def test_the_top_of_the_package_has_two_files_and_the_layers(self):
         files = {file.stem for file in PACKAGE.glob("*.py")}
         folders = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
-        self.assertEqual(files, {"__init__", "errors", "testing"})
+        self.assertEqual(files, {"__init__", "errors"})
         self.assertEqual(files | folders, {"__init__", "examples", *LAYERS})
 
     def test_who_imports_pml_and_the_collectives(self):

@@ -15,6 +15,7 @@ from tests.helpers.ranks import RankTestCase, on_ranks
 
 RANKS = "group=None, timeout=None"
 OPTIONS = f"backend='auto', {RANKS}"
+LABELS = "check_labels=True"
 SIGNATURES = {
     "all_gather": f"tensor, *, pad=False, {RANKS}",
     "global_arange": f"count, *, device=None, {RANKS}",
@@ -23,7 +24,14 @@ SIGNATURES = {
     "Queue": f"memory_size, columns, *, {RANKS}",
     "Queue.enqueue": "self, rows",
     "Queue.reset_queue": "self",
-    "testing.assert_trains_as_single_process": "model, batches, *, world_size=2, tolerance=1e-9",
+    "testing.assert_trains_as_single_process": (
+        "model, batches, *, after_step=None, world_size=2, tolerance=1e-9"
+    ),
+    "embed": f"encoder, dataset, batch_size=256, *, collate_fn=None, num_workers=0, progress=False, {RANKS}",
+    "integrations.pml.prepare": "*parts",
+    "DistributedSamplerWrapper": "sampler, batch_size=None, *, seed=0, num_replicas=None, rank=None",
+    "DistributedSamplerWrapper.load_state_dict": "self, state",
+    "DistributedMPerClassSampler.load_state_dict": "self, state",
     "shuffle_batch": f"tensor, *, {RANKS}",
     "cached_backward": "loss_fn, encoders, inputs, *, chunk_size, split=None, scaler=None",
     "evaluate_retrieval": (
@@ -37,17 +45,19 @@ SIGNATURES = {
     ),
     "DistributedMPerClassSampler": "labels, m, batch_size, *, seed=0, num_replicas=None, rank=None",
     "DistributedLossWrapper": (
-        f"loss, efficient=False, *, miner=None, sharded=False, sample_rate=1.0, num_classes=None, {OPTIONS}"
+        f"loss, efficient=False, *, miner=None, sharded=False, sample_rate=1.0, num_classes=None, "
+        f"{LABELS}, {OPTIONS}"
     ),
     "DistributedLossWrapper.forward": (
         "self, embeddings, labels=None, indices_tuple=None, ref_emb=None, ref_labels=None, enqueue_mask=None"
     ),
-    "DistributedMinerWrapper": f"miner, efficient=False, *, {RANKS}",
+    "DistributedMinerWrapper": f"miner, efficient=False, *, {LABELS}, {RANKS}",
     "DistributedMinerWrapper.forward": (
         "self, embeddings=None, labels=None, ref_emb=None, ref_labels=None, *, emb=None"
     ),
     "CrossBatchMemory": (
-        f"loss, embedding_size, memory_size=1024, miner=None, *, efficient=True, sharded=False, {OPTIONS}"
+        f"loss, embedding_size, memory_size=1024, miner=None, *, efficient=True, sharded=False, "
+        f"{LABELS}, {OPTIONS}"
     ),
     "CrossBatchMemory.forward": "self, embeddings, labels, indices_tuple=None, enqueue_mask=None",
     "CrossBatchMemory.enqueue": "self, embeddings, labels",
@@ -58,14 +68,14 @@ SIGNATURES = {
     ),
     "MoCoLoss.forward": "self, queries, keys",
     "MoCoLoss.enqueue": "self, keys",
-    "TwoTowerLoss": f"loss, efficient=True, *, {OPTIONS}",
+    "TwoTowerLoss": f"loss, efficient=True, *, {LABELS}, {OPTIONS}",
     "TwoTowerLoss.forward": "self, a, b, labels=None, *, temperature=None",
     "cached_loss": "loss_fn, encoders, inputs, *, chunk_size, split=None",
     "gather_state": f"state, *, {RANKS}",
     "AnchorLoss": "function, distance=None",
     "InfoNCELoss": (
         "temperature=0.05, *, symmetric=False, normalize=True, false_negative_margin=None, dims=None, "
-        f"embedding_size=None, memory_size=0, collect_stats=False, {OPTIONS}"
+        f"embedding_size=None, memory_size=0, collect_stats=False, {LABELS}, {OPTIONS}"
     ),
     "InfoNCELoss.forward": (
         "self, queries, documents, negatives=None, *, ids=None, negative_ids=None, temperature=None"
@@ -75,7 +85,7 @@ SIGNATURES = {
     "MoCoLoss.reset_queue": "self",
     "DistributedMPerClassSampler.set_epoch": "self, epoch",
     "integrations.sentence_transformers.Loss.forward": "self, sentence_features, labels=None",
-    "SigLIPLoss": f"*, {OPTIONS}",
+    "SigLIPLoss": f"*, {LABELS}, {OPTIONS}",
     "SigLIPLoss.forward": "self, a, b, labels=None, *, scale, bias",
     "integrations.sentence_transformers.Loss": (
         "model, loss_fn, *, chunk_size=None, tokens=False, shared=None"
@@ -157,22 +167,19 @@ class TestSavedModules(RankTestCase):
             built.load_state_dict(saved["state"])
             self.assertEqual(repr(unpickled), repr(built), name)
             for module in (unpickled, built):
-                with self.case(name, module is built):
-                    assert_close(
-                        everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
-                    )
-                    self.assertEqual(
-                        "evaluation=" in repr(module), "theirs" not in name and name != "columns"
-                    )
-                    found, expected = released.step(name, module, 2, own), saved["next"]
-                    if name != "miner":
-                        assert_close(found, [expected[0], self.size * expected[1][own]])
-                    elif self.rank == 0:  # whose numbering is the global one
-                        assert_close(found, [part[own] for part in expected])
-                    module.load_state_dict(saved["state"])
-                    assert_close(
-                        everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
-                    )
+                assert_close(
+                    everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
+                )
+                self.assertEqual("evaluation=" in repr(module), "theirs" not in name and name != "columns")
+                found, expected = released.step(name, module, 2, own), saved["next"]
+                if name != "miner":
+                    assert_close(found, [expected[0], self.size * expected[1][own]])
+                elif self.rank == 0:  # whose numbering is the global one
+                    assert_close(found, [part[own] for part in expected])
+                module.load_state_dict(saved["state"])
+                assert_close(
+                    everyones(dml_dist.gather_state(module.state_dict()))[0], saved["state"], tolerance=0
+                )
 
     @on_ranks(2)
     def test_each_rank_s_own_shards_take_the_step_that_the_release_took(self):
@@ -183,9 +190,8 @@ class TestSavedModules(RankTestCase):
                 built = released.build()[name]
                 built.load_state_dict(released.from_bytes(saved["state"], weights_only=True))
                 for module in (released.from_bytes(saved["pickle"]), built):
-                    with self.case(file.name, name, module is built):
-                        found = released.step(name, module, 2, released.own_rows(self.rank))
-                        assert_close(found, saved["next"])
+                    found = released.step(name, module, 2, released.own_rows(self.rank))
+                    assert_close(found, saved["next"])
                 if "trained" in saved:
                     optimizer = torch.optim.Adam(built.parameters(), 0.1)
                     states = released.from_bytes(saved["in training"], weights_only=True)
@@ -200,13 +206,12 @@ class TestSavedModules(RankTestCase):
         for file in FIXTURES.glob("attached_*.pt"):
             for name, saved in torch.load(file, weights_only=True)[self.rank].items():
                 module, own = released.from_bytes(saved["pickle"]), released.own_rows(self.rank)
-                with self.case(file.name, name):
-                    if "group" in name:
-                        with self.assertRaisesRegex(dml_dist.errors.InputError, "assign its `.group`"):
-                            released.step(name, module, 1, own)
-                        module.group = torch.distributed.new_group()
-                    assert_close(released.step(name, module, 1, own), saved["next"])
-                    module.load_state_dict(module.state_dict())
+                if "group" in name:
+                    with self.assertRaisesRegex(dml_dist.errors.InputError, "assign its `.group`"):
+                        released.step(name, module, 1, own)
+                    module.group = torch.distributed.new_group()
+                assert_close(released.step(name, module, 1, own), saved["next"])
+                module.load_state_dict(module.state_dict())
 
     @on_ranks(2)
     def test_new_pickles_name_no_hook_and_only_known_places(self):
