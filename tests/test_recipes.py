@@ -23,9 +23,11 @@ from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import (
     WIDTH,
     assert_close,
+    clustered,
     everyones,
     labelled,
     leaves,
+    randint,
     randn,
     shard,
     sharded,
@@ -104,20 +106,23 @@ def moco_under_lightning():
     import lightning
 
     model = run("moco", "class MoCo", lightning=lightning).MoCo(encoder(), WIDTH).double()
-    batches = [[randn(8, WIDTH, seed=seed + view) for view in (0, 9)] for seed in range(3)]
+    batches = [[randn(8, WIDTH, seed=seed + view) for view in (0, 9)] for seed in range(6)]
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    quiet["use_distributed_sampler"] = False
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=2, max_epochs=1, use_distributed_sampler=False, **quiet
+        accelerator="cpu", devices=2, max_epochs=1, accumulate_grad_batches=2, **quiet
     )
     own = [[view.tensor_split(2)[trainer.global_rank] for view in views] for views in batches]
     trainer.fit(model, torch.utils.data.DataLoader(own, None))
     queries, keys, loss = encoder(), encoder().requires_grad_(False), PlainMoCo(99, 0.07)
-    for step, (first, second) in enumerate(batches):
-        gradients = torch.autograd.grad(loss(queries(first), keys(second)), list(queries.parameters()))
+    for step in range(3):
+        mean = sum(loss(queries(first), keys(second)) for first, second in batches[2 * step :][:2]) / 2
+        gradients = torch.autograd.grad(mean, list(queries.parameters()))
         for weight, gradient, key in zip(queries.parameters(), gradients, keys.parameters(), strict=True):
             weight.data -= 0.03 * gradient
             key.lerp_(weight.data, 0.001 if step else 1)
     assert_close(model.encoder.state_dict(), queries.state_dict())
+    assert_close(model.key_encoder.module.state_dict(), keys.state_dict())
     print("matches one process")
 
 
@@ -132,6 +137,7 @@ class TestRecipes(RankTestCase):
             ours(*own.values(), margins[1]),
         )
         expected.backward(), actual.backward()
+        self.assertIn("[Repel: blockwise]", repr(ours))
         assert_close([actual, margins[1].grad], [expected, margins[0].grad])
         assert_close(own["embeddings"].grad, self.size * shard(self, whole["embeddings"].grad))
 
@@ -230,6 +236,89 @@ class TestRecipes(RankTestCase):
             for key, weight in zip(keys.parameters(), theirs.parameters(), strict=True):
                 key.data.lerp_(weight.data, 0.001 if step else 1)
         assert_close(ours.state_dict(), theirs.state_dict(), tolerance=1e-5)  # the recipe's queue is float32
+
+    @on_ranks(2)
+    def test_cross_batch_memory_after_a_warm_up(self):
+        made, loss = run("moco", "def xbm_loss"), losses.ContrastiveLoss()
+        made.memory.to(DEVICE, torch.float64)
+        memory = losses.CrossBatchMemory(loss, 128, 16384).to(DEVICE, torch.float64)
+        for step in range(998, 1003):
+            batch = labelled(seed=step, width=128)
+            whole, own = leaves(batch), leaves(sharded(self, batch))
+            expected, actual = (
+                loss(**whole) + (memory(**whole) if step >= 1000 else 0),
+                made.xbm_loss(**own, step=step),
+            )
+            (expected + actual).backward()
+            assert_close(actual, expected)
+            assert_close(own["embeddings"].grad, self.size * shard(self, whole["embeddings"].grad))
+
+    @on_ranks(2)
+    def test_moco_v3(self):
+        views, ours, theirs, keys = (
+            [randn(9, WIDTH, seed=seed) for seed in (0, 1)],
+            encoder(),
+            encoder(),
+            encoder(seed=5),
+        )
+        own = {"first_view": shard(self, views[0]), "second_view": shard(self, views[1])}
+        made = run("moco", "first_keys", encoder=DistributedDataParallel(ours), key_encoder=keys, **own)
+        logits = [normalize(theirs(a)) @ normalize(keys(b)).detach().T / 0.2 for a, b in (views, views[::-1])]
+        expected = sum(0.4 * cross_entropy(each, torch.arange(9, device=DEVICE)) for each in logits)
+        (made.loss + expected).backward()
+        assert_close(made.loss, expected)
+        assert_same_gradients(ours, theirs)
+
+    @on_ranks(2)
+    def test_eer_and_min_dcf(self):
+        (rows, labels), first, second = clustered(60, 6, 1.0).values(), randint(60, 300), randint(60, 300, 1)
+        first, second = first[first < second], second[first < second]
+        is_target, scores = (
+            labels[first] == labels[second],
+            (normalize(rows) @ normalize(rows).T)[first, second],
+        )
+        accepted = scores >= torch.cat([scores, scores[:1] + 9]).sort().values[:, None]  # at each threshold
+        misses, false_accepts = (
+            (~accepted[:, is_target]).double().mean(1),
+            accepted[:, ~is_target].double().mean(1),
+        )
+        found = run("retrieval", "def eer").eer_and_min_dcf(shard(self, rows), first, second, is_target.cpu())
+        # The curve is a staircase, so the two rates cross at the corner where the larger one is least.
+        expected = (
+            torch.maximum(misses, false_accepts).min(),
+            (0.01 * misses + 0.99 * false_accepts).min() / 0.01,
+        )
+        assert_close([*map(float, found)], [*map(float, expected)])
+        self.assertTrue(0 < found[0] < 0.5 and 0 < found[1] < 1)
+
+    @on_ranks(2)
+    def test_open_set_identification(self):
+        (probes, labels), (gallery, enrolled) = (
+            clustered(90, 9, 0.7).values(),
+            clustered(12, 9, 0.7, 1).values(),
+        )
+        gallery, enrolled = gallery[enrolled < 5], enrolled[enrolled < 5]
+        scores, nearest = (normalize(probes) @ normalize(gallery).T).max(1)
+        rate = run("retrieval", "def identification").identification_rate
+        for fpir in (0.01, 0.11, 0.52):
+            threshold = scores[labels >= 5].sort(descending=True).values[int(fpir * 40)]
+            expected = ((scores > threshold) & (enrolled[nearest] == labels))[labels < 5].double().mean()
+            found = rate(*(shard(self, each) for each in (probes, labels, gallery, enrolled)), fpir)
+            assert_close(float(found), float(expected))
+        self.assertTrue(0 < found < 1)
+
+    @on_ranks(2)
+    def test_rows_without_a_label(self):
+        (rows, labels), loss = labelled().values(), losses.SupConLoss()
+        labels[:8] = -1  # all of the first rank's
+        own = {"embeddings": rows, "labels": labels, "indices": torch.arange(18, device=DEVICE)}
+        made = run(
+            "row-loss", "as_negatives", loss_fn=dml_dist.DistributedLossWrapper(loss), **sharded(self, own)
+        )
+        assert_close(made.without_them, loss(rows[8:], labels[8:]))
+        assert_close(
+            made.as_negatives, loss(rows, torch.cat([torch.arange(10, 18, device=DEVICE), labels[8:]]))
+        )
 
     @on_ranks(2)
     def test_metrics_and_sharded_modules(self):

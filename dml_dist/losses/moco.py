@@ -9,6 +9,7 @@ from ..base.autograd import Number
 from ..base.checks import read_matrix, read_temperature, require_aligned
 from ..base.chunked import PartialLoss
 from ..base.tensors import widen_dtype
+from ..errors import InputError
 from ..fused.backends import RowType
 from ..fused.masks import AllNegative, PairType
 from ..fused.reductions import Largest, LogSumExp, softplus
@@ -47,6 +48,11 @@ class MoCoLoss(EmbeddingQueueOwner, DistributedModule):
         timeout: float | None = None,
     ) -> None:
         super().__init__(group, timeout)
+        if memory_size == 0:
+            raise InputError(
+                "memory_size is 0, but MoCoLoss takes its negatives from the queue alone. For negatives from "
+                "the batch, as in MoCo v3, use InfoNCELoss(temperature)(queries, keys.detach())."
+            )
         read_temperature(temperature, may_wait=True)
         self.temperature = temperature
         self.collect_stats = collect_stats

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from dml_dist import MoCoLoss
+from dml_dist import MoCoLoss, errors
 from tests.helpers.oracle import WIDTH, assert_close, everyones, layouts, sharded, tiny_blocks
 from tests.helpers.queues import PlainMoCo, assert_same_moco_step, state, views
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
@@ -35,3 +35,6 @@ class TestMoCo(RankTestCase):
         ours(queries, keys).backward()
         self.assertIsNone(keys.grad)
         self.assertEqual(state(ours), before)
+
+    def test_no_queue_names_the_loss_that_needs_none(self):
+        self.assertRaisesRegex(errors.InputError, "InfoNCELoss", MoCoLoss, WIDTH, memory_size=0)

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 import dml_dist
 from tests.helpers.formulas import number, plain_maxsim
 from tests.helpers.models import encoder
-from tests.helpers.oracle import WIDTH, assert_close, randn, shard
+from tests.helpers.oracle import WIDTH, assert_close, randint, randn, shard
 from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
 from tests.helpers.recipes import run
 
@@ -44,6 +44,26 @@ class TestRowRecipes(RankTestCase):
             qd.diagonal(), qd, qd.T, *(each.masked_fill(ITSELF, -torch.inf) for each in (qq, dd))
         )
         self.assert_recipe("def four_directions", expected, whole, log_scale=log_scale)
+
+    @on_ranks(2)
+    def test_several_positives(self):
+        q, d = unit(seed=0), F.normalize(randn(25, WIDTH, seed=1)).requires_grad_()
+        ids, answers = torch.arange(ROWS, device=DEVICE), randint(ROWS + 1, 25) - 1
+        log_p = (20 * q @ d.T).log_softmax(1)
+        expected = -sum(log_p[i, answers == i].mean() for i in answers.unique().tolist() if i >= 0) / ROWS
+        whole = {"queries": q, "query_ids": ids, "documents": d, "answered_ids": answers}
+        self.assert_recipe("def several_positives", expected, whole)
+
+    @on_ranks(2)
+    def test_several_labels(self):
+        z, tags, expected = unit(seed=0), randn(ROWS, 4, seed=1) > 0.5, 0
+        for i in range(ROWS):
+            others = ~ITSELF[i]
+            jaccard = (tags[i] & tags[others]).sum(1).double() / (tags[i] | tags[others]).sum(1).clamp(min=1)
+            if jaccard.any():
+                expected = expected - jaccard @ (10 * z[others] @ z[i]).log_softmax(0) / jaccard.sum() / ROWS
+        self.assertFalse(tags.any(1).all())
+        self.assert_recipe("def multi_label", expected, {"embeddings": z, "tags": tags})
 
     @on_ranks(2)
     def test_a_guide_s_mask(self):

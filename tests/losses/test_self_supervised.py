@@ -115,9 +115,8 @@ class TestRecipes(RankTestCase):
             module, history, shares = recipe(*arguments), [], layouts(ROWS, self.size)
             twin = copy.deepcopy(module)
             for step in range(STEPS):
-                with self.case(arguments[0], step):
-                    oracle = partial(plain, twin, history)
-                    self.assert_same(module, oracle, inputs(step), shares[step % len(shares)])
+                oracle = partial(plain, twin, history)
+                self.assert_same(module, oracle, inputs(step), shares[step % len(shares)])
             for mine, full in zip(module.parameters(), twin.parameters(), strict=True):
                 assert_close(sum(everyones(mine.grad)) / self.size, full.grad)
 
@@ -134,9 +133,21 @@ class TestRecipes(RankTestCase):
             assert_close(module.center, center)
 
     @on_ranks(2)
+    def test_dino_keeps_a_non_finite_batch_out_of_its_center(self):
+        module, (student, teacher) = recipe("DINOLoss", WIDTH), views(2, 0, 2)
+        spoiled = teacher.clone()
+        spoiled[-1, 0, 0] = torch.nan
+        for batches, weight in (([spoiled, teacher], 0.1), ([spoiled], 0.1), ([teacher], 0.19)):
+            for each in batches:
+                self.assertEqual(module(shard(self, student), shard(self, each)).isnan(), each is spoiled)
+            module.update_center()
+            assert_close(module.center, weight * teacher.mean((0, 1)))
+
+    @on_ranks(2)
     def test_each_trains_inside_ddp(self):
         self.require_peers()
         of_dino = ("DINOLoss", WIDTH), None, lambda step: [*views(1, step, 4), *views(1, step + 5, 2)]
         for arguments, _, inputs in (*CASES, of_dino):
             batches = [{"inputs": inputs(step)} for step in range(3)]
-            assert_trains_as_single_process(Encoded(recipe(*arguments)), batches)
+            update = (lambda model: model.loss.update_center()) if arguments[0] == "DINOLoss" else None
+            assert_trains_as_single_process(Encoded(recipe(*arguments)), batches, after_step=update)
