@@ -22,7 +22,7 @@ from ..errors import WholeBatchWarning
 from .batch_info import BatchInfo, exchange_batch_info
 from .call import Call
 from .likely_mistakes import require_equal_loss_scales
-from .objective import CHECKS_LABELS, FIRST_CALL, FIRST_TRAINING_CALL, Route
+from .objective import CHECKS_LABELS, FIRST_TRAINING_CALL, Route
 from .state_sync import StateVersion, has_state, refuse_partitioned_parameters, state_version, sync_state
 from .step import run_call
 from .trainer import require_prepared_trainer
@@ -111,7 +111,7 @@ class DistributedModule(GroupModule):
         """Checks that all ranks make the same call, and synchronises their state if it may have changed."""
         must_match = self._options() | {"mode": "train()" if self.training else "eval()"}
         trains = self.training and call.trains
-        flags = {FIRST_CALL: not self._called, FIRST_TRAINING_CALL: trains and not self._has_trained}
+        flags = {FIRST_TRAINING_CALL: trains and not self._has_trained}
         if comm.size == 1:
             return exchange_batch_info(comm, call, must_match, flags)
         flags[CHECKS_LABELS] = flags[FIRST_TRAINING_CALL] and self._checks_labels()

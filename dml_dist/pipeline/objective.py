@@ -23,9 +23,8 @@ from ..queues.storage import Contents, References
 
 Parameters = dict[Any, Any]  # numbers and tensors, under any keys that the objective likes
 BACKENDS = ("auto", "pml", "blockwise", "triton")
-# Keys of `Batch.flags`. Checks that sync the device run once. Those that refuse a call wait for one that
-# trains, since a sanity check before training often has sorted labels.
-FIRST_CALL = "this is the module's first call"
+# Keys of `Batch.flags`. Checks that sync the device run once. They wait for a call that trains, since a
+# sanity check before training often has sorted labels.
 FIRST_TRAINING_CALL = "this is the module's first call that trains"
 CHECKS_LABELS = "check_labels is on"
 TUPLES = "the given tuples"  # listing this in `Objective.constants` fills `Batch.all_indices`
@@ -184,5 +183,5 @@ class Objective:
         """Raises if the global labels are clearly a mistake. Runs in the module's first training call."""
 
     def find_likely_mistake(self, batch: Batch) -> str | None:
-        """Returns a warning, or None. Runs in the module's first call, and may sync the device."""
+        """Returns a warning, or None. Runs in the module's first training call, and may sync the device."""
         return None

@@ -12,7 +12,7 @@ from ..comm.payload import shared_rng
 from .batch_info import NON_FINITE, BatchInfo
 from .call import Call, Term
 from .likely_mistakes import warnings_of_isolated_ranks
-from .objective import CHECKS_LABELS, FIRST_CALL, FIRST_TRAINING_CALL, Batch
+from .objective import CHECKS_LABELS, FIRST_TRAINING_CALL, Batch
 from .placement import BatchBuilder
 from .result import compute_result, non_finite_result
 
@@ -37,11 +37,7 @@ def run_call(comm: Communicator, call: Call, info: BatchInfo) -> Step:
     runs_checks = info.flags[FIRST_TRAINING_CALL] and ranks_with_rows >= min(2, comm.size)
     if runs_checks or any(objective.route.syncs_device for objective in call.objectives):
         comm.wait_for_device()
-    warnings = _check_first_training_call(comm, call, batches) if runs_checks and comm.size > 1 else []
-    if info.flags[FIRST_CALL]:
-        warnings += [
-            each.find_likely_mistake(batch) for each, batch in zip(call.objectives, batches, strict=True)
-        ]
+    warnings = _check_first_training_call(comm, call, batches) if runs_checks else []
 
     uses_rng = any(objective.uses_rng for objective in call.objectives)
     with _enqueue_transaction(call.terms, batches), shared_rng(comm) if uses_rng else nullcontext():
@@ -50,11 +46,15 @@ def run_call(comm: Communicator, call: Call, info: BatchInfo) -> Step:
 
 
 def _check_first_training_call(comm: Communicator, call: Call, batches: Sequence[Batch]) -> list[str | None]:
-    """Raises for labels that number each rank's rows. Returns warnings of ranks that work in isolation."""
+    """Raises for labels that number each rank's rows. Returns warnings of other likely mistakes."""
+    warnings = []
     for objective, batch in zip(call.objectives, batches, strict=True):
-        if batch.flags[CHECKS_LABELS]:
+        if comm.size > 1 and batch.flags[CHECKS_LABELS]:
             objective.check_labels(batch)
-    return list(warnings_of_isolated_ranks(comm, call))
+        warnings.append(objective.find_likely_mistake(batch))
+    if comm.size > 1:
+        warnings += warnings_of_isolated_ranks(comm, call)
+    return warnings
 
 
 @contextmanager

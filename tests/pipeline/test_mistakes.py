@@ -126,7 +126,7 @@ class TestNumbers(RankTestCase):
         )
         (message,) = warnings_of(lambda: queue(**own, indices_tuple=miner(**own)))
         self.assertIn("miner=", message)
-        rows, ids = own["embeddings"], shard(self, torch.arange(18))
+        rows, ids = own["embeddings"].requires_grad_(), shard(self, torch.arange(18))
         (message,) = warnings_of(lambda: plain(rows, ids, None, rows + 1, ids))
         self.assertIn("labels.clone()", message)
         for labels, ref_labels in ((ids, ids.clone()), (own["labels"], own["labels"])):
@@ -223,7 +223,7 @@ class TestSavedState(RankTestCase):
             ours, theirs = queues(make_loss(name))
             assert_same_step(self, ours, theirs, labelled(rows))
             versions, before = (ours.embedding_memory._version, ours.label_memory._version), state(ours)
-            with self.case(name, indexed, rows), tiny_blocks(200, indexed=indexed):
+            with tiny_blocks(200, indexed=indexed):
                 assert_same_step(self, ours.eval(), theirs, labelled(13, seed=1))
             self.assertEqual((ours.embedding_memory._version, ours.label_memory._version), versions)
             self.assertEqual(state(ours), before)
