@@ -145,9 +145,8 @@ class TestWrappers(RankTestCase):
             ours = Checkpointed(reentrant)
             ddp = DistributedDataParallel(ours, **option)
             model = (lambda rows, ddp=ddp: ddp(rows)) if hidden else ddp
-            with self.case(option, reentrant, hidden):
-                step = lambda loss, rows, model=model: cached_loss(loss, model, rows, chunk_size=3)  # noqa: E731
-                self.assert_steps(ours, Checkpointed(False), step)
+            step = lambda loss, rows, model=model: cached_loss(loss, model, rows, chunk_size=3)  # noqa: E731
+            self.assert_steps(ours, Checkpointed(False), step)
 
     @on_ranks(2)
     def test_inside_ddp_s_forward(self):

@@ -85,12 +85,11 @@ class TestFrozenStore(RankTestCase):
                 second.start()
                 jobs.append((place, port, second, ours))
             for place, port, process, pipe in jobs:
-                with self.case(place):
-                    process.join(60)
-                    self.assertEqual((process.exitcode, pipe.poll()), (0, True))
-                    message, seconds = pipe.recv()
-                    self.assertIn("no room" if place == "leaving" else f"store at 127.0.0.1:{port}", message)
-                    self.assertLess(seconds, 20)  # the store's own timeout is 300 s, and the group's 1,800
+                process.join(60)
+                self.assertEqual((process.exitcode, pipe.poll()), (0, True))
+                message, seconds = pipe.recv()
+                self.assertIn("no room" if place == "leaving" else f"store at 127.0.0.1:{port}", message)
+                self.assertLess(seconds, 20)  # the store's own timeout is 300 s, and the group's 1,800
         finally:
             for process in started:
                 process.kill()

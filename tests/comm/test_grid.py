@@ -99,11 +99,10 @@ class TestGrid(RankTestCase):
     def test_every_column_reaches_every_row_and_both_are_short(self):
         for size in (*range(9, 70), 509, 512, 4099):
             rows, columns = grid_layout(size)
-            with self.case(size):
-                for groups in (rows, columns):
-                    self.assertEqual(sorted(itertools.chain(*groups)), list(range(size)))
-                    self.assertLessEqual(max(map(len, groups)), math.sqrt(size) + 2)
-                self.assertTrue(all(set(row) & set(column) for row in rows for column in columns))
+            for groups in (rows, columns):
+                self.assertEqual(sorted(itertools.chain(*groups)), list(range(size)))
+                self.assertLessEqual(max(map(len, groups)), math.sqrt(size) + 2)
+            self.assertTrue(all(set(row) & set(column) for row in rows for column in columns))
 
     @starts_ranks
     def test_every_collective_and_whole_steps(self):

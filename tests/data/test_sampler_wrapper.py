@@ -80,15 +80,14 @@ class TestWrapper(RankTestCase):
             ours = DistributedSamplerWrapper(build(), None if is_batched else 12 // self.size, seed=3)
             alone = DistributedSamplerWrapper(build(), None if is_batched else 12, seed=3, num_replicas=1)
             before = current_state([])
-            with self.case(name):
-                epochs = [batches_of(ours) for _ in range(3)]
-                alone.set_epoch(2)  # with no epochs before it
-                joined = [list(itertools.chain(*parts)) for parts in zip(*everyones(epochs[2]), strict=True)]
-                self.assertEqual(joined, batches_of(alone))
-                self.assertEqual(len(ours), len(joined) * (ours.batch_size or 1))
-                self.assertNotEqual(*epochs[:2])
-                self.assertFalse(has_drawn_since(before))
-                self.assertIsInstance(ours, DistributedSampler)
+            epochs = [batches_of(ours) for _ in range(3)]
+            alone.set_epoch(2)  # with no epochs before it
+            joined = [list(itertools.chain(*parts)) for parts in zip(*everyones(epochs[2]), strict=True)]
+            self.assertEqual(joined, batches_of(alone))
+            self.assertEqual(len(ours), len(joined) * (ours.batch_size or 1))
+            self.assertNotEqual(*epochs[:2])
+            self.assertFalse(has_drawn_since(before))
+            self.assertIsInstance(ours, DistributedSampler)
 
     @on_ranks(2)
     def test_the_manual_s_loop(self):
@@ -111,7 +110,7 @@ class TestWrapper(RankTestCase):
             ("a length", iter(range(3)), 1),
             ("already yields", DistributedSampler(range(8), 2, 0), 1),
         ):
-            with self.case(words), self.assertRaisesRegex(errors.InputError, words):
+            with self.assertRaisesRegex(errors.InputError, words):
                 list(DistributedSamplerWrapper(sampler, batch_size))
 
 

@@ -121,21 +121,19 @@ class TestBackends(RankTestCase):
             if layout is Layout.SYMMETRIC and indexed:
                 next(variants)  # so that each case meets other variants under each score
             kept, trained, banded = next(variants)
-            with self.case(relation, layout, score, indexed, kept, trained, banded):
-                options = {"trained": trained, "banded": banded}
-                expected = results(backends.dense, relation, layout, score, **options)
-                with tiny_blocks(kept_cells=kept, indexed=indexed):
-                    assert_close(results(backends.in_pytorch, relation, layout, score, **options), expected)
+            options = {"trained": trained, "banded": banded}
+            expected = results(backends.dense, relation, layout, score, **options)
+            with tiny_blocks(kept_cells=kept, indexed=indexed):
+                assert_close(results(backends.in_pytorch, relation, layout, score, **options), expected)
 
     def test_each_reduction_alone_at_the_real_tile_size(self):
         sizes = 256, 260, torch.float64
         for (relation, layout), kind in itertools.product(relations(256, 260), (Sum, LogSumExp, Squares)):
-            with self.case(relation, layout, kind):
-                found, expected = (
-                    results(backend, relation, layout, kinds=[kind], sizes=sizes)
-                    for backend in (backends.in_pytorch, backends.dense)
-                )
-                assert_close(found, expected)
+            found, expected = (
+                results(backend, relation, layout, kinds=[kind], sizes=sizes)
+                for backend in (backends.in_pytorch, backends.dense)
+            )
+            assert_close(found, expected)
 
     @unittest.skipUnless(importlib.util.find_spec("triton"), "needs Triton")
     def test_triton_with_a_kernel_and_without(self):
@@ -145,9 +143,8 @@ class TestBackends(RankTestCase):
             for kinds, banded in ((with_kernels, False), (with_kernels, True), (None, False)):
                 options = {"trained": trained, "kinds": kinds, "banded": banded}
                 options["sizes"] = ROWS, COLUMNS, torch.float32
-                with self.case(relation, layout, score, options):
-                    found, expected = (
-                        results(backend, relation, layout, score, **options)
-                        for backend in (backends.in_triton, backends.dense)
-                    )
-                    assert_close(found, expected, tolerance=1e-4)
+                found, expected = (
+                    results(backend, relation, layout, score, **options)
+                    for backend in (backends.in_triton, backends.dense)
+                )
+                assert_close(found, expected, tolerance=1e-4)

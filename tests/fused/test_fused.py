@@ -207,11 +207,10 @@ class TestMemory(RankTestCase):
         ]
         recipes += [(losses.TripletMarginLoss(), miners.BatchHardMiner())]
         for (loss, miner), classes in itertools.product(recipes, (2, 16384)):
-            with self.case(loss, miner, classes):
-                used = self.step(CrossBatchMemory(loss, 64, 65536, miner), 64, classes)
-                if DEVICE.type == "cpu":  # the matrix and the queue are 16 MiB each
-                    self.assertLess(used.largest, 8 * MIB)
-                    self.assertLess(used.peak, (48 if classes == 2 else 12) * MIB)
+            used = self.step(CrossBatchMemory(loss, 64, 65536, miner), 64, classes)
+            if DEVICE.type == "cpu":  # the matrix and the queue are 16 MiB each
+                self.assertLess(used.largest, 8 * MIB)
+                self.assertLess(used.peak, (48 if classes == 2 else 12) * MIB)
 
     def test_the_general_path_does_not_grow_with_the_anchors(self):
         for name in (

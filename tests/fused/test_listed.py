@@ -101,7 +101,7 @@ class TestListed(RankTestCase):
             for each in (whole, own) if derived else ():
                 each |= {"ref_emb": each["embeddings"].flip(1), "ref_labels": each["labels"].clone()}
             expected = penalised(loss(**whole, indices_tuple=miner(**whole)), whole["embeddings"])
-            with self.case(loss, dense, derived), lookups(dense):
+            with lookups(dense):
                 tuples = DistributedMinerWrapper(miner)(**own)
                 value = DistributedLossWrapper(loss)(**own, indices_tuple=tuples)
                 actual = penalised(value, own["embeddings"])

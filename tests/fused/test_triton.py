@@ -83,8 +83,7 @@ class TestKernels(RankTestCase):
         for name, dtype in itertools.product(KERNEL_LOSSES, DTYPES):
             ours, plain = DistributedLossWrapper(make_loss(name), backend="triton"), eager(make_loss(name))
             calls = [lambda a, r, f=f: f(a, labels, None, r, ref_labels) for f in (ours, plain)]
-            with self.case(name, dtype):
-                self.assert_as_accurate_as_eager(*calls, [randn(37, 5), randn(141, 5, seed=1)], dtype)
+            self.assert_as_accurate_as_eager(*calls, [randn(37, 5), randn(141, 5, seed=1)], dtype)
 
     def test_in_batch_with_other_metrics(self):
         labels = randint(7, 70)
@@ -97,8 +96,7 @@ class TestKernels(RankTestCase):
                 lambda a, f=f: f(a, labels)
                 for f in (DistributedLossWrapper(loss, backend="triton"), eager(loss))
             ]
-            with self.case(distance, dtype):
-                self.assert_as_accurate_as_eager(*calls, [randn(70, 23)], dtype)
+            self.assert_as_accurate_as_eager(*calls, [randn(70, 23)], dtype)
 
     def test_a_queue_in_one_pass_and_in_two(self):
         for name, (width, dtype) in itertools.product(
@@ -114,10 +112,9 @@ class TestKernels(RankTestCase):
                 queue.add_to_memory(old["embeddings"].to(dtype).to(anchors), old["labels"], 90)
                 return queue(anchors, labels)
 
-            with self.case(name, width, dtype):
-                self.assert_as_accurate_as_eager(
-                    lambda a, f=ours, y=labels: f(a, y), plain, [randn(21, width)], dtype
-                )
+            self.assert_as_accurate_as_eager(
+                lambda a, f=ours, y=labels: f(a, y), plain, [randn(21, width)], dtype
+            )
 
     def test_moco_and_clip_with_a_learned_temperature(self):
         for dtype, width in zip(DTYPES, (300, 128, 1 + 2), strict=True):
@@ -137,12 +134,9 @@ class TestKernels(RankTestCase):
                 TwoTowerLoss(losses.NTXentLoss(), backend="triton"),
                 torch.tensor(0.125, device=DEVICE),
             )
-            with self.case(dtype, width):
-                self.assert_as_accurate_as_eager(moco, plain_moco, [randn(33, width), temperature], dtype)
-                ours = lambda a, b, t, clip=clip: clip(a, b, temperature=t)  # noqa: E731
-                self.assert_as_accurate_as_eager(
-                    ours, clip_loss, [randn(33, width), keys, temperature], dtype
-                )
+            self.assert_as_accurate_as_eager(moco, plain_moco, [randn(33, width), temperature], dtype)
+            ours = lambda a, b, t, clip=clip: clip(a, b, temperature=t)  # noqa: E731
+            self.assert_as_accurate_as_eager(ours, clip_loss, [randn(33, width), keys, temperature], dtype)
 
     def test_infonce_and_siglip(self):
         ids, infonce = randint(20, 33).tolist(), InfoNCELoss(0.2, symmetric=True, backend="triton")

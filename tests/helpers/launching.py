@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.helpers.cases import naming_cases
 from tests.helpers.files import ROOT
 from tests.helpers.ranks import DEADLINE, processes
 
@@ -72,7 +73,8 @@ def _main(program, arguments, rank, ranks, port, folder):
         place |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": True}
         os.environ |= {name: str(value) for name, value in place.items()}
     if callable(program):
-        program(*arguments)
+        with naming_cases():
+            program(*arguments)
         return
     sys.argv = [program, *arguments]
     run = runpy.run_path if program.endswith(".py") else runpy.run_module

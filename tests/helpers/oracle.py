@@ -114,17 +114,14 @@ def assert_same_step(case, ours, theirs, batch, counts=None, *, call_ours=None, 
 
 def assert_wraps(case, loss, batch, counts=None, *, miner=None, modes=(False, True), **options):
     for efficient in modes:
-        with case.case(type(loss).__name__, type(miner).__name__, f"{efficient=}", counts, options):
-            theirs = copy.deepcopy(loss).to(DEVICE, torch.float64)
-            ours = dml_dist.DistributedLossWrapper(copy.deepcopy(theirs), efficient, **options)
-            calls = {}
-            if miner is not None:
-                our_miner = dml_dist.DistributedMinerWrapper(copy.deepcopy(miner), efficient)
-                calls["call_ours"] = lambda loss=ours, miner=our_miner, **b: loss(
-                    **b, indices_tuple=miner(**b)
-                )
-                calls["call_theirs"] = lambda loss=theirs, **b: loss(**b, indices_tuple=miner(**b))
-            expected = assert_same_step(case, ours, theirs, batch, counts, **calls)
+        theirs = copy.deepcopy(loss).to(DEVICE, torch.float64)
+        ours = dml_dist.DistributedLossWrapper(copy.deepcopy(theirs), efficient, **options)
+        calls = {}
+        if miner is not None:
+            our_miner = dml_dist.DistributedMinerWrapper(copy.deepcopy(miner), efficient)
+            calls["call_ours"] = lambda loss=ours, miner=our_miner, **b: loss(**b, indices_tuple=miner(**b))
+            calls["call_theirs"] = lambda loss=theirs, **b: loss(**b, indices_tuple=miner(**b))
+        expected = assert_same_step(case, ours, theirs, batch, counts, **calls)
     return expected
 
 
@@ -182,8 +179,10 @@ def for_all(case, strategy, check, examples):
                 failures.append(error)
 
     def run(example):
-        with case.case(example):
+        try:
             check(example)
+        except Exception as error:
+            raise AssertionError(f"for the example {example}: {error}") from error
 
     failures = []
     if case.rank == 0:

@@ -20,8 +20,11 @@ import traceback
 import unittest
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
+
+from tests.helpers.cases import naming_cases
 
 LAUNCHED = dist.is_torchelastic_launched()
 DEADLINE = 150  # seconds, after which a test counts as hung
@@ -57,22 +60,18 @@ class RankTestCase(unittest.TestCase):
 
     def __init_subclass__(cls):
         for name, test in list(vars(cls).items()):
-            if LAUNCHED and name.startswith("test") and not hasattr(test, "body"):
+            if not name.startswith("test") or hasattr(test, "body"):
+                continue
+            if LAUNCHED:
                 skip = unittest.skipIf(IN_TWO_HALVES, "runs under pytest")
                 setattr(cls, name, skip(_on_first_rank(test)))
+            else:
+                setattr(cls, name, naming_cases()(test))
 
     def require_peers(self):
         """For what happens only between ranks, since torchrun may launch a single one."""
         if self.size == 1:
             self.skipTest("needs several ranks")
-
-    @contextlib.contextmanager
-    def case(self, *description):
-        """Like subTest, but it stops at the first failure: the ranks are out of step after one."""
-        try:
-            yield
-        except Exception as error:
-            raise AssertionError(f"in the case {description}: {error}") from error
 
 
 def on_ranks(*sizes):
@@ -98,7 +97,11 @@ def on_ranks(*sizes):
     return decorate
 
 
-starts_ranks = unittest.skipIf(LAUNCHED, "starts or kills processes of its own")
+slow = pytest.mark.slow  # left out of `make test-fast`
+
+
+def starts_ranks(test):
+    return slow(unittest.skipIf(LAUNCHED, "starts or kills processes of its own")(test))
 
 
 def _on_first_rank(body):
@@ -133,7 +136,8 @@ def _take_part(case, body, store, rank, size, grouped=True):
                 case.rank, case.size, case.store = rank, size, store
                 join_group(case, "first")
             torch.manual_seed(0)
-            body(case)
+            with naming_cases():
+                body(case)
     except PeerFailed:
         outcome = ["interrupted", ""]
     except unittest.SkipTest as skip:

@@ -95,17 +95,14 @@ class TestTesters(RankTestCase):
             (testers.WithSameParentLabelTester, {}, splits, None),
             (testers.GlobalTwoStreamEmbeddingSpaceTester, {}, {"a": Rows(streams=2)}, None),
         ):
-            with self.case(kind.__name__, options):
-                with quietly_in_float64(0):
-                    wanted = make_tester(kind, **options).test(
-                        datasets, 1, nn.Linear(WIDTH, 4), None, evaluated
-                    )
-                first = next(iter(datasets.values()))
-                first.loaded = 0
-                with quietly_in_float64(self.rank):
-                    prepare(tester := make_tester(kind, **options))
-                    assert_close(tester.test(datasets, 1, nn.Linear(WIDTH, 4), None, evaluated), wanted)
-                self.assertLessEqual(first.loaded, len(first) // self.size + 1)
+            with quietly_in_float64(0):
+                wanted = make_tester(kind, **options).test(datasets, 1, nn.Linear(WIDTH, 4), None, evaluated)
+            first = next(iter(datasets.values()))
+            first.loaded = 0
+            with quietly_in_float64(self.rank):
+                prepare(tester := make_tester(kind, **options))
+                assert_close(tester.test(datasets, 1, nn.Linear(WIDTH, 4), None, evaluated), wanted)
+            self.assertLessEqual(first.loaded, len(first) // self.size + 1)
 
     @on_ranks(2)
     def test_a_trunk_with_batch_norm_under_ddp(self):

@@ -214,9 +214,8 @@ def with_workers():
 
 class TestTrainers(RankTestCase):
     def assert_all_match(self, builders):
-        for name, build in builders.items():
-            with self.case(name):
-                assert_trains_as_one_process(self, build, epochs=3)
+        for _name, build in builders.items():
+            assert_trains_as_one_process(self, build, epochs=3)
 
     @on_ranks(2, 3)
     def test_each_trainer(self):

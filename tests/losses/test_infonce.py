@@ -80,8 +80,7 @@ class TestInfoNCE(RankTestCase):
                 "dims": dims,
                 "normalize": turn % 3 > 0,
             }
-            with self.case(options, with_ids, size):
-                self.assert_steps(options, steps, with_ids, size)
+            self.assert_steps(options, steps, with_ids, size)
 
     @on_ranks(2)
     def test_random_shapes_over_many_tiles(self):
@@ -253,7 +252,7 @@ class TestSigLIP(RankTestCase):
             whole = [randn(11, WIDTH, seed=seed).requires_grad_() for seed in range(2)]
             own = [shard(self, rows, counts).detach().requires_grad_() for rows in whole]
             ours, theirs = ({"scale": number(scale), "bias": number([-2.0])} for _ in range(2))
-            with self.case(labels, scale, counts), tiny_blocks(indexed=indexed):
+            with tiny_blocks(indexed=indexed):
                 actual = SigLIPLoss()(*own, None if labels is None else shard(self, labels, counts), **ours)
                 expected = plain_siglip(*whole, labels, **theirs)
                 actual.backward(), expected.backward()

@@ -24,7 +24,7 @@ class TestMaxSim(RankTestCase):
             spoiled = [
                 rows.where(mask[..., None], torch.nan) for rows, mask in zip(leaves, masks, strict=True)
             ]
-            with self.case(shape, masked, cells), tiny_blocks(cells):
+            with tiny_blocks(cells):
                 actual = maxsim(*spoiled, masks[0].long(), masks[1].float()) if masked else maxsim(*leaves)
                 upstream = randn(*expected.shape, seed=3)
                 assert_close(

@@ -71,18 +71,17 @@ class TestRowLoss(RankTestCase):
             )
             value = ours(own, references, scale=scales[1], **shared)
             (3 * found["loss"].mean()).backward(), (3 * value).backward()
-            with self.case(counts, chunk_size, hard):
-                assert_close(
-                    {"loss": value, **ours.stats}, {key: each.double().mean() for key, each in found.items()}
-                )
-                self.assertFalse(any(each.requires_grad for each in ours.stats.values()))
-                assert_close(scales[1].grad, scales[0].grad)
-                assert_same_gradients(ours.function.head, theirs.head)
-                for name in "qd" if counts[self.rank] else "":
-                    assert_close(own[name].grad, self.size * shard(self, whole[name].grad, counts))
-                if len(references["hard"]):
-                    expected = shard(self, negatives.grad, uneven(hard, self.size)[::-1])
-                    assert_close(references["hard"].grad, self.size * expected)
+            assert_close(
+                {"loss": value, **ours.stats}, {key: each.double().mean() for key, each in found.items()}
+            )
+            self.assertFalse(any(each.requires_grad for each in ours.stats.values()))
+            assert_close(scales[1].grad, scales[0].grad)
+            assert_same_gradients(ours.function.head, theirs.head)
+            for name in "qd" if counts[self.rank] else "":
+                assert_close(own[name].grad, self.size * shard(self, whole[name].grad, counts))
+            if len(references["hard"]):
+                expected = shard(self, negatives.grad, uneven(hard, self.size)[::-1])
+                assert_close(references["hard"].grad, self.size * expected)
 
     @on_ranks(1, 2)
     def test_with_ddp_caching_no_grad_and_no_rows(self):

@@ -140,8 +140,7 @@ class TestSideEffects(RankTestCase):
         for words, function in refused():
             rows = {"x": shard(self, randn(9, WIDTH)).requires_grad_(), "teacher": shard(self, randn(9, 2))}
             shared = {} if isinstance(function, nn.Module) else {"centre": randn(WIDTH)}
-            with self.case(words):
-                self.assertRaisesRegex(errors.UnsupportedError, words, RowLoss(function), rows, **shared)
+            self.assertRaisesRegex(errors.UnsupportedError, words, RowLoss(function), rows, **shared)
         calls = itertools.count()
         for efficient, (words, function) in itertools.product(
             (False, True),
@@ -152,7 +151,7 @@ class TestSideEffects(RankTestCase):
             ),
         ):
             loss = DistributedLossWrapper(AnchorLoss(function), efficient)
-            with self.case(words), self.assertRaisesRegex(errors.UnsupportedError, f"AnchorLoss {words}"):
+            with self.assertRaisesRegex(errors.UnsupportedError, f"AnchorLoss {words}"):
                 loss(**leaves(sharded(self, labelled())))
 
     @on_ranks(1, 2)

@@ -65,14 +65,11 @@ class TestArguments(Disagreeing):
         for efficient in (False, True):
             ours, theirs = queues(losses.SupConLoss(), efficient=efficient)
             for step, (change, kind, words) in enumerate(cases):
-                with self.case(change):
-                    before = state(ours)
-                    arguments = own | change if self.odd else own
-                    self.assert_all_raise(
-                        kind, words, lambda queue=ours, arguments=arguments: queue(**arguments)
-                    )
-                    self.assertEqual(state(ours), before)
-                    assert_same_step(self, ours, theirs, labelled(12, seed=step))
+                before = state(ours)
+                arguments = own | change if self.odd else own
+                self.assert_all_raise(kind, words, lambda queue=ours, arguments=arguments: queue(**arguments))
+                self.assertEqual(state(ours), before)
+                assert_same_step(self, ours, theirs, labelled(12, seed=step))
 
     @on_ranks(*SIZES)
     def test_the_wrappers_arguments(self):

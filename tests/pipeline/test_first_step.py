@@ -87,8 +87,7 @@ class TestMixup(RankTestCase):
         ):
             weights_differ = len(set(dml_dist.all_gather(torch.tensor(weight)).tolist())) > 1
             value = self.mixed(loss, leaves(sharded(self, labelled())), weight)
-            with self.case(loss, weight):
-                if weights_differ:
-                    self.assertRaisesRegex(errors.RankMismatchError, "0.25 on rank.*mixup", value.backward)
-                else:
-                    value.backward()
+            if weights_differ:
+                self.assertRaisesRegex(errors.RankMismatchError, "0.25 on rank.*mixup", value.backward)
+            else:
+                value.backward()

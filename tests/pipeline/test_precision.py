@@ -41,15 +41,12 @@ class TestHalfPrecision(RankTestCase):
         for name, dtype, efficient in itertools.product(
             (*BY_ANCHOR, *BY_ROW, "ProxyAnchorLoss"), HALVES, (False, True)
         ):
-            with self.case(name, dtype, efficient):
-                ours = DistributedLossWrapper(make_loss(name), efficient and name != "ProxyAnchorLoss").to(
-                    DEVICE
-                )
-                for autocast in (False, True):
-                    self.assert_accumulates_in_float32(ours, make_loss(name), rounded(dtype), autocast)
-                self.assertTrue(
-                    all(weight.dtype == weight.grad.dtype == torch.float32 for weight in ours.parameters())
-                )
+            ours = DistributedLossWrapper(make_loss(name), efficient and name != "ProxyAnchorLoss").to(DEVICE)
+            for autocast in (False, True):
+                self.assert_accumulates_in_float32(ours, make_loss(name), rounded(dtype), autocast)
+            self.assertTrue(
+                all(weight.dtype == weight.grad.dtype == torch.float32 for weight in ours.parameters())
+            )
 
     @on_ranks(2)
     def test_a_half_precision_parameter_stays_one(self):
@@ -67,10 +64,7 @@ class TestHalfPrecision(RankTestCase):
             ours = CrossBatchMemory(make_loss(name), WIDTH, 30).to(storage)
             theirs = losses.CrossBatchMemory(make_loss(name), WIDTH, 30)
             for step in range(2):
-                with self.case(name, dtype, storage, step):
-                    self.assert_accumulates_in_float32(
-                        ours, theirs, rounded(dtype, step), autocast=bool(step)
-                    )
+                self.assert_accumulates_in_float32(ours, theirs, rounded(dtype, step), autocast=bool(step))
             self.assertEqual(ours.embedding_memory.dtype, storage)
 
     @on_ranks(2)

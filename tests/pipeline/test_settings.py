@@ -82,9 +82,8 @@ class TestSettings(RankTestCase):
     def test_each_kind_of_setting_is_named_with_both_values(self):
         self.require_peers()
         for name, call in calls(*sharded(self, labelled()).values()):
-            with self.case(name):
-                self.assert_refused([name, "0.25", "0.5"], call, 0.5 if self.odd else 0.25)
-                call(0.25)
+            self.assert_refused([name, "0.25", "0.5"], call, 0.5 if self.odd else 0.25)
+            call(0.25)
 
     @on_ranks(2)
     def test_numbers_are_compared_in_each_call_and_tensors_after_a_load(self):

@@ -47,9 +47,8 @@ def assert_mines_inside(case, loss, miner, batch):
     theirs = copy.deepcopy(loss).to(DEVICE, torch.float64)
     for efficient in (False, True):
         ours = DistributedLossWrapper(copy.deepcopy(theirs), efficient, miner=copy.deepcopy(miner))
-        with case.case(type(loss).__name__, type(miner).__name__, f"{efficient=}", "miner="):
-            call = lambda **b: theirs(**b, indices_tuple=miner(**b))  # noqa: E731
-            assert_same_step(case, ours, theirs, batch, call_theirs=call)
+        call = lambda **b: theirs(**b, indices_tuple=miner(**b))  # noqa: E731
+        assert_same_step(case, ours, theirs, batch, call_theirs=call)
 
 
 class TestBatches(RankTestCase):
@@ -59,7 +58,7 @@ class TestBatches(RankTestCase):
             for counts in layouts(18, self.size):
                 with tiny_blocks():
                     self.assertNotEqual(assert_wraps(self, make_loss(name), with_a_class_of_one(), counts), 0)
-            with warnings.catch_warnings(), self.case(name):
+            with warnings.catch_warnings():
                 warnings.simplefilter("error", errors.WholeBatchWarning)
                 DistributedLossWrapper(make_loss(name).to(DEVICE), True)(**sharded(self, labelled()))
 
@@ -87,14 +86,11 @@ class TestBatches(RankTestCase):
         label_sets = [[0], [0, 0], [0, 1], [0, 0, 0], [0, 0, 1], [0, 1, 2, 3]]
         for labels, name in itertools.product(label_sets, CHUNKED):
             batch = {"embeddings": randn(len(labels), WIDTH), "labels": torch.tensor(labels, device=DEVICE)}
-            with self.case(labels):
-                if name == "NCALoss" and len(set(labels)) == len(labels) > 1:
-                    ours = DistributedLossWrapper(losses.NCALoss(), True)
-                    self.assertTrue(
-                        losses.NCALoss()(**batch).isnan() and ours(**sharded(self, batch)).isnan()
-                    )
-                else:
-                    assert_wraps(self, make_loss(name), batch, modes=[True])
+            if name == "NCALoss" and len(set(labels)) == len(labels) > 1:
+                ours = DistributedLossWrapper(losses.NCALoss(), True)
+                self.assertTrue(losses.NCALoss()(**batch).isnan() and ours(**sharded(self, batch)).isnan())
+            else:
+                assert_wraps(self, make_loss(name), batch, modes=[True])
 
     @on_ranks(2)
     def test_each_loss_s_own_options(self):
@@ -121,8 +117,8 @@ class TestBatches(RankTestCase):
             make_loss("ProxyAnchorLoss", weight_regularizer=regularizers.RegularFaceRegularizer()),
             *(make_loss(name, embedding_regularizer=regularizers.LpRegularizer()) for name in CHUNKED),
         ]
-        for number, loss in enumerate(variants):
-            with tiny_blocks(), self.case(number):
+        for _number, loss in enumerate(variants):
+            with tiny_blocks():
                 self.assertIn("chunked", repr(DistributedLossWrapper(loss, True)))
                 assert_wraps(self, loss, clustered(18, 3, 0.8))
 
@@ -153,7 +149,7 @@ class TestBatches(RankTestCase):
                 setattr(ours.loss, attribute, 5.0)
                 return value
 
-            with tiny_blocks(), self.case(name):
+            with tiny_blocks():
                 assert_same_step(self, ours, theirs, labelled(), call_ours=call)
 
     @on_ranks(3)
@@ -167,7 +163,7 @@ class TestBatches(RankTestCase):
         ]
         for reducer, name in itertools.product(kinds, CHUNKED):
             if name != "LiftedStructureLoss" or not isinstance(reducer, reducers.PerAnchorReducer):
-                with tiny_blocks(), self.case(reducer):
+                with tiny_blocks():
                     assert_wraps(self, make_loss(name, reducer=reducer), with_a_class_of_one(), modes=[True])
 
     @on_ranks(2)
@@ -221,9 +217,8 @@ class TestBatches(RankTestCase):
                 pairs = (embeddings, ref_emb), (ref_emb, embeddings)
                 return sum(loss(a, ids, None, b, ids.clone()) for a, b in pairs) / 2
 
-            with self.case(name, "two towers"):
-                call = lambda embeddings, ref_emb, ours=ours: ours(embeddings, ref_emb)  # noqa: E731
-                assert_same_step(self, ours, loss, views, call_ours=call, call_theirs=both_ways)
+            call = lambda embeddings, ref_emb, ours=ours: ours(embeddings, ref_emb)  # noqa: E731
+            assert_same_step(self, ours, loss, views, call_ours=call, call_theirs=both_ways)
 
     def test_backend_pml_keeps_second_derivatives(self):
         for name in ("NCALoss", "ProxyAnchorLoss", "ArcFaceLoss"):
@@ -319,7 +314,7 @@ class TestQueues(RankTestCase):
                 )
                 if size == 18:  # the batch then wraps around
                     ours(**sharded(self, labelled(7, seed=4)))
-                with tiny_blocks(), self.case(name, efficient, size):
+                with tiny_blocks():
                     value = ours(**sharded(self, with_a_class_of_one(), counts))
                     assert_close(value.detach(), make_loss(name)(**with_a_class_of_one()))
 
@@ -362,7 +357,7 @@ class TestQueues(RankTestCase):
                 return plain_queue_loss(loss, embeddings, labels, refs, ref_labels, plain.curr_batch_idx)
 
             for step in range(3):
-                with tiny_blocks(), self.case(name, step):
+                with tiny_blocks():
                     assert_same_step(self, ours, loss, clustered(10, 3, 1.0, step), call_theirs=call)
                     self.assertEqual(state(ours), state(plain))
 
@@ -374,7 +369,7 @@ class TestQueues(RankTestCase):
             ours, theirs = queues(make_loss(name), miner=miner)
             for step in range(3):
                 batch = labelled(14, seed=step) | {"enqueue_mask": torch.arange(14, device=DEVICE) % 2 == 0}
-                with tiny_blocks(), self.case(name, miner, step):
+                with tiny_blocks():
                     assert_same_step(self, ours, theirs, batch)
 
     def test_what_a_queue_refuses(self):

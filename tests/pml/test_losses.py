@@ -83,17 +83,16 @@ class TestEveryLoss(RankTestCase):
         for name, efficient, number in itertools.product(("NTXentLoss", "NCALoss"), (False, True), range(5)):
             if (name, number) == ("NCALoss", 1):
                 continue  # pml raises
-            with self.case(name, efficient, number):
-                theirs, call = make_loss(name), variants[number]
-                ours = DistributedLossWrapper(make_loss(name), efficient)
-                assert_same_step(
-                    self,
-                    ours,
-                    theirs,
-                    batch,
-                    call_ours=lambda call=call, loss=ours, **b: call(loss, **b),
-                    call_theirs=lambda call=call, loss=theirs, **b: call(loss, **b),
-                )
+            theirs, call = make_loss(name), variants[number]
+            ours = DistributedLossWrapper(make_loss(name), efficient)
+            assert_same_step(
+                self,
+                ours,
+                theirs,
+                batch,
+                call_ours=lambda call=call, loss=ours, **b: call(loss, **b),
+                call_theirs=lambda call=call, loss=theirs, **b: call(loss, **b),
+            )
 
     @on_ranks(3)
     def test_early_exits_are_decided_by_the_global_batch(self):
@@ -171,7 +170,7 @@ class TestOptions(RankTestCase):
         batch["labels"][0] = 3  # an anchor without positives
         for reducer, name in itertools.product(kinds, names):
             if not (name == "TripletMarginLoss" and isinstance(reducer, reducers.PerAnchorReducer)):
-                with tiny_blocks(), self.case(reducer):
+                with tiny_blocks():
                     assert_wraps(self, make_loss(name, reducer=reducer), batch)
         each = reducers.MultipleReducers({"pos_loss": reducers.SumReducer()}, reducers.AvgNonZeroReducer())
         assert_wraps(self, losses.ContrastiveLoss(reducer=each), batch)

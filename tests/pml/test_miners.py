@@ -36,7 +36,7 @@ class TestMiners(RankTestCase):
         expected = as_lists(miner(**batch))
         ref_counts = uneven(len(batch["ref_emb"]), self.size)[::-1] if "ref_emb" in batch else counts
         for efficient in (False, True):
-            with self.case(miner, efficient, counts), warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.simplefilter("ignore", errors.WholeBatchWarning)
                 torch.manual_seed(1 + self.rank)
                 mined = DistributedMinerWrapper(miner, efficient)(**sharded(self, batch, counts))
@@ -96,8 +96,7 @@ class TestMiners(RankTestCase):
                 copy.deepcopy(theirs), efficient, miner=copy.deepcopy(miner), **options
             )
             call = lambda **b: theirs(b["embeddings"], b["labels"], miner(**b), *[*b.values()][2:])  # noqa: E731
-            with self.case(loss, miner, efficient):
-                assert_same_step(self, ours, theirs, batch, counts, call_theirs=call)
+            assert_same_step(self, ours, theirs, batch, counts, call_theirs=call)
         return ours
 
     @on_ranks(1, 3)

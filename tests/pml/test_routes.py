@@ -62,7 +62,7 @@ class TestLearnedReducers(RankTestCase):
         for name in (*BY_ANCHOR, *BY_ROW, "NCALoss", "IntraPairVarianceLoss", "FastAPLoss"):
             for reducer in kinds():
                 if name not in refuses_per_anchor or not isinstance(reducer, reducers.PerAnchorReducer):
-                    with tiny_blocks(200), self.case(reducer):
+                    with tiny_blocks(200):
                         assert_wraps(self, make_loss(name, reducer=reducer), labelled())
         for name in ("MultiSimilarityLoss", "CircleLoss"):
             assert_wraps(self, make_loss(name, reducer=next(kinds())), labelled(80))
@@ -156,7 +156,7 @@ class TestSameValue(RankTestCase):
         for theirs, efficient in itertools.product(kinds, (False, True)):
             theirs = copy.deepcopy(theirs).to(DEVICE, torch.float64)
             ours = DistributedLossWrapper(copy.deepcopy(theirs), efficient)
-            with self.case(theirs, efficient), tiny_blocks():
+            with tiny_blocks():
                 assert_same_step(self, ours, theirs, labelled())
                 assert_close(statistics(ours.loss), statistics(theirs))
         ours = DistributedMinerWrapper(copy.deepcopy(miner), True)

@@ -93,12 +93,9 @@ class TestTwoTowers(RankTestCase):
                     + loss(ref_emb, ids, None, embeddings, ids + 0)
                 ) / 2
 
-            with self.case(name, labels):
-                call = lambda embeddings, ref_emb, ours=ours, **rest: ours(embeddings, ref_emb, **rest)  # noqa: E731
-                calls = {"call_ours": call, "call_theirs": both_ways}
-                assert_same_step(self, ours, loss, towers() | labels, **calls)
-                for indexed in (False, True):
-                    with tiny_blocks(indexed=indexed):
-                        assert_same_step(
-                            self, ours, loss, towers() | labels, layouts(11, self.size)[-1], **calls
-                        )
+            call = lambda embeddings, ref_emb, ours=ours, **rest: ours(embeddings, ref_emb, **rest)  # noqa: E731
+            calls = {"call_ours": call, "call_theirs": both_ways}
+            assert_same_step(self, ours, loss, towers() | labels, **calls)
+            for indexed in (False, True):
+                with tiny_blocks(indexed=indexed):
+                    assert_same_step(self, ours, loss, towers() | labels, layouts(11, self.size)[-1], **calls)

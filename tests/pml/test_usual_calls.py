@@ -34,7 +34,7 @@ class TestUsualCalls(RankTestCase):
                 "call_theirs": with_miner(theirs, miner),
             }
             for step, counts in enumerate(layouts(18, self.size)):
-                with self.case(name, efficient, kind, counts), warnings.catch_warnings():
+                with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "A queue was given")
                     assert_same_step(self, ours, theirs, labelled(seed=step), counts, **calls)
 
@@ -93,8 +93,7 @@ class TestUsualCalls(RankTestCase):
         for theirs, efficient in itertools.product((*by_class, *labelled_losses), (False, True)):
             theirs = copy.deepcopy(theirs).to(DEVICE, torch.float64)
             ours = DistributedLossWrapper(copy.deepcopy(theirs), efficient)
-            with self.case(type(theirs).__name__, efficient):
-                assert_same_step(self, ours, theirs, labelled(), call_ours=with_floats(ours))
+            assert_same_step(self, ours, theirs, labelled(), call_ours=with_floats(ours))
         head, whole = heads()
         batch = labelled()
         floats = batch | {"labels": batch["labels"].double()}

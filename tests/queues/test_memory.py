@@ -70,7 +70,7 @@ class TestAgainstPml(RankTestCase):
         for name, efficient in itertools.product(names, (False, True)):
             for backend in ("auto", "pml") if name in FUSED else ("auto",):
                 ours, theirs = queues(make_loss(name), efficient=efficient, backend=backend)
-                with self.case(name, efficient, backend), tiny_blocks(200):
+                with tiny_blocks(200):
                     for step, counts in enumerate((layouts(10, self.size) * 3)[:3]):
                         assert_same_step(self, ours, theirs, labelled(10, seed=step), counts)
                         self.assertEqual(state(ours), state(theirs))
@@ -139,8 +139,7 @@ class TestAgainstPml(RankTestCase):
         ):
             ours, theirs = queues(make_loss(name), miner=make_miner(miner))
             for step in range(3):
-                with self.case(name, miner, step):
-                    assert_same_step(self, ours, theirs, labelled(10, seed=step))
+                assert_same_step(self, ours, theirs, labelled(10, seed=step))
 
     @on_ranks(3)
     def test_given_indices_are_queue_slots_added_to_the_mined_ones(self):
@@ -178,7 +177,7 @@ class TestCorrections(RankTestCase):
         for name, miner, backend in pairings:
             ours, theirs = queues(make_loss(name), 17, miner, backend=backend)
             for step in range(2):
-                with self.case(name, miner, backend, step), tiny_blocks():
+                with tiny_blocks():
                     batch = labelled(10, classes=7 - 4 * step, seed=step)
                     assert_same_step(self, ours, theirs, batch, call_theirs=compared_without_own_copy(theirs))
 

@@ -133,7 +133,7 @@ class TestRefusals(RankTestCase):
             "id must be a tensor, an array or a list": good | {"id": ["a"] * len(good["id"])},
         }.items():
             where = "failed on rank 0, .*" if self.size > 1 else ""
-            with self.case(message), self.assertRaisesRegex(errors.InputError, where + message):
+            with self.assertRaisesRegex(errors.InputError, where + message):
                 queue.enqueue(bad if self.rank == 0 else good)
         with self.assertRaisesRegex(errors.InputError, "11 rows to enqueue in all, but memory_size is 10"):
             queue.enqueue(local(self, batch(11)))
@@ -153,7 +153,7 @@ class TestRefusals(RankTestCase):
             queue = filled(self, 1)
             if self.rank == 0:
                 change(queue)
-            with self.case(message), self.assertRaisesRegex(errors.RankMismatchError, message):
+            with self.assertRaisesRegex(errors.RankMismatchError, message):
                 queue.enqueue(local(self, batch()))
 
     def test_bad_construction_and_reads(self):

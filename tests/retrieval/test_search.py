@@ -55,7 +55,7 @@ class TestSearch(RankTestCase):
     def test_scores_and_the_order_of_ties(self):
         places = itertools.cycle(zip(layouts(17, self.size), layouts(260, self.size)[::-1], strict=True))
         dtypes = torch.float64, torch.float32, torch.bfloat16
-        for (kind, make), dtype, cosine, k, metric in itertools.product(
+        for (_kind, make), dtype, cosine, k, metric in itertools.product(
             KINDS.items(), dtypes, (True, False), (1, 7, 300), ("dot", "euclidean")
         ):
             queries, references, (counts, sizes) = make(17, 0).to(dtype), make(260, 1).to(dtype), next(places)
@@ -76,7 +76,7 @@ class TestSearch(RankTestCase):
                 for each in plain_ranking(queries, references, left_out, cosine, metric)
             )
             own = shard(self, queries, counts), shard(self, references, sizes).T.contiguous().T
-            with self.case(kind, dtype, cosine, k, metric), small_steps(), torch.autocast(DEVICE.type):
+            with small_steps(), torch.autocast(DEVICE.type):
                 found = search(*own, k, normalize=cosine, metric=metric, **named)
                 assert_close(found[1], pad(indices, (0, 40), value=-1)[:, :k], tolerance=0)
                 tolerance = 1e-9 if dtype == torch.float64 else 1e-7

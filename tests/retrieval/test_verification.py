@@ -44,7 +44,7 @@ class TestVerification(RankTestCase):
     @on_ranks(1, 3)
     def test_against_a_full_sort_with_ties(self):
         shares = itertools.count()
-        for (kind, make), dtype, cosine, count in itertools.product(
+        for (_kind, make), dtype, cosine, count in itertools.product(
             KINDS.items(), (torch.float64, torch.float32, torch.bfloat16), (True, False), (30, 31)
         ):
             sets = [make(count, 0).to(dtype), randint(4, count)]
@@ -57,11 +57,7 @@ class TestVerification(RankTestCase):
             local = [shard(self, each, sizes) for each, sizes in zip(sets, counts, strict=True)]
             ids = {"ids": shard(self, torch.arange(count), counts[0])}  # equal rows are no repeats
             ids |= {"ref_ids": shard(self, torch.arange(12))} if len(sets) > 2 else {}
-            with (
-                self.case(kind, dtype, cosine, count),
-                tiny_blocks(900),
-                mock.patch.object(searching, "MAX_QUERIES", 12),
-            ):
+            with tiny_blocks(900), mock.patch.object(searching, "MAX_QUERIES", 12):
                 found = evaluate_verification(*local, far=RATES, normalize=cosine, **ids)
                 wanted = by_a_full_sort(*sets, cosine=cosine)
                 assert_close(found, wanted, tolerance=1e-9 if dtype == torch.float64 else 1e-7)

@@ -156,8 +156,7 @@ class TestHeads(RankTestCase):
         batch = labelled()
         batch["labels"][::3] = -100
         for name in ("ArcFaceLoss", "SubCenterArcFaceLoss", "CosFaceLoss", "NormalizedSoftmaxLoss"):
-            with self.case(name):
-                assert_same_head_step(self, *heads(name, 120), batch)
+            assert_same_head_step(self, *heads(name, 120), batch)
 
     @on_ranks(2)
     def test_it_replaces_no_method_of_torch_and_searches_no_heap(self):

@@ -63,7 +63,7 @@ class TestQueues(RankTestCase):
                 batch = labelled(rows, 5, step) | (
                     {"enqueue_mask": randint(3, rows, step) > 0} if step == 2 else {}
                 )
-                with self.case(name, step), tiny_blocks(indexed=indexed):
+                with tiny_blocks(indexed=indexed):
                     assert_same_step(self, ours, theirs, batch, (layouts(rows, self.size) * 5)[step])
             self.assertEqual(whole_queue(ours), state(theirs))
             self.assertLessEqual(len(ours.embedding_memory), 53 // self.size + 1)
@@ -84,9 +84,8 @@ class TestQueues(RankTestCase):
         ):
             ours, theirs = queues(loss, miner=miner, sharded=True)
             for step in range(3):
-                with self.case(loss, miner, step):
-                    call = compared_without_own_copy(theirs)
-                    assert_same_step(self, ours, theirs, labelled(10, 6 - step, step), call_theirs=call)
+                call = compared_without_own_copy(theirs)
+                assert_same_step(self, ours, theirs, labelled(10, 6 - step, step), call_theirs=call)
 
     @on_ranks(1, 2)
     def test_an_empty_queue_with_nothing_to_enqueue_gives_zero(self):
@@ -179,7 +178,7 @@ class TestClasses(RankTestCase):
     @on_ranks(1, 3)
     def test_values_and_gradients(self):
         for name, classes, counts in itertools.product(HEADS, (2, 7, 40), layouts(18, self.size)):
-            with self.case(name, classes, counts), tiny_blocks(indexed=classes == 40):
+            with tiny_blocks(indexed=classes == 40):
                 assert_same_head_step(self, *heads(name, classes), labelled(classes=min(classes, 9)), counts)
 
     @on_ranks(2)
