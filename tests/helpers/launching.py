@@ -1,6 +1,7 @@
 """Running a program on two CPU ranks: under torchrun, or in processes that have their imports already."""
 
 import gc
+import multiprocessing
 import os
 import runpy
 import subprocess
@@ -64,6 +65,7 @@ def _main(program, arguments, rank, ranks, port, folder):
         os.dup2(os.open(Path(folder, str(stream)), os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     torch.set_num_threads(1)
     gc.freeze()  # the preloaded frameworks
+    multiprocessing.set_start_method(None, force=True)  # as in a script, or each loader starts a fork server
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     if ranks:
         place = dict.fromkeys(("RANK", "LOCAL_RANK"), rank) | dict.fromkeys(
