@@ -4,7 +4,7 @@ PINS ?= torch==2.13.0
 BIN := $(VENV)/bin
 TORCHRUN := $(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: demo test test-versions test-torchrun test-pytest lint benchmark gpu
+.PHONY: demo test test-fast test-versions test-torchrun test-pytest lint benchmark gpu
 
 demo: $(VENV)/.library
 	$(TORCHRUN) -m dml_dist.examples.digits
@@ -12,6 +12,10 @@ demo: $(VENV)/.library
 # Side by side, since the ranks of either half spend much of their time waiting for each other.
 test: $(VENV)/.dev
 	DML_DIST_TEST_IN_TWO_HALVES=1 OMP_NUM_THREADS=1 $(MAKE) -j 2 test-torchrun test-pytest
+
+# On two ranks only, without the tests that are marked `slow` or `starts_ranks`.
+test-fast: $(VENV)/.dev
+	DML_DIST_TEST_FAST=1 OMP_NUM_THREADS=1 $(MAKE) test-torchrun
 
 # The oldest versions that we support, and those that `pip install .` takes today. sentence-transformers needs
 # transformers 5, so transformers 4.57 runs only the tests of the plain Trainer. Triton 3.6 needs that NumPy.
@@ -22,8 +26,9 @@ test-versions:
 	PYTHONPATH=.venv-oldest/transformers-4 .venv-oldest/bin/python -m pytest -q tests/integrations -k plain_trainer
 	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch"
 
+# RES_OPTIONS keeps torchrun's own store from the name server too: see tests/__init__.py.
 test-torchrun:
-	$(TORCHRUN) -m unittest discover -s tests -t .
+	RES_OPTIONS=attempts:0 $(TORCHRUN) -m unittest discover -s tests -t .
 
 test-pytest:
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal

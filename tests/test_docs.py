@@ -66,7 +66,7 @@ class TestDocs(RankTestCase):
             self.assertIn(f"`{name}`", (ROOT / "docs/api.md").read_text())
 
     def test_links_lead_to_files_and_headings(self):
-        for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
+        for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md")):
             prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
             for file, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", prose):
                 target = page.parent / file if file else page

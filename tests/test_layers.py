@@ -8,7 +8,7 @@ from pathlib import Path
 
 import dml_dist
 from tests.helpers.files import ROOT
-from tests.helpers.ranks import RankTestCase
+from tests.helpers.ranks import RankTestCase, slow
 
 PACKAGE = Path(dml_dist.__file__).parent
 LAYERS = (
@@ -55,6 +55,7 @@ class TestLayers(RankTestCase):
         self.assertEqual(files, {"__init__", "errors"})
         self.assertEqual(files | folders, {"__init__", "examples", *LAYERS})
 
+    @slow
     def test_who_imports_pml_and_the_collectives(self):
         of_pml = {layer for layer, name in imports() if name.startswith("pytorch_metric_learning")}
         of_collectives = {layer for layer, name in imports() if name == "torch.distributed"}
@@ -63,6 +64,7 @@ class TestLayers(RankTestCase):
             ({"pml", "integrations", "check", "examples"}, {"comm", "check", "examples"}),
         )
 
+    @slow
     def test_no_files_import_each_other_in_a_circle(self):
         trees = dict(modules(PACKAGE))
         graph = {
@@ -77,6 +79,7 @@ class TestLayers(RankTestCase):
         self.assertIn("dml_dist.pml.routing.catalog", graph["dml_dist.pml.routing.routes"])
         graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the files
 
+    @slow
     def test_no_backward_is_compiled(self):
         """Inside a compiled step, torch.compile would trace it, with its collectives."""
         for name, tree in modules(PACKAGE):
@@ -88,6 +91,7 @@ class TestLayers(RankTestCase):
                 ):
                     self.assertIn("torch.compiler.disable", map(ast.unparse, node.decorator_list), name)
 
+    @slow
     def test_no_two_classes_share_a_name(self):
         names = collections.Counter(
             node.name
@@ -97,6 +101,7 @@ class TestLayers(RankTestCase):
         )
         self.assertEqual([name for name, count in names.items() if count > 1], [])
 
+    @slow
     def test_tests_share_code_only_through_the_helpers(self):
         for name, tree in modules(ROOT / "tests"):
             for imported in imported_by(name, tree):

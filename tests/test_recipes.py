@@ -34,7 +34,7 @@ from tests.helpers.oracle import (
     tiny_blocks,
 )
 from tests.helpers.queues import PlainMoCo
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow, starts_ranks
 from tests.helpers.recipes import run
 from tests.helpers.trainers import Embedder, settings, texts, tiny_model
 from tests.helpers.zoo import heads
@@ -320,6 +320,7 @@ class TestRecipes(RankTestCase):
             made.as_negatives, loss(rows, torch.cat([torch.arange(10, 18, device=DEVICE), labels[8:]]))
         )
 
+    @slow
     @on_ranks(2)
     def test_metrics_and_sharded_modules(self):
         labels = torch.arange(60, device=DEVICE) % 6
@@ -331,6 +332,7 @@ class TestRecipes(RankTestCase):
         self.assertEqual(sum(everyones(made.head.loss.W.shape[1])), 200_000)
         self.assertEqual((made.queue.memory_size, made.queue.queue.columns["rows"].numel()), (2**20, 0))
 
+    @slow
     @on_ranks(2)
     def test_checking_a_model_and_a_subclass(self):
         self.require_peers()
@@ -389,6 +391,7 @@ class TestRecipes(RankTestCase):
         scaler.step(optimizer), scaler.update()
         self.assertEqual(everyones(scaler.get_scale()), [8] * self.size)
 
+    @slow
     @on_ranks(2)
     def test_under_fsdp2_and_torch_compile(self):
         a, b, loss = randn(9, WIDTH), randn(9, WIDTH, seed=1), dml_dist.InfoNCELoss(symmetric=True)

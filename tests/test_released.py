@@ -11,7 +11,7 @@ from dml_dist import testing
 from tests.helpers import released
 from tests.helpers.files import FIXTURES
 from tests.helpers.oracle import assert_close, everyones, uneven
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow
 
 RANKS = "group=None, timeout=None"
 OPTIONS = f"backend='auto', {RANKS}"
@@ -156,6 +156,7 @@ class TestSignatures(RankTestCase):
                 self.assertIsNot(now[key].default, now[key].empty, (name, key))
 
 
+@slow
 class TestSavedModules(RankTestCase):
     @on_ranks(1, 2)
     def test_pickles_and_state_dicts_take_the_step_that_the_release_took(self):

@@ -12,7 +12,7 @@ from dml_dist.base.tensors import split_range
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import number
 from tests.helpers.oracle import assert_close, labelled, randn, tiny_blocks
-from tests.helpers.ranks import DEVICE, RankTestCase
+from tests.helpers.ranks import DEVICE, RankTestCase, slow
 
 
 def two_sums(rows, inputs):
@@ -72,6 +72,7 @@ def infonce_in(dtype, factor):
 
 
 class TestFloat16(RankTestCase):
+    @slow
     def test_the_error_is_within_twice_that_of_plain_torch_under_its_best_loss_scale(self):
         def gradient(loss, pair, scale=1.0):
             leaves = {name: rows.clone().requires_grad_() for name, rows in zip("qd", pair, strict=True)}

@@ -14,7 +14,7 @@ from dml_dist import InfoNCELoss, cached_backward, cached_loss, errors
 from tests.helpers.formulas import clip_loss
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import WIDTH, assert_close, randn, shard
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 
 
 def coupled(rows):
@@ -126,6 +126,7 @@ class TestFaithfulReplay(RankTestCase):
 
 
 class TestWithWrappers(RankTestCase):
+    @slow
     @on_ranks(2)
     def test_ddp_s_inner_module_is_refused_whatever_came_before(self):
         self.require_peers()

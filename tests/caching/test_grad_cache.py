@@ -21,7 +21,7 @@ from tests.helpers.formulas import clip_loss
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import WIDTH, assert_close, labelled, layouts, randn, shard, sharded
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 
 
 class TwoInOne(nn.Module):
@@ -133,6 +133,7 @@ class TestWrappers(RankTestCase):
             for mine, weight in zip(ours.parameters(), theirs.parameters(), strict=True):
                 assert_close(getattr(mine.grad, "full_tensor", mine.grad.clone)(), weight.grad)
 
+    @slow
     @on_ranks(2)
     def test_ddp_s_options_with_checkpoints_and_plain_functions(self):
         options = [
@@ -162,6 +163,7 @@ class TestWrappers(RankTestCase):
             with self.assertRaisesRegex(errors.UnsupportedError, "training_step.*cached_loss"):
                 step(None, randn(4, WIDTH), cached_backward)
 
+    @slow
     @on_ranks(2)
     def test_a_frozen_last_tower_and_inner_towers(self):
         pixels, tokens, clip = (

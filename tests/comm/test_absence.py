@@ -17,11 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 import dml_dist
 from dml_dist import errors
 from tests.helpers.oracle import WIDTH, assert_wraps, labelled, leaves, randn, sharded
-from tests.helpers.ranks import DEVICE, RankTestCase, meet, on_ranks, processes, starts_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, meet, on_ranks, processes, slow, starts_ranks
 
 TIMEOUT = 2
 
 
+@slow
 class TestAbsence(RankTestCase):
     def assert_named(self, absent, call, title, elsewhere=lambda: None, timeout=TIMEOUT):
         self.require_peers()

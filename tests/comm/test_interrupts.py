@@ -21,7 +21,7 @@ from dml_dist.fused.cross_rank import LocalReduction
 from tests.helpers.launching import launch
 from tests.helpers.oracle import assert_same_step, labelled, leaves, randn, sharded
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import RankTestCase, join_group, meet, on_ranks, starts_ranks
+from tests.helpers.ranks import RankTestCase, join_group, meet, on_ranks, slow, starts_ranks
 
 
 def interrupted_in_a_wait():
@@ -42,6 +42,7 @@ def interrupted_in_a_wait():
     print("freed everything")
 
 
+@slow
 class TestInterrupts(RankTestCase):
     def failing(self, target, name, error):
         """On the last rank."""
@@ -142,6 +143,7 @@ class TestInterrupts(RankTestCase):
                 dml_dist.all_gather(randn(1), timeout=0.3)
 
 
+@slow
 class TestConnections(RankTestCase):
     @on_ranks(2)
     def test_a_destroyed_group(self):

@@ -16,7 +16,7 @@ from dml_dist.comm.communicator import Communicator
 from dml_dist.fused.score import COSINE
 from dml_dist.fused.tiled import products
 from tests.helpers.oracle import assert_close, everyones, randn, shard
-from tests.helpers.ranks import RankTestCase, meet, on_ranks
+from tests.helpers.ranks import RankTestCase, meet, on_ranks, slow
 
 
 @contextlib.contextmanager
@@ -73,6 +73,7 @@ class TestNccl(RankTestCase):
             send()
         self.assertEqual(everyones(names), [names] * self.size)
 
+    @slow
     @on_ranks(2)
     def test_an_abort_that_blocks_does_not_delay_the_error(self):
         self.require_peers()

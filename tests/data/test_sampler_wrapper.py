@@ -12,7 +12,7 @@ from dml_dist import DistributedMPerClassSampler, DistributedSamplerWrapper, err
 from dml_dist.base.random_state import current_state, has_drawn_since
 from tests.helpers.launching import launch
 from tests.helpers.oracle import everyones
-from tests.helpers.ranks import RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow, starts_ranks
 from tests.helpers.recipes import run
 
 LABELS = np.arange(144) % 12
@@ -89,6 +89,7 @@ class TestWrapper(RankTestCase):
             self.assertFalse(has_drawn_since(before))
             self.assertIsInstance(ours, DistributedSampler)
 
+    @slow
     @on_ranks(2)
     def test_the_manual_s_loop(self):
         loader = run(
@@ -115,6 +116,7 @@ class TestWrapper(RankTestCase):
 
 
 class TestResuming(RankTestCase):
+    @slow
     def test_in_a_stateful_loader(self):
         assert_resumes(self, 0, [5, 12, 17, 24])
 

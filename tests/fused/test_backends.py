@@ -15,7 +15,7 @@ from dml_dist.fused.reductions import Hinge, Largest, LogSumExp, Reduction, Self
 from dml_dist.fused.score import COSINE, DOT, Score
 from dml_dist.fused.score_matrix import Layout, ScoreFilter, ScoreMatrix
 from tests.helpers.oracle import assert_close, grad, randint, randn, tiny_blocks
-from tests.helpers.ranks import DEVICE, RankTestCase
+from tests.helpers.ranks import DEVICE, RankTestCase, slow
 
 ROWS, COLUMNS = 9, 13
 SCORES = COSINE, DOT, Score(True, 1), Score(False, 1), Score(False, 2)
@@ -115,6 +115,7 @@ class TestBackends(RankTestCase):
                     [found.value, found.num_pairs], [value, counted.sum(1)], (score, pair_type, kind)
                 )
 
+    @slow
     def test_the_walk_for_every_relation_reduction_and_score(self):
         variants = itertools.cycle(itertools.product((0, 10**6), (False, True), (False, True)))
         for (relation, layout), score, indexed in itertools.product(relations(), SCORES, (False, True)):
@@ -126,6 +127,7 @@ class TestBackends(RankTestCase):
             with tiny_blocks(kept_cells=kept, indexed=indexed):
                 assert_close(results(backends.in_pytorch, relation, layout, score, **options), expected)
 
+    @slow
     def test_each_reduction_alone_at_the_real_tile_size(self):
         sizes = 256, 260, torch.float64
         for (relation, layout), kind in itertools.product(relations(256, 260), (Sum, LogSumExp, Squares)):
@@ -135,6 +137,7 @@ class TestBackends(RankTestCase):
             )
             assert_close(found, expected)
 
+    @slow
     @unittest.skipUnless(importlib.util.find_spec("triton"), "needs Triton")
     def test_triton_with_a_kernel_and_without(self):
         with_kernels = Sum, Hinge, LogSumExp, Softplus, SelfWeighted

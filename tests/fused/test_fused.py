@@ -23,7 +23,7 @@ from tests.helpers.oracle import (
     with_references,
 )
 from tests.helpers.queues import queues
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import FUSED, make_loss
 
 MIB = 2**20
@@ -35,6 +35,7 @@ class Fused(RankTestCase):
         assert_wraps(self, loss, batch, modes=[True], backend="blockwise")
 
 
+@slow
 class TestExactness(Fused):
     @on_ranks(2)
     def test_every_metric_reducer_and_kind_of_reference(self):
@@ -87,6 +88,7 @@ class TestHardInputs(Fused):
         value = DistributedLossWrapper(losses.ContrastiveLoss(), backend="blockwise")(**batch)
         assert_close(*(torch.autograd.grad(value, batch["embeddings"], retain_graph=True) for _ in range(2)))
 
+    @slow
     def test_sizes_that_are_no_multiple_of_a_real_block(self):
         for name in FUSED:
             small = name in ("NTXentLoss", "TripletMarginLoss")  # pml's own cost is cubic
@@ -104,6 +106,7 @@ class TestHardInputs(Fused):
                 make_loss(name, distance=distances.LpDistance(normalize_embeddings=False)), large
             )
 
+    @slow
     def test_supcon_counts_the_terms_that_pml_counts_in_float64(self):
         # Where a term is about 1e-16, pml's count may depend on the order in which it adds up a row. A batch
         # is an oracle only if pml agrees with itself, and then it is compared as it is.
@@ -199,6 +202,7 @@ class TestMemory(RankTestCase):
         self.assertGreater(anchors.grad.abs().sum(), 0)
         return allocations
 
+    @slow
     def test_a_fused_queue_step_holds_neither_the_matrix_nor_a_copy_of_the_queue(self):
         recipes = [(make_loss(name), None) for name in FUSED]
         recipes += [
@@ -212,6 +216,7 @@ class TestMemory(RankTestCase):
                 self.assertLess(used.largest, 8 * MIB)
                 self.assertLess(used.peak, (48 if classes == 2 else 12) * MIB)
 
+    @slow
     def test_the_general_path_does_not_grow_with_the_anchors(self):
         for name in (
             "MultiSimilarityLoss",

@@ -23,7 +23,7 @@ from tests.helpers.oracle import (
     tiny_blocks,
     with_references,
 )
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import FUSED, Scattered, make_loss
 
 COSINE = distances.CosineSimilarity()
@@ -47,6 +47,7 @@ def kinds(**options):
 
 
 class TestListed(RankTestCase):
+    @slow
     @on_ranks(2)
     def test_every_loss_metric_and_form(self):
         forms = itertools.cycle([(Scattered(60), True), (Scattered(40, 50), False), (Scattered(60), False)])
@@ -56,6 +57,7 @@ class TestListed(RankTestCase):
                     assert_wraps(self, loss, batch, miner=miner)
             assert_wraps(self, loss, batch, miner=Scattered(40, 50), modes=[False])
 
+    @slow
     @on_ranks(1, 3)
     def test_few_tuples_few_rows_and_each_reducer(self):
         sizes = [(0,), (1,), (0, 0), (1, 1), (0, 3), (3, 0), (1, 2)]
@@ -66,6 +68,7 @@ class TestListed(RankTestCase):
             loss = make_loss(name, reducer=reducer)
             assert_wraps(self, loss, labelled(), counts, miner=Scattered(*size))
 
+    @slow
     @on_ranks(1, 2)
     def test_what_the_loss_learns(self):
         def learned(value):
@@ -85,6 +88,7 @@ class TestListed(RankTestCase):
             with lookups(dense):
                 assert_wraps(self, loss, labelled(), miner=Scattered(size))
 
+    @slow
     @on_ranks(1, 2)
     def test_second_derivatives(self):
         def penalised(value, rows):

@@ -27,7 +27,7 @@ from tests.helpers.allocations import counting_products
 from tests.helpers.formulas import clip_loss, plain_infonce, plain_siglip
 from tests.helpers.oracle import labelled, randint, randn, shard
 from tests.helpers.queues import PlainMoCo
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow, starts_ranks
 from tests.helpers.zoo import make_loss
 
 KERNEL_LOSSES = ("NTXentLoss", "SupConLoss", "MultiSimilarityLoss", "CircleLoss", "ContrastiveLoss")
@@ -60,6 +60,7 @@ def eager(loss):
     return loss
 
 
+@slow
 @needs_triton
 class TestKernels(RankTestCase):
     def assert_as_accurate_as_eager(self, ours, plain, inputs, dtype):

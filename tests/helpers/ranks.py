@@ -20,7 +20,6 @@ import traceback
 import unittest
 from datetime import timedelta
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -97,11 +96,8 @@ def on_ranks(*sizes):
     return decorate
 
 
-slow = pytest.mark.slow  # left out of `make test-fast`
-
-
-def starts_ranks(test):
-    return slow(unittest.skipIf(LAUNCHED, "starts or kills processes of its own")(test))
+slow = unittest.skipIf(os.environ.get("DML_DIST_TEST_FAST") == "1", "too slow for `make test-fast`")
+starts_ranks = unittest.skipIf(LAUNCHED, "starts or kills processes of its own")
 
 
 def _on_first_rank(body):

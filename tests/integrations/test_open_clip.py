@@ -16,7 +16,7 @@ from dml_dist.integrations import open_clip as ours
 from tests.helpers.formulas import clip_loss, number, plain_siglip
 from tests.helpers.launching import launch
 from tests.helpers.oracle import WIDTH, assert_close, randn, shard
-from tests.helpers.ranks import RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow, starts_ranks
 
 
 def tiny_clip(has_bias):
@@ -71,6 +71,7 @@ class TestOpenClip(RankTestCase):
     def test_in_its_own_training_step(self):
         self.assertEqual(launch(training_steps).count("matches one process"), 2)
 
+    @slow
     @on_ranks(2)
     def test_against_the_formulas(self):
         a, b, scale, bias = (

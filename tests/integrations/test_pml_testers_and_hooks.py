@@ -23,7 +23,7 @@ from tests.helpers.pml_projects import (
     quietly_in_float64,
     state_of,
 )
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow
 
 
 class WithOwnMetric(AccuracyCalculator):
@@ -79,6 +79,7 @@ def contents(folder):
     return files
 
 
+@slow
 class TestTesters(RankTestCase):
     @on_ranks(2, 3)
     def test_each_tester(self):
@@ -113,6 +114,7 @@ class TestTesters(RankTestCase):
             assert_close(tester.test(splits, 1, nn.parallel.DistributedDataParallel(trunk)), wanted)
 
 
+@slow
 class TestPresets(RankTestCase):
     @on_ranks(2, 3)
     def test_files_records_schedulers_and_early_stopping(self):

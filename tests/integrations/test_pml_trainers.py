@@ -29,7 +29,7 @@ from tests.helpers.pml_projects import (
     quietly_in_float64,
     state_of,
 )
-from tests.helpers.ranks import RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow, starts_ranks
 
 
 class TwoViewsWithMixup(trainers.MetricLossOnly):
@@ -212,6 +212,7 @@ def with_workers():
     print("matches one process")
 
 
+@slow
 class TestTrainers(RankTestCase):
     def assert_all_match(self, builders):
         for _name, build in builders.items():

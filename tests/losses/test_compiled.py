@@ -5,7 +5,7 @@ from torch.nn.functional import cross_entropy
 
 from dml_dist import AnchorLoss, DistributedLossWrapper, RowLoss
 from tests.helpers.oracle import assert_close, assert_same_step, labelled, layouts, randn, shard, tiny_blocks
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow
 
 
 def moco(rows, batch, index, scale, queue):
@@ -34,6 +34,7 @@ def assert_row_loss_is_exact(case, function, all_counts):
             assert_close(local[name].grad, case.size * shard(case, rows.grad, counts))
 
 
+@slow
 class TestCompiledFunctions(RankTestCase):
     @on_ranks(3)
     def test_on_uneven_ranks_and_chunks(self):

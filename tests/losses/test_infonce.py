@@ -27,7 +27,7 @@ from tests.helpers.oracle import (
     tiny_blocks,
     uneven,
 )
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow
 
 
 def part(case, items, counts):
@@ -68,6 +68,7 @@ class TestInfoNCE(RankTestCase):
                 queue_ids = (queue_ids + ids[0] + ids[1])[-size:]
                 assert_close(ours.embedding_memory.roll(-ours.queue_idx, 0)[-len(queue) :], queue)
 
+    @slow
     @on_ranks(1, 3)
     def test_all_the_options_together(self):
         steps = [(counts, counts[::-1]) for counts in (layouts(7, self.size) * 2)[:2]]
@@ -82,6 +83,7 @@ class TestInfoNCE(RankTestCase):
             }
             self.assert_steps(options, steps, with_ids, size)
 
+    @slow
     @on_ranks(2)
     def test_random_shapes_over_many_tiles(self):
         def check(example):
@@ -229,6 +231,7 @@ class TestInfoNCE(RankTestCase):
         self.assertRaisesRegex(errors.InputError, "dims has 7", InfoNCELoss(dims=(7,)), rows, rows)
         self.assertRaisesRegex(errors.InputError, "no queue", InfoNCELoss().enqueue, rows)
 
+    @slow
     def test_memory_is_linear_in_the_rows(self):
         rows, ids = randn(1024, 4).float().requires_grad_(), torch.arange(1024)
         for call in (
@@ -243,6 +246,7 @@ class TestInfoNCE(RankTestCase):
 
 
 class TestSigLIP(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_values_and_the_gradients_of_scale_and_bias(self):
         cases = itertools.product(

@@ -8,10 +8,11 @@ from torch import nn
 from dml_dist import MoCoLoss, errors
 from tests.helpers.oracle import WIDTH, assert_close, everyones, layouts, sharded, tiny_blocks
 from tests.helpers.queues import PlainMoCo, assert_same_moco_step, state, views
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 
 
 class TestMoCo(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_steps_from_an_empty_queue_past_its_end(self):
         for temperature in (0.07, 0.01, nn.Parameter(torch.tensor(0.2, dtype=torch.float64, device=DEVICE))):

@@ -14,7 +14,7 @@ from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import number
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import WIDTH, assert_close, everyones, layouts, randint, randn, shard, uneven
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 
 
 def infonce(rows, batch, index, scale=3.0):
@@ -54,6 +54,7 @@ def own_leaves(case, tensors, counts=None):
 
 
 class TestRowLoss(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_values_gradients_and_statistics(self):
         for counts, chunk_size, hard in itertools.product(layouts(13, self.size), (None, 1, 4), (0, 5)):

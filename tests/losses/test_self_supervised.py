@@ -10,7 +10,7 @@ from torch import nn
 from dml_dist.testing import assert_trains_as_single_process
 from tests.helpers import recipes
 from tests.helpers.oracle import assert_close, everyones, grad, layouts, randint, randn, shard
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 
 ROWS, WIDTH, MEMORY, STEPS = 9, 5, 20, 4
 
@@ -109,6 +109,7 @@ class TestRecipes(RankTestCase):
         for mine, full in zip(local, whole, strict=True):
             assert_close(grad(mine), self.size * shard(self, grad(full), counts))
 
+    @slow
     @on_ranks(3)
     def test_each_over_several_steps(self):
         for arguments, plain, inputs in CASES:
@@ -143,6 +144,7 @@ class TestRecipes(RankTestCase):
             module.update_center()
             assert_close(module.center, weight * teacher.mean((0, 1)))
 
+    @slow
     @on_ranks(2)
     def test_each_trains_inside_ddp(self):
         self.require_peers()

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from dml_dist import InfoNCELoss, MoCoLoss
 from dml_dist.comm.communicator import Communicator
 from tests.helpers.oracle import WIDTH, assert_close, layouts, randint, randn, shard, tiny_blocks
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 
 
 def plain_stats(right, wrong):
@@ -28,6 +28,7 @@ def step_and_collectives(loss, *rows, **arguments):
 
 
 class TestStats(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_infonce(self):
         for options, blocks in itertools.product(
@@ -57,6 +58,7 @@ class TestStats(RankTestCase):
                 assert_close(ours.stats, plain_stats(scores.diagonal(), wrong), options)
                 self.assertEqual(plain.stats, {})
 
+    @slow
     @on_ranks(1, 3)
     def test_moco(self):
         for sharded, blocks in itertools.product((False, True), (contextlib.nullcontext, tiny_blocks)):

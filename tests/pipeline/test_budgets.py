@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dml_dist
 from dml_dist.comm.communicator import Communicator
 from tests.helpers.oracle import randn
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow
 
 aten = torch.ops.aten
 FREE = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._unsafe_view, aten.lift_fresh}
@@ -92,6 +92,7 @@ def cases():
 
 
 class TestBudgets(RankTestCase):
+    @slow
     @on_ranks(1, 2, 4)
     def test_a_step_stays_within_its_counts_on_any_number_of_ranks(self):
         def run(channel, tensor, shape, start, real=Communicator._run):

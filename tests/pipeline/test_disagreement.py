@@ -20,7 +20,7 @@ from tests.helpers.oracle import (
     with_references,
 )
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import make_loss
 
 SIZES = (2, 3)
@@ -42,6 +42,7 @@ class Disagreeing(RankTestCase):
 
 
 class TestArguments(Disagreeing):
+    @slow
     @on_ranks(*SIZES)
     def test_bad_arguments_leave_the_queue_alone(self):
         self.require_peers()

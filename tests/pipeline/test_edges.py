@@ -21,7 +21,7 @@ from tests.helpers.formulas import clip_loss
 from tests.helpers.models import assert_same_gradients, encoder
 from tests.helpers.oracle import WIDTH, assert_close, labelled, randn, shard, tiny_blocks
 from tests.helpers.queues import state
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow
 
 
 def interrupted_at(line, call):
@@ -46,6 +46,7 @@ def interrupted_at(line, call):
 
 
 class TestEdges(RankTestCase):
+    @slow
     @on_ranks(2)
     def test_a_compiled_step_with_its_backward(self):
         loss = dml_dist.InfoNCELoss(0.2, symmetric=True)

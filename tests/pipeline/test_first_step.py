@@ -10,7 +10,7 @@ from pytorch_metric_learning import losses, miners, reducers, regularizers
 import dml_dist
 from dml_dist import DistributedLossWrapper, errors
 from tests.helpers.oracle import WIDTH, assert_close, labelled, leaves, randn, shard, sharded, uneven
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import heads, make_loss
 
 
@@ -67,6 +67,7 @@ class TestMixup(RankTestCase):
         assert_close(ours.loss.W.grad, theirs.W.grad)
         assert_close(own["embeddings"].grad, self.size * shard(self, whole["embeddings"].grad))
 
+    @slow
     @on_ranks(2)
     def test_elsewhere_unequal_factors_are_refused_and_equal_ones_pass(self):
         self.require_peers()

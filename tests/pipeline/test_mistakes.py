@@ -36,7 +36,7 @@ from tests.helpers.oracle import (
     tiny_blocks,
 )
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow, starts_ranks
 from tests.helpers.zoo import FUSED, OwnStep, heads, make_loss
 
 
@@ -216,6 +216,7 @@ class TestSavedState(RankTestCase):
             self.assertRaises(errors.CheckpointError, ours.load_state_dict, other.state_dict())
             assert_close(ours.state_dict(), before, tolerance=0)
 
+    @slow
     @on_ranks(2)
     def test_eval_mode_does_not_write_at_all(self):
         names = (*FUSED, "MarginLoss", "NCALoss")

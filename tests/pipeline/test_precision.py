@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, DistributedMinerWrapper, MoCoLoss, TwoTowerLoss
 from tests.helpers.oracle import WIDTH, as_lists, assert_close, labelled, leaves, shard, sharded
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import BY_ANCHOR, BY_ROW, make_loss, make_miner
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -36,6 +36,7 @@ class TestHalfPrecision(RankTestCase):
         wanted = self.size * shard(self, whole["embeddings"].grad)
         self.assertLessEqual((own["embeddings"].grad - wanted).norm(), torch.finfo(dtype).eps * wanted.norm())
 
+    @slow
     @on_ranks(2)
     def test_every_splittable_loss(self):
         for name, dtype, efficient in itertools.product(
@@ -57,6 +58,7 @@ class TestHalfPrecision(RankTestCase):
             )
             self.assertEqual(ours.loss.W.dtype, torch.bfloat16)
 
+    @slow
     @on_ranks(2)
     def test_the_queue(self):
         for name, dtype, half_storage in itertools.product(BY_ANCHOR, HALVES, (False, True)):

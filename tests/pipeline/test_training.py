@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, all_gather
 from tests.helpers.models import Model
 from tests.helpers.oracle import WIDTH, assert_close, labelled, layouts, shard, sharded
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import make_loss
 
 
@@ -22,6 +22,7 @@ def assert_same_weights(ours, theirs):
 
 
 class TestTraining(RankTestCase):
+    @slow
     @on_ranks(3)
     def test_many_steps_end_with_the_single_process_weights(self):
         def mixed():

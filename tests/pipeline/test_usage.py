@@ -22,7 +22,7 @@ from tests.helpers.oracle import (
     sharded,
 )
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, join_group, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, join_group, on_ranks, slow
 from tests.helpers.zoo import CentredContrastive, make_loss
 
 
@@ -146,6 +146,7 @@ class TestContexts(RankTestCase):
             self.assertFalse(value.requires_grad)
             assert_same_step(self, ours, theirs, labelled(10, seed=1))
 
+    @slow
     @on_ranks(2)
     def test_under_torch_compile(self):
         ours, theirs = queues(losses.SupConLoss())

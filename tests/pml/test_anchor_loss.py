@@ -27,7 +27,7 @@ from tests.helpers.oracle import (
     tiny_blocks,
     with_references,
 )
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import Soft
 
 
@@ -43,6 +43,7 @@ class LogTemperature(nn.Module):
 
 
 class TestAnchorLoss(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_in_the_wrapper(self):
         function, own = Soft(), torch.arange(18, device=DEVICE)

@@ -28,7 +28,7 @@ from tests.helpers.oracle import (
     with_references,
 )
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import CHUNKED, Scattered, make_loss
 
 TAKE_REFERENCES = ("IntraPairVarianceLoss", "LiftedStructureLoss", "NCALoss")
@@ -52,6 +52,7 @@ def assert_mines_inside(case, loss, miner, batch):
 
 
 class TestBatches(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_in_chunks_and_without_a_warning(self):
         for name in CHUNKED:
@@ -62,6 +63,7 @@ class TestBatches(RankTestCase):
                 warnings.simplefilter("error", errors.WholeBatchWarning)
                 DistributedLossWrapper(make_loss(name).to(DEVICE), True)(**sharded(self, labelled()))
 
+    @slow
     @on_ranks(3)
     def test_random_shards_and_labels(self):
         def check(example):
@@ -81,6 +83,7 @@ class TestBatches(RankTestCase):
             60,
         )
 
+    @slow
     @on_ranks(3)
     def test_batches_with_few_pairs(self):
         label_sets = [[0], [0, 0], [0, 1], [0, 0, 0], [0, 0, 1], [0, 1, 2, 3]]
@@ -92,6 +95,7 @@ class TestBatches(RankTestCase):
             else:
                 assert_wraps(self, make_loss(name), batch, modes=[True])
 
+    @slow
     @on_ranks(2)
     def test_each_loss_s_own_options(self):
         lp, cosine = distances.LpDistance, distances.CosineSimilarity
@@ -122,6 +126,7 @@ class TestBatches(RankTestCase):
                 self.assertIn("chunked", repr(DistributedLossWrapper(loss, True)))
                 assert_wraps(self, loss, clustered(18, 3, 0.8))
 
+    @slow
     @on_ranks(2)
     def test_learned_margins(self):
         for name, attribute in (
@@ -152,6 +157,7 @@ class TestBatches(RankTestCase):
             with tiny_blocks():
                 assert_same_step(self, ours, theirs, labelled(), call_ours=call)
 
+    @slow
     @on_ranks(3)
     def test_reducers(self):
         kinds = [
@@ -174,6 +180,7 @@ class TestBatches(RankTestCase):
             with self.assertRaisesRegex(errors.UnsupportedError, "no divisor", msg=name):
                 DistributedLossWrapper(loss, True)(**sharded(self, labelled()))
 
+    @slow
     @on_ranks(3)
     def test_miners(self):
         kinds = miners.MultiSimilarityMiner(), miners.TripletMarginMiner(0.1), miners.BatchHardMiner()
@@ -200,6 +207,7 @@ class TestBatches(RankTestCase):
             with self.assertRaisesRegex(errors.InputError, "takes no miner"):
                 DistributedLossWrapper(make_loss(name), miner=miners.BatchHardMiner())
 
+    @slow
     @on_ranks(3)
     def test_references_and_two_views(self):
         views = {"embeddings": randn(12, WIDTH), "ref_emb": randn(12, WIDTH, seed=5)}
@@ -230,6 +238,7 @@ class TestBatches(RankTestCase):
                 found.append(torch.autograd.grad(slope.square().sum(), batch["embeddings"]))
             assert_close(*found, name)
 
+    @slow
     @on_ranks(2)
     def test_half_precision_and_autocast(self):
         batch = labelled(24)
@@ -272,6 +281,7 @@ class TestCost(RankTestCase):
             self.assertGreater(flops[False], 0, name)
             self.assertLessEqual(flops[True], flops[False] / 2, name)
 
+    @slow
     def test_memory_is_linear_in_the_batch(self):
         for name, classes in itertools.product(CHUNKED, (2, 32)):
             peaks = []
@@ -305,6 +315,7 @@ def plain_queue_loss(loss, anchors, labels, refs, ref_labels, own_slots):
 
 
 class TestQueues(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_a_queue_that_holds_only_the_batch_gives_the_batch_s_value(self):
         for name, efficient in itertools.product(NEW_TO_THE_QUEUE, (False, True)):
@@ -318,6 +329,7 @@ class TestQueues(RankTestCase):
                     value = ours(**sharded(self, with_a_class_of_one(), counts))
                     assert_close(value.detach(), make_loss(name)(**with_a_class_of_one()))
 
+    @slow
     @on_ranks(1, 3)
     def test_the_gradient_is_the_anchors_with_the_queue_held_constant(self):
         batch, direction = labelled(10, seed=2), randn(10, WIDTH, seed=8)

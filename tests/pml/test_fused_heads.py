@@ -19,11 +19,12 @@ from tests.helpers.oracle import (
     sharded,
     tiny_blocks,
 )
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import FUSED_HEADS, make_loss
 
 
 class TestFusedHeads(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_in_tiles(self):
         for name, counts in itertools.product(FUSED_HEADS, layouts(18, self.size)):
@@ -33,6 +34,7 @@ class TestFusedHeads(RankTestCase):
                         self, make_loss(name, num_classes=17), labelled(), counts, backend="blockwise"
                     )
 
+    @slow
     @on_ranks(2)
     def test_options(self):
         for name in FUSED_HEADS:
@@ -77,6 +79,7 @@ class TestFusedHeads(RankTestCase):
             assert_close(value.detach(), expected.detach(), (name, efficient), 1e-3)
             self.assertTrue(own["embeddings"].grad.isfinite().all() and loss.W.grad.isfinite().all(), name)
 
+    @slow
     def test_no_matrix_of_logits_is_held(self):
         for name in FUSED_HEADS:
             wrapper = DistributedLossWrapper(make_loss(name, num_classes=400).to(DEVICE, torch.float64))

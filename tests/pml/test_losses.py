@@ -28,7 +28,7 @@ from tests.helpers.oracle import (
     tiny_blocks,
     with_references,
 )
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import (
     BY_ANCHOR,
     BY_ROW,
@@ -54,18 +54,21 @@ class TestEveryLoss(RankTestCase):
                 value = assert_wraps(self, make_loss(name), batch_for(name), counts)
                 self.assertNotEqual(value, 0, name)
 
+    @slow
     @on_ranks(1, 3)
     def test_own_code_in_chunks(self):
         with tiny_blocks():
             for name in BY_ANCHOR:
                 assert_wraps(self, make_loss(name), labelled(), backend="pml")
 
+    @slow
     @on_ranks(1, 3)
     def test_references(self):
         others = ("NCALoss", "IntraPairVarianceLoss", "LiftedStructureLoss", "DynamicSoftMarginLoss")
         for name, backend in itertools.product((*BY_ANCHOR, *others), ("auto", "pml")):
             assert_wraps(self, make_loss(name), with_references(labelled()), backend=backend)
 
+    @slow
     @on_ranks(2)
     def test_arguments_that_are_the_same_object_mean_what_they_mean_in_pml(self):
         variants = [
@@ -94,6 +97,7 @@ class TestEveryLoss(RankTestCase):
                 call_theirs=lambda call=call, loss=theirs, **b: call(loss, **b),
             )
 
+    @slow
     @on_ranks(3)
     def test_early_exits_are_decided_by_the_global_batch(self):
         label_sets = [[0], [0, 0], [0, 1], [0, 0, 0], [0, 0, 1], [0, 1, 2, 3], [0, 1, 2, 2, 3, 3]]
@@ -115,6 +119,7 @@ class TestEveryLoss(RankTestCase):
             value.backward()
             self.assertEqual((value.item(), rows.grad.shape), (0, (0, WIDTH)))
 
+    @slow
     @on_ranks(3)
     def test_random_shards_and_labels(self):
         def check(example):
@@ -132,6 +137,7 @@ class TestEveryLoss(RankTestCase):
 
 
 class TestOptions(RankTestCase):
+    @slow
     @on_ranks(3)
     def test_distances(self):
         kinds = [
@@ -145,6 +151,7 @@ class TestOptions(RankTestCase):
         for distance, name in itertools.product(kinds, ("ContrastiveLoss", "NTXentLoss", "MarginLoss")):
             assert_wraps(self, make_loss(name, distance=distance), labelled())
 
+    @slow
     @on_ranks(3)
     def test_reducers(self):
         kinds = [
@@ -183,6 +190,7 @@ class TestOptions(RankTestCase):
         terms = DistributedLossWrapper(loss)(**sharded(self, batch))
         assert_close(terms["loss"]["losses"], loss(**batch)["loss"]["losses"])
 
+    @slow
     @on_ranks(3)
     def test_regularizers(self):
         for name in (
@@ -200,6 +208,7 @@ class TestOptions(RankTestCase):
         sparse = regularizers.SparseCentersRegularizer(4, 10)
         assert_wraps(self, make_loss("SoftTripleLoss", weight_regularizer=sparse), labelled())
 
+    @slow
     @on_ranks(3)
     def test_triplet_and_margin_options(self):
         options = [
@@ -283,6 +292,7 @@ class TestOptions(RankTestCase):
 
 
 class TestSplitting(RankTestCase):
+    @slow
     @on_ranks(2)
     def test_efficient_does_a_rank_s_share_of_the_work(self):
         self.require_peers()
@@ -364,6 +374,7 @@ class TestParameters(RankTestCase):
         DistributedLossWrapper(loss, True)(**sharded(self, labelled()))
         self.assertTrue(torch.equal(loss.W, first))
 
+    @slow
     @on_ranks(3)
     def test_learned_temperatures_and_margins(self):
         learned = {

@@ -21,7 +21,7 @@ from tests.helpers.oracle import (
     with_references,
 )
 from tests.helpers.queues import queues
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import BY_ANCHOR, BY_ROW, exported, make_loss, make_miner
 
 
@@ -52,6 +52,7 @@ class TestMiners(RankTestCase):
             if name != "EmbeddingsAlreadyPackagedAsTriplets":
                 self.assert_selects_the_same(make_miner(name), with_references(labelled()), counts)
 
+    @slow
     @on_ranks(3)
     def test_an_anchor_s_own_copy_is_never_a_candidate(self):
         batch = labelled()
@@ -76,6 +77,7 @@ class TestMiners(RankTestCase):
             self.assertEqual(sum(seen), len(own["labels"]))
             self.assertEqual(miner.num_triplets if len(mined) == 3 else miner.num_pos_pairs, len(mined[0]))
 
+    @slow
     @on_ranks(3)
     def test_mined_losses(self):
         names = (*BY_ANCHOR, *BY_ROW, "NCALoss", "ProxyAnchorLoss", "FastAPLoss")
@@ -99,6 +101,7 @@ class TestMiners(RankTestCase):
             assert_same_step(self, ours, theirs, batch, counts, call_theirs=call)
         return ours
 
+    @slow
     @on_ranks(1, 3)
     def test_a_miner_inside_the_wrapper(self):
         several = losses.MultipleLosses([losses.TripletMarginLoss(), make_loss("ArcFaceLoss")])
@@ -119,6 +122,7 @@ class TestMiners(RankTestCase):
         with self.assertRaisesRegex(errors.UnsupportedError, "to the queue"):
             DistributedLossWrapper(make_loss("CrossBatchMemory"), miner=miner)
 
+    @slow
     @on_ranks(2)
     def test_the_triplet_miner_is_fused_in_all_its_modes(self):
         modes, cosine = ("all", "hard", "semihard", "easy"), {"distance": distances.CosineSimilarity()}

@@ -10,7 +10,7 @@ from torch import nn
 
 from dml_dist import AnchorLoss, CrossBatchMemory, DistributedLossWrapper, errors
 from tests.helpers.oracle import WIDTH, assert_same_step, assert_wraps, labelled, sharded
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import FUSED, Soft, batch_for, make_loss
 
 
@@ -32,6 +32,7 @@ class TestReplacedMethods(RankTestCase):
         self.assertNotAlmostEqual(*map(float, values), msg=changed)
         return changed
 
+    @slow
     @on_ranks(2)
     def test_on_a_loss_its_distance_or_its_reducer(self):
         kinds = [*map(make_loss, FUSED), make_loss("MarginLoss"), AnchorLoss(Soft())]
@@ -44,6 +45,7 @@ class TestReplacedMethods(RankTestCase):
         with self.assertRaisesRegex(errors.UnsupportedError, "SupConLoss.compute_loss has been replaced"):
             DistributedLossWrapper(replaced(losses.SupConLoss(), "compute_loss"), backend="blockwise")
 
+    @slow
     @on_ranks(2)
     def test_on_a_container_or_a_miner(self):
         for name in ("MultipleLosses", "SelfSupervisedLoss", "CrossBatchMemory"):

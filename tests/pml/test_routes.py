@@ -28,7 +28,7 @@ from tests.helpers.oracle import (
     tiny_blocks,
 )
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import BY_ANCHOR, BY_ROW, FUSED, OwnStep, make_loss
 
 
@@ -51,6 +51,7 @@ def statistics(*modules):
 
 
 class TestLearnedReducers(RankTestCase):
+    @slow
     @on_ranks(2)
     def test_every_loss_with_every_reducer_that_learns(self):
         def kinds():
@@ -141,6 +142,7 @@ class TestSameValue(RankTestCase):
             loss = make_loss(name, temperature=0.01, collect_stats=True)
             assert_close(DistributedLossWrapper(loss, efficient)(**own), loss(**batch), name, 1e-5)
 
+    @slow
     @on_ranks(2)
     def test_statistics_are_those_of_the_global_batch(self):
         with mock.patch("pytorch_metric_learning.utils.common_functions.COLLECT_STATS", True):

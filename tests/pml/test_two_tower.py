@@ -22,7 +22,7 @@ from tests.helpers.oracle import (
     sharded,
     tiny_blocks,
 )
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import BY_ANCHOR, make_loss
 
 
@@ -31,6 +31,7 @@ def towers(rows=11):
 
 
 class TestTwoTowers(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_clip_with_a_learned_temperature(self):
         for efficient, backend, counts in itertools.product(
@@ -79,6 +80,7 @@ class TestTwoTowers(RankTestCase):
         assert_close(actual, expected, tolerance=1e-5)
         assert_close(own["ref_emb"].grad, self.size * shard(self, whole["ref_emb"].grad), tolerance=1e-4)
 
+    @slow
     @on_ranks(3)
     def test_any_pair_or_triplet_loss(self):
         for name, labels in itertools.product(

@@ -11,7 +11,7 @@ from torch import nn
 from dml_dist import CrossBatchMemory, DistributedLossWrapper, DistributedMinerWrapper, errors
 from tests.helpers.oracle import WIDTH, assert_same_step, assert_wraps, everyones, labelled, layouts, sharded
 from tests.helpers.queues import queues
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.shards import assert_same_head_step
 from tests.helpers.zoo import OwnStep, batch_for, exported, heads, make_loss, make_miner
 
@@ -21,6 +21,7 @@ def with_miner(loss, miner):
 
 
 class TestUsualCalls(RankTestCase):
+    @slow
     @on_ranks(2, 3)
     def test_a_queue_that_is_given_a_wrapped_miner_s_tuples(self):
         cases = (losses.ContrastiveLoss(), "PairMarginMiner"), (losses.TripletMarginLoss(), "BatchHardMiner")
@@ -80,6 +81,7 @@ class TestUsualCalls(RankTestCase):
             self, ours, ours.loss, batch_for("VICRegLoss"), call_ours=lambda **batch: ours(*batch.values())
         )
 
+    @slow
     @on_ranks(2)
     def test_whole_numbers_as_float_labels(self):
         def with_floats(loss):

@@ -21,7 +21,7 @@ from tests.helpers.files import FIXTURES, through_a_file
 from tests.helpers.models import Model
 from tests.helpers.oracle import WIDTH, assert_close, assert_same_step, everyones, labelled, sharded
 from tests.helpers.queues import queues, state
-from tests.helpers.ranks import RankTestCase, on_ranks, processes, starts_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, processes, slow, starts_ranks
 
 FIXTURE = FIXTURES / "queues_v1.pt"
 
@@ -36,6 +36,7 @@ def queue_of(module):
 
 
 class TestStateDict(RankTestCase):
+    @slow
     @on_ranks(1, 2)
     def test_a_restored_queue_carries_on(self):
         for steps in (0, 1, 3):

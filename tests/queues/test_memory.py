@@ -26,7 +26,7 @@ from tests.helpers.oracle import (
     uneven,
 )
 from tests.helpers.queues import compared_without_own_copy, queues, state
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.zoo import BY_ANCHOR, FUSED, make_loss, make_miner
 
 
@@ -64,6 +64,7 @@ class BeyondTheMeanPositive(miners.BaseMiner):
 
 
 class TestAgainstPml(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_every_supported_loss(self):
         names = (*BY_ANCHOR, "NCALoss", "IntraPairVarianceLoss")
@@ -101,6 +102,7 @@ class TestAgainstPml(RankTestCase):
         inner, pml_queue = queues(losses.SupConLoss())
         assert_same_step(self, DistributedLossWrapper(inner), pml_queue, labelled())
 
+    @slow
     @on_ranks(3)
     def test_random_shards_masks_and_sizes(self):
         def check(example):
@@ -131,6 +133,7 @@ class TestAgainstPml(RankTestCase):
         )
         for_all(self, st.tuples(st.sampled_from(FUSED), st.booleans(), st.integers(0, 9), steps), check, 40)
 
+    @slow
     @on_ranks(2)
     def test_miners_that_judge_each_tuple_alone(self):
         for name, miner in itertools.product(
@@ -163,6 +166,7 @@ class TestAgainstPml(RankTestCase):
 
 
 class TestCorrections(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_a_miner_never_sees_the_own_copy(self):
         dot = distances.DotProductSimilarity(normalize_embeddings=False)
@@ -181,6 +185,7 @@ class TestCorrections(RankTestCase):
                     batch = labelled(10, classes=7 - 4 * step, seed=step)
                     assert_same_step(self, ours, theirs, batch, call_theirs=compared_without_own_copy(theirs))
 
+    @slow
     @on_ranks(2)
     def test_a_user_s_miner_is_called_once_if_its_masks_can_hide_the_own_copy(self):
         for masks, once in (

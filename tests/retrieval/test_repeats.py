@@ -11,7 +11,7 @@ import dml_dist
 from dml_dist import errors, evaluate_retrieval, evaluate_verification
 from tests.helpers.formulas import plain_ranking
 from tests.helpers.oracle import assert_close, randint, randn, shard, sharded
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow
 from tests.helpers.retrieval import data, expected
 
 
@@ -96,6 +96,7 @@ class TestRepeats(RankTestCase):
                 metrics = evaluate_retrieval(queries[own], labels[own], references[own], labels[own])
                 assert_close(metrics["recall_at_5"], hit_rate(queries, labels, references, labels, 5))
 
+    @slow
     @on_ranks(2)
     def test_codes_are_kept_or_refused(self):
         self.require_peers()

@@ -19,7 +19,7 @@ from dml_dist.retrieval import search as searching
 from tests.helpers.allocations import Allocations
 from tests.helpers.formulas import plain_ranking
 from tests.helpers.oracle import assert_close, everyones, layouts, randint, randn, shard, sharded, tiny_blocks
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow
 from tests.helpers.retrieval import by_trec_eval, data, expected
 
 
@@ -59,6 +59,7 @@ class TestProtocols(RankTestCase):
         by_dot_products = evaluate_retrieval(**sharded(self, batch), **options)
         self.assertNotEqual(by_dot_products["r_precision"], metrics["r_precision"])
 
+    @slow
     @on_ranks(1, 3)
     def test_ties_own_ids_cameras_and_the_full_ranking(self):
         places = itertools.cycle(layouts(60, self.size))
@@ -199,6 +200,7 @@ class TestRetrieval(RankTestCase):
         with torch.device("meta"):
             self.assertEqual(evaluate_retrieval(**batch), wanted)
 
+    @slow
     @on_ranks(1, 3)
     def test_with_and_without_references(self):
         queries, references = data(61, 25), data(47, 20, seed=1)  # some queries have no match
@@ -230,6 +232,7 @@ class TestRetrieval(RankTestCase):
         self.assertRaises(errors.InputError, evaluate_retrieval, rows / 0, [1] * 30)
         self.assertRaises(errors.InputError, evaluate_retrieval, rows, [1] * 30, k=0)
 
+    @slow
     def test_memory_is_bounded_with_few_classes(self):
         queries = data(3000, 2)
         with mock.patch.object(searching, "NEIGHBOUR_BUDGET", 2**15), Allocations() as used:

@@ -26,7 +26,7 @@ from tests.helpers.oracle import (
     shard,
     tiny_blocks,
 )
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow, starts_ranks
 from tests.helpers.recipes import run
 from tests.helpers.trainers import plain_trainer, settings, texts, tiny_model
 
@@ -51,6 +51,7 @@ def small_steps():
 
 
 class TestSearch(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_scores_and_the_order_of_ties(self):
         places = itertools.cycle(zip(layouts(17, self.size), layouts(260, self.size)[::-1], strict=True))

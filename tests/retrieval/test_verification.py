@@ -15,7 +15,7 @@ from dml_dist import errors, evaluate_verification
 from dml_dist.retrieval import search as searching
 from tests.helpers.allocations import Allocations
 from tests.helpers.oracle import assert_close, layouts, randint, randn, shard, tiny_blocks
-from tests.helpers.ranks import RankTestCase, on_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow
 
 RATES = (0, 0.01, 0.29, 0.5, 0.9, 1)
 KINDS = {
@@ -41,6 +41,7 @@ def by_a_full_sort(rows, labels, references=None, ref_labels=None, cosine=True, 
 
 
 class TestVerification(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_against_a_full_sort_with_ties(self):
         shares = itertools.count()
@@ -114,6 +115,7 @@ class TestVerification(RankTestCase):
             evaluate_verification(**good, progress=True)
         self.assertEqual("100%" in shown.getvalue(), self.rank == 0)
 
+    @slow
     def test_memory_grows_with_neither_the_pairs_nor_the_far(self):
         peaks = []
         for count, far in ((1500, 1e-3), (3000, 0.5)):

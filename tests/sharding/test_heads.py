@@ -32,13 +32,14 @@ from tests.helpers.oracle import (
     sharded,
     tiny_blocks,
 )
-from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, on_ranks, slow, starts_ranks
 from tests.helpers.recipes import run
 from tests.helpers.shards import Both, assert_same_head_step, own_columns
 from tests.helpers.zoo import heads, make_loss
 
 
 class TestSampling(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_it_is_the_oracle_on_the_drawn_classes(self):
         names = "ArcFaceLoss", "SubCenterArcFaceLoss", "CosFaceLoss"

@@ -41,7 +41,7 @@ from tests.helpers.queues import (
     state,
     views,
 )
-from tests.helpers.ranks import DEVICE, RankTestCase, join_group, on_ranks
+from tests.helpers.ranks import DEVICE, RankTestCase, join_group, on_ranks, slow
 from tests.helpers.shards import Both, assert_same_head_step
 from tests.helpers.zoo import FUSED, heads, make_loss, make_miner
 
@@ -55,6 +55,7 @@ def whole_queue(queue):
 
 
 class TestQueues(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_every_loss_while_it_fills_and_wraps(self):
         for name, indexed in itertools.product(FUSED[:-1], (False, True)):
@@ -68,6 +69,7 @@ class TestQueues(RankTestCase):
             self.assertEqual(whole_queue(ours), state(theirs))
             self.assertLessEqual(len(ours.embedding_memory), 53 // self.size + 1)
 
+    @slow
     @on_ranks(2)
     def test_miners_learned_numbers_and_regularizers(self):
         def learned(value):
@@ -175,6 +177,7 @@ class TestQueues(RankTestCase):
 
 
 class TestClasses(RankTestCase):
+    @slow
     @on_ranks(1, 3)
     def test_values_and_gradients(self):
         for name, classes, counts in itertools.product(HEADS, (2, 7, 40), layouts(18, self.size)):
@@ -228,6 +231,7 @@ class TestClasses(RankTestCase):
 
 
 class TestCheckpoints(RankTestCase):
+    @slow
     @on_ranks(3)
     def test_they_load_at_any_size_sharded_or_not(self):
         fewer = dist.new_group(list(range(max(1, self.size - 1))))

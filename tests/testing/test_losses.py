@@ -9,7 +9,7 @@ import dml_dist
 from dml_dist import errors
 from dml_dist.testing import assert_matches_single_process
 from tests.helpers.oracle import WIDTH, randn
-from tests.helpers.ranks import RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow, starts_ranks
 from tests.helpers.zoo import CentredContrastive, ScaledPairs, make_loss
 
 
@@ -35,6 +35,7 @@ def centered_on_its_chunk(rows, batch, index):
 
 
 class TestLosses(RankTestCase):
+    @slow
     @on_ranks(3)
     def test_pml_s_losses(self):
         self.require_peers()
@@ -50,6 +51,7 @@ class TestLosses(RankTestCase):
             ):
                 assert_matches_single_process(WronglySplit(), efficient=efficient)
 
+    @slow
     @on_ranks(2)
     def test_our_losses(self):
         self.require_peers()
@@ -67,6 +69,7 @@ class TestLosses(RankTestCase):
             loss.register_forward_hook(lambda _, __, value: value * dist.get_world_size())
             assert_matches_single_process(loss)
 
+    @slow
     @on_ranks(2)
     def test_row_losses(self):
         self.require_peers()

@@ -16,7 +16,7 @@ import dml_dist
 from dml_dist import errors
 from dml_dist.testing import assert_trains_as_single_process
 from tests.helpers.oracle import assert_close
-from tests.helpers.ranks import RankTestCase, on_ranks, starts_ranks
+from tests.helpers.ranks import RankTestCase, on_ranks, slow, starts_ranks
 
 BATCHES = [{"rows": torch.randn(12, 4, generator=torch.Generator().manual_seed(seed))} for seed in range(3)]
 
@@ -256,6 +256,7 @@ def check(model, batches):
 
 
 class TestWholeModels(RankTestCase):
+    @slow
     @on_ranks(2)
     def test_wrong_models_fail(self):
         self.require_peers()
@@ -263,6 +264,7 @@ class TestWholeModels(RankTestCase):
             with self.assertRaisesRegex(AssertionError, failure, msg=name):
                 check(model, batches)
 
+    @slow
     @on_ranks(3)
     def test_right_models_pass_and_are_left_as_they_were(self):
         self.require_peers()
