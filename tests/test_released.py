@@ -237,3 +237,12 @@ class TestSavedModules(RankTestCase):
             saved, built = torch.load(file, weights_only=True), released.sampler()
             built.set_epoch(2)
             self.assertEqual([list(released.from_bytes(saved["pickle"])), list(built)], [saved["next"]] * 2)
+
+    def test_a_sampler_goes_on_from_the_middle_of_an_epoch(self):
+        for file in FIXTURES.glob("mid_epoch_*.pt"):
+            for name, saved in torch.load(file, weights_only=True).items():
+                built, unpickled = released.resumable_samplers()[name], released.from_bytes(saved["pickle"])
+                built.load_state_dict(saved["state"])
+                self.assertEqual(list(built), saved["rest"])
+                self.assertEqual(unpickled.state_dict(), saved["state"])
+                self.assertEqual(list(unpickled), saved["taken"] + saved["rest"])

@@ -1,6 +1,7 @@
 """The modules behind the fixtures. `python -m tests.helpers.released NAME` saves them."""
 
 import io
+import itertools
 import sys
 import tempfile
 
@@ -79,6 +80,8 @@ def build():
         "open_clip's siglip": open_clip.SigLipLoss(),
         "sentence-transformers, siglip": Loss(encoder, dml_dist.SigLIPLoss(), shared={"bias": -1.0}),
         "sentence-transformers, theirs": Loss(encoder, BatchHardTripletLoss(encoder)),
+        "ranking queue": dml_dist.CrossBatchMemory(losses.FastAPLoss(), 4, 10),
+        "proxies": dml_dist.DistributedLossWrapper(losses.ProxyAnchorLoss(3, 4), True),
     }
     return {name: module.double() for name, module in modules.items()}
 
@@ -112,6 +115,12 @@ def _call(module, rows, others, labels):
 
 def sampler():
     return dml_dist.DistributedMPerClassSampler(torch.arange(24) % 4, 2, 4, seed=3, num_replicas=2, rank=1)
+
+
+def resumable_samplers():
+    inner = torch.utils.data.SubsetRandomSampler(range(24))
+    wrapper = dml_dist.DistributedSamplerWrapper(inner, 4, seed=3, num_replicas=2, rank=1)
+    return {"class sampler": sampler(), "wrapper": wrapper}
 
 
 def as_bytes(value):
@@ -175,6 +184,17 @@ def _save_sampler(file):
     torch.save({"pickle": as_bytes(made), "next": list(made)}, file)
 
 
+def _save_mid_epoch(file):
+    saved = {}
+    for name, made in resumable_samplers().items():
+        made.set_epoch(2)
+        indices = iter(made)
+        taken = list(itertools.islice(indices, 4))
+        saved[name] = {"pickle": as_bytes(made), "state": made.state_dict()}
+        saved[name] |= {"taken": taken, "rest": list(indices)}
+    torch.save(saved, file)
+
+
 def _save_attached(folder, file):
     """Modules that hold an explicit process group, and one that a Trainer was prepared for."""
     from transformers import Trainer, TrainingArguments
@@ -209,4 +229,5 @@ if __name__ == "__main__":
     launch(_save_attached, tempfile.gettempdir(), FIXTURES / f"attached_{sys.argv[1]}.pt")
     _save_modules(FIXTURES / f"modules_{sys.argv[1]}.pt")
     _save_sampler(FIXTURES / f"sampler_{sys.argv[1]}.pt")
+    _save_mid_epoch(FIXTURES / f"mid_epoch_{sys.argv[1]}.pt")
     launch(_save_shards, FIXTURES / f"shards_{sys.argv[1]}.pt")
