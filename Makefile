@@ -22,8 +22,9 @@ test-fast: $(VENV)/.dev
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.0 'numpy<2.4'"
 	.venv-oldest/bin/pip install -q --target .venv-oldest/transformers-4 --no-deps --upgrade \
-		"transformers==4.57.*" "huggingface-hub<1" "tokenizers<0.23"
-	PYTHONPATH=.venv-oldest/transformers-4 .venv-oldest/bin/python -m pytest -q tests/integrations -k plain_trainer
+		"transformers==4.57.*" "huggingface-hub<1" "tokenizers<0.23" "datasets<4"
+	PYTHONPATH=.venv-oldest/transformers-4 .venv-oldest/bin/python -m unittest tests.integrations.test_trainers \
+		-k plain_trainer
 	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch"
 
 # RES_OPTIONS keeps torchrun's own store from the name server too: see tests/__init__.py.

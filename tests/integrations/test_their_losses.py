@@ -80,6 +80,8 @@ def case_of(name, kit, model):
         "use_mini_batched_version": lambda _: False,
         "mini_batch_size": lambda _: 2,
     }
+    if "CosineSimilarity" in name:  # it casts the labels to float32, which fails in torch 2.11's backward
+        arguments["loss_fct"] = lambda _: lambda found, labels: (found - labels).square().mean()
     takes = inspect.signature(kind.__init__).parameters
 
     def build(model):
