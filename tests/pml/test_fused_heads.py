@@ -72,8 +72,7 @@ class TestFusedHeads(RankTestCase):
             batch["embeddings"] = centres[batch["labels"]] * torch.arange(1, 19, device=DEVICE)[:, None]
             whole, own = leaves(batch), leaves(sharded(self, batch))
             expected = copy.deepcopy(loss)(**whole)
-            expected.backward()
-            self.assertFalse(whole["embeddings"].grad.isfinite().all(), name)
+            self.assertGreaterEqual(loss.get_cosine(whole["embeddings"]).max(), 1)  # acos is steepest there
             value = DistributedLossWrapper(loss, efficient)(**own)
             value.backward()
             assert_close(value.detach(), expected.detach(), (name, efficient), 1e-3)
