@@ -63,7 +63,7 @@ class RankedList(ChunkedLoss):
         loss = self.loss
 
         def weighted_mean(violations: Tensor, mask: Tensor, temperature: Number) -> Tensor:
-            mask = mask & (violations > 0)
+            mask = (mask & (violations > 0)).to(violations.dtype)  # or each product would cast it
             violations = violations * mask
             weights = (temperature * violations).exp() * mask
             return (weights * violations).sum(1) / (weights.sum(1) + 1e-5 * mask.shape[1])
