@@ -32,9 +32,9 @@ _padding_only = ContextVar("padding_only", default=False)
 
 
 @contextmanager
-def padding_only() -> Iterator[None]:
+def padding_only(enabled: bool = True) -> Iterator[None]:
     """Calls in the body leave out this rank's rows. Most encoders need a padded row in an empty batch."""
-    token = _padding_only.set(True)
+    token = _padding_only.set(enabled or is_padding_only())
     try:
         yield
     finally:
@@ -70,7 +70,7 @@ class Communicator:
         check_timeout(timeout)
         refuse_inside_a_loss_function(call)
         self.device = like.device if isinstance(like, Tensor) else CPU
-        self.is_padding_only = _padding_only.get()
+        self.is_padding_only = is_padding_only()
         members = find_group(group)
         self.ranks = [0] if members is None else dist.get_process_group_ranks(members)
         self.rank = 0 if members is None else members.rank()

@@ -1,7 +1,6 @@
 """Runs a trainer's encoder on this rank's share of a batch, and gathers its output."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -56,7 +55,7 @@ class SplitEncoder:
         self._is_running = True
         try:
             with as_one_process(False):
-                with per_rank_rng(rank_and_size()[0], self.device), self._padding():
+                with per_rank_rng(rank_and_size()[0], self.device), padding_only(self.is_padding):
                     output = function(*args, **kwargs)
                 return tree_map_only(Tensor, self._gather, output)
         finally:
@@ -70,11 +69,8 @@ class SplitEncoder:
     def _normalize(self, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if not self._is_running and not is_in_backward():  # in backward, an activation checkpoint runs it
             return forward(*args, **kwargs)
-        with as_one_process(False), self._padding(), GlobalStatistics():
+        with as_one_process(False), padding_only(self.is_padding), GlobalStatistics():
             return forward(*args, **kwargs)
-
-    def _padding(self) -> Any:
-        return padding_only() if self.is_padding else nullcontext()
 
     def _gather(self, output: Tensor) -> Tensor:
         """Every rank goes on to compute the whole loss, so backward needs no collective."""

@@ -4,7 +4,6 @@ import io
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -90,7 +89,7 @@ class WholeBatchLoader(ShareLoader):
 
     def _complete(self, share: Any) -> Any:
         self.sync_rng()
-        with padding_only() if self.is_padding else nullcontext():
+        with padding_only(self.is_padding):
             if self.collate_whole is not None:
                 return self.collate_whole(_gather_list(share))
             return tree_map(self._gather_column, share, is_leaf=_is_text)

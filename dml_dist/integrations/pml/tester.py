@@ -1,7 +1,6 @@
 """Adapts a pml tester: each rank embeds its share of a split, and pml's calculator gets all the rows."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -49,7 +48,7 @@ def _embed_together(
                 c_f.get_eval_dataloader(subset, loader.batch_size, loader.num_workers, loader.collate_fn),
                 *models,
             )
-    with nullcontext() if share else padding_only():
+    with padding_only(not share):
         return tree_map_only(Tensor, all_gather, local)
 
 

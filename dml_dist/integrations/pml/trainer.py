@@ -1,7 +1,7 @@
 """Adapts a pml trainer: its loader, its step, and the checkpoints of its queues."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -134,7 +134,7 @@ class TrainerAdapter:
         data, labels = get_batch()
         self._sync_rng()
         self.encoder.is_padding = self.trainer.dataloader.is_padding
-        with padding_only() if self.encoder.is_padding else nullcontext():
+        with padding_only(self.encoder.is_padding):
             return data, all_gather(labels)
 
     def _calculate_loss(

@@ -1,6 +1,5 @@
 """Keeping the padding of a Trainer's last evaluation batch out of `eval_loss`."""
 
-from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
@@ -35,7 +34,7 @@ def leave_padding_out_of_eval_loss(trainer: Any) -> None:
         if not hasattr(trainer, "collect_features"):  # sentence-transformers' columns are trimmed by `Loss`
             edge = max(1, rows)
             inputs, _ = split_by_rows(dict(inputs), [slice(0, edge), slice(edge, _rows_per_rank(trainer))])
-        with nullcontext() if rows else padding_only():
+        with padding_only(not rows):
             loss, *_ = predict(model, inputs, True, *args, **kwargs)
         return loss, *outputs
 
