@@ -116,8 +116,7 @@ def _needs_labels(
         return True
     if is_whole:
         return False  # the loss's own forward decides
-    reads_labels = isinstance(part.loss, (losses.FastAPLoss, losses.NCALoss, losses.ProxyAnchorLoss))
-    return not signature.indices or description.is_classifier or reads_labels
+    return not signature.indices or description.is_classifier or description.info.needs_labels
 
 
 def _has_a_training_queue(loss: Loss) -> bool:

@@ -91,6 +91,8 @@ class LossInfo(NamedTuple):
     is_fused_head: bool = False  # True if it is a softmax over cosines, whose class weights can be sharded
     takes_references: bool = True  # False if pml's code refuses or misreads a ref_emb
     takes_tuples: bool = True
+    needs_labels: bool = False  # True if given tuples only weight its rows, as they do a classifier's
+    needs_cosine: bool = False  # True if it splits with no other distance
     own_means: tuple[str, ...] = ()  # if it ignores its reducer: the names of the means that it adds up
     has_temperature: bool = False
     uses_rng: bool = False
@@ -149,12 +151,12 @@ LOSSES: dict[type, LossInfo] = {
         TermType.ANCHOR, ZeroLossRule.FEW_PAIRS, column_terms=True
     ),
     losses.MarginLoss: LossInfo(TermType.TRIPLET),
-    losses.NCALoss: LossInfo(TermType.ANCHOR, is_chunked=True),
+    losses.NCALoss: LossInfo(TermType.ANCHOR, is_chunked=True, needs_labels=True),
     losses.IntraPairVarianceLoss: LossInfo(TermType.PAIR, ZeroLossRule.FEW_PAIRS, is_chunked=True),
     losses.LiftedStructureLoss: LossInfo(
         TermType.POSITIVE, ZeroLossRule.EITHER, column_terms=True, is_chunked=True
     ),
-    losses.FastAPLoss: LossInfo(TermType.ANCHOR, is_chunked=True, takes_references=False),
+    losses.FastAPLoss: LossInfo(TermType.ANCHOR, is_chunked=True, takes_references=False, needs_labels=True),
     losses.RankedListLoss: LossInfo(
         TermType.ANCHOR, is_chunked=True, takes_references=False, takes_tuples=False
     ),
@@ -162,12 +164,18 @@ LOSSES: dict[type, LossInfo] = {
         TermType.ANCHOR, is_chunked=True, takes_references=False, takes_tuples=False, own_means=("loss",)
     ),
     losses.HistogramLoss: LossInfo(
-        TermType.PAIR, is_chunked=True, takes_references=False, own_means=("loss",)
+        TermType.PAIR, is_chunked=True, takes_references=False, needs_cosine=True, own_means=("loss",)
     ),
     losses.ThresholdConsistentMarginLoss: LossInfo(
-        TermType.PAIR, is_chunked=True, takes_references=False, own_means=("pos_loss", "neg_loss")
+        TermType.PAIR,
+        is_chunked=True,
+        takes_references=False,
+        needs_cosine=True,
+        own_means=("pos_loss", "neg_loss"),
     ),
-    losses.ProxyAnchorLoss: LossInfo(TermType.PROXY, is_chunked=True, takes_references=False),
+    losses.ProxyAnchorLoss: LossInfo(
+        TermType.PROXY, is_chunked=True, takes_references=False, needs_labels=True
+    ),
     losses.ArcFaceLoss: LossInfo(TermType.ROW, is_fused_head=True),
     losses.SubCenterArcFaceLoss: LossInfo(TermType.ROW, is_fused_head=True),
     losses.CosFaceLoss: LossInfo(TermType.ROW, is_fused_head=True),

@@ -182,8 +182,7 @@ def _why_options_prevent_splitting(loss: Loss, info: LossInfo) -> str | None:
         return 'its cross_entropy is not a CrossEntropyLoss with reduction="none"'
     if reason := _find_unknown_distance(loss):
         return reason
-    needs_cosine = type(loss) in (losses.HistogramLoss, losses.ThresholdConsistentMarginLoss)
-    if needs_cosine and catalog.fused_score(loss) != COSINE:
+    if info.needs_cosine and catalog.fused_score(loss) != COSINE:
         return "its distance is not the cosine"
     for name in loss.sub_loss_names():
         *per_anchor, reducer = reducers_of(loss, name)
