@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.checkpoint import checkpoint
 
 from ..errors import UnsupportedError
 from .autograd import Context, Number, detach_number, needs_grad, refuse_double_backward
@@ -22,7 +21,6 @@ from .autograd import Context, Number, detach_number, needs_grad, refuse_double_
 Scalars = dict[Any, Number]  # the keys are the loss's choice
 Chunk = TypeVar("Chunk")
 Given = TypeVar("Given")
-Result = TypeVar("Result")
 
 CPU_CHUNK_SIZE = 2**20
 GPU_CHUNK_SIZE = 2**24
@@ -103,11 +101,6 @@ def sum_over_chunks(
             while not sums.try_to_add(function(chunk, leaves)):
                 pass  # float16 overflowed, and the loss scale is lower now
         return sums.attached()
-
-
-def checkpointed(function: Callable[..., Result], *arguments: object) -> Result:
-    """`function(*arguments)`, which backward runs again in place of keeping its graph. It may not draw."""
-    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 def untracked_by_checkpoints() -> saved_tensors_hooks:

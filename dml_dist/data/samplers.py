@@ -191,9 +191,8 @@ class DistributedSamplerWrapper(GlobalBatchSampler):
             require_positive_int("batch_size", batch_size)
         self.sampler: Any = sampler
         self.batch_size = batch_size
-        self._drawn: tuple[tuple[int, int], list[Any]] | None = (
-            None  # the last seed and epoch, and their items
-        )
+        # The last seed and epoch, and their items.
+        self._drawn: tuple[tuple[int, int], list[Any]] | None = None
 
     def __len__(self) -> int:
         if self.batch_size is None:

@@ -64,9 +64,8 @@ def train(folder: Path, epochs: int, device: torch.device) -> None:
     if start > epochs:
         say(f"{folder} already holds {start - 1} epochs: nothing is left to train")
         return
-    np.random.seed(
-        start
-    )  # pml saves no generator, so a resumed run would draw the first epoch's batches again
+    # pml saves no generator, so a resumed run would draw the first epoch's batches again.
+    np.random.seed(start)
     trainer.train(start, epochs)
     history = hooks.get_accuracy_history(tester, "val")
     for epoch, value in zip(*history.values(), strict=True):

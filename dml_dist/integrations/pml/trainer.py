@@ -87,10 +87,8 @@ class TrainerAdapter:
             _is_pmls(trainer, *READING_THE_BATCH) and "subset_batch_miner" not in trainer.mining_funcs
         )
         self.is_first_step = True
-        self._fused: tuple[list[object], dict[str, Any]] = (
-            [],
-            {},
-        )  # the user's objects, and what stands in for them
+        # The user's objects, and what stands in for them.
+        self._fused: tuple[list[object], dict[str, Any]] = [], {}
 
     def copy_from_first_rank(self) -> None:
         modules = _modules_of(self.trainer)
@@ -161,9 +159,8 @@ class TrainerAdapter:
 
     def _fused_parts(self) -> dict[str, Any]:
         parts = [*self.trainer.loss_funcs.values(), *self.trainer.mining_funcs.values()]
-        if (
-            self.calls_losses_plainly and parts != self._fused[0]
-        ):  # a hook may have replaced a loss or a miner
+        # A hook may have replaced a loss or a miner.
+        if self.calls_losses_plainly and parts != self._fused[0]:
             self._fused = parts, fused_parts(self.trainer)
         return self._fused[1]
 

@@ -3,8 +3,9 @@
 import torch
 from pytorch_metric_learning import distances
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from ...base.chunked import checkpointed, chunk_budget
+from ...base.chunked import chunk_budget
 from ...base.modules import Attributes
 from ...fused.operations import MIN_NORM
 from ..routing.catalog import ROW_WISE_DISTANCES, Loss, Miner
@@ -45,7 +46,11 @@ class DistanceToQueue:
         if len(self.queue) <= 2 * rows:
             return self._to_block(anchors, self.queue, self.norms)
         blocks = zip(self.queue.split(rows), self.norms.split(rows), strict=True)
-        return torch.cat([checkpointed(self._to_block, anchors, *block) for block in blocks], dim=1)
+        matrices = [
+            checkpoint(self._to_block, anchors, *block, use_reentrant=False, preserve_rng_state=False)
+            for block in blocks
+        ]
+        return torch.cat(matrices, dim=1)
 
     def _to_block(self, anchors: Tensor, block: Tensor, norms: Tensor) -> Tensor:
         return self.distance.compute_mat(anchors, block / norms[:, None])

@@ -85,9 +85,9 @@ def _queue_route(request: Request) -> Route:
     not_fused = loss.not_sharded_in_queue if request.part.is_sharded else loss.not_fused
     not_fused = not_fused or (HAS_TUPLES if signature.indices else None)
     syncs_device = loss.fused_syncs_device or signature.mask
-    return _fused_route(request, not_fused, loss.not_triton, syncs_device) or _unfused_route(
-        request, cannot_split
-    )
+    if fused := _fused_route(request, not_fused, loss.not_triton, syncs_device):
+        return fused
+    return _unfused_route(request, cannot_split)
 
 
 def _fused_route(
